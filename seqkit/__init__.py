@@ -1,0 +1,63 @@
+"""Variable-length sequences for JAX: packed batches, pooling and recurrent networks."""
+
+from seqkit.batching import batches
+from seqkit.nesting import nested_from_offsets, nested_to_offsets, pack_nested, unpack_nested
+from seqkit.ops.attention import attend, attention_mask
+from seqkit.ops.check import check
+from seqkit.ops.dropout import dropout
+from seqkit.ops.head import OutputHead
+from seqkit.ops.lookup import descend, lookup
+from seqkit.ops.noise import LogUniformNoise, UniformNoise, UnigramNoise
+from seqkit.ops.pooling import pool
+from seqkit.ops.rank import RankTable, rank_table
+from seqkit.ops.restructure import concatenate, repeat, slice
+from seqkit.ops.sampled import nce_loss, negative_sampling_loss, sampled_softmax_loss
+from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
+from seqkit.packing import pack, unpack
+from seqkit.ragged import Ragged
+from seqkit.rnn.dynamic import dynamic_rnn
+from seqkit.rnn.gru import GRU
+from seqkit.rnn.lstm import LSTM, LSTMState
+from seqkit.rnn.stacked import StackedRNN
+from seqkit.streams import chunks
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "LSTMState",
+    "LogUniformNoise",
+    "OutputHead",
+    "Ragged",
+    "RankTable",
+    "StackedRNN",
+    "UniformNoise",
+    "UnigramNoise",
+    "attend",
+    "attention_mask",
+    "batches",
+    "check",
+    "chunks",
+    "concatenate",
+    "context_conv",
+    "descend",
+    "dropout",
+    "dynamic_rnn",
+    "expand",
+    "lookup",
+    "nce_loss",
+    "negative_sampling_loss",
+    "nested_from_offsets",
+    "nested_to_offsets",
+    "pack",
+    "pack_nested",
+    "pool",
+    "rank_table",
+    "repeat",
+    "reverse",
+    "sampled_softmax_loss",
+    "shift",
+    "slice",
+    "softmax",
+    "unpack",
+    "unpack_nested",
+]

@@ -1,0 +1,171 @@
+"""From a data set to an epoch of batches that all have one shape."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+from seqkit import _checks
+from seqkit._arrays import PyTree
+from seqkit._levels import members, per_level, read_levels
+from seqkit._placement import Lane, into_batches
+from seqkit._sequences import Name, has_fields, is_sequence, listed, split_fields
+
+T = TypeVar("T")
+
+
+class Epoch(Iterator[T], Generic[T]):
+    """An iterator that makes each batch on demand, and whose ``len`` is how many are left."""
+
+    def __init__(self, count: int, make: Callable[[int], T]) -> None:
+        self._count, self._make, self._next = count, make, 0
+
+    def __len__(self) -> int:
+        return self._count - self._next
+
+    def __next__(self) -> T:
+        if not len(self):
+            raise StopIteration
+        self._next += 1
+        return self._make(self._next - 1)
+
+
+def batches(
+    sequences: Iterable[Any],
+    *,
+    rows: PyTree,
+    time: PyTree,
+    num_segments: int | None = None,
+    seed: int | None = None,
+    too_long: str = "error",
+) -> Epoch[tuple[PyTree, np.ndarray]]:
+    """Packs a data set into batches of one shape, on the host, with every example exactly once.
+
+    An example is a sequence, or a dict or tuple of fields. Fields are packed independently under
+    the same ids, and a field that is one number becomes an array ``[num_segments]``.
+
+    Args:
+        sequences: The examples.
+        rows: The rows of a batch. A dict or tuple gives each field its own. A list makes a field
+            nested, with a size for each level, outermost first.
+        time: The slots in a row, in the same form as ``rows``.
+        num_segments: The most examples in a batch. The default leaves room for nearly any
+            shuffled batch, and depends on the lengths but not on the seed.
+        seed: Shuffles the examples. Without it they come in about their own order.
+        too_long: "error", or "truncate" to keep the first ``time`` steps of a longer sequence.
+
+    Returns:
+        An iterator, with a length, of pairs ``(batch, index)``. The batch is a ``Ragged`` of NumPy
+        arrays, or for nested data a tuple of them, or a dict or tuple of those like an example.
+        ``index[i]`` is the example that has id ``i``, or -1 where the id is unused.
+
+    Examples:
+        >>> labels = np.array([10, 11, 12])
+        >>> for x, index in sk.batches([[1, 2, 3], [4, 5], [6]], rows=1, time=4):
+        ...     print(x.values, labels[index][x.segment_mask])
+        [[1 2 3 6]] [10 12]
+        [[4 5 0 0]] [11]
+    """
+    examples = listed("sequences", sequences)
+    fields, structure = _fields(examples, rows, time, too_long)
+    lanes = [lane for field in fields for lane in field.lanes]
+    if num_segments is None:
+        num_segments = _capacity(lanes, len(examples))
+    capacity = _checks.integer("num_segments", num_segments)
+    order = np.arange(len(examples))
+    if seed is not None:
+        np.random.default_rng(_checks.integer("seed", seed, minimum=0)).shuffle(order)
+    groups, placed = into_batches(lanes, order, capacity)
+
+    def make(step: int) -> tuple[PyTree, np.ndarray]:
+        chosen, lane_rows = np.array(groups[step], np.int64), iter(placed)
+        index = np.full(capacity, -1, np.int32)
+        index[: len(chosen)] = chosen
+        return structure.unflatten([f.make(chosen, lane_rows, capacity) for f in fields]), index
+
+    return Epoch(len(groups), make)
+
+
+class _Numbers:
+    """A field that is one number in each example."""
+
+    lanes: Sequence[Lane] = ()
+
+    def __init__(self, name: Name, column: Sequence[Any]) -> None:
+        self._values = _checks.array(name.format(":"), column)
+
+    def make(self, chosen: np.ndarray, placed: Iterator[np.ndarray], capacity: int) -> PyTree:
+        return np.pad(self._values[chosen], (0, capacity - len(chosen)))
+
+
+class _Levels:
+    """A field that is a sequence in each example, nested or not. Each level is a lane."""
+
+    def __init__(self, name: Name, column: Sequence[Any], rows: Any, time: Any, too_long: str):
+        self._nested = isinstance(time, list | tuple)
+        times = [_checks.integer("time", size) for size in (time if self._nested else [time])]
+        counts = [_checks.integer("rows", size) for size in per_level("rows", rows, len(times))]
+        self._levels = [level.data for level in read_levels(name, column, times, too_long)]
+        self.lanes, offsets = [], np.arange(len(column) + 1)
+        for level, count, width in zip(self._levels, counts, times, strict=True):
+            self.lanes.append(Lane(name, count, width, level.lengths, offsets))
+            offsets = np.append(0, np.cumsum(level.lengths))[offsets]
+
+    def make(self, chosen: np.ndarray, placed: Iterator[np.ndarray], capacity: int) -> PyTree:
+        result = []
+        for level, lane in zip(self._levels, self.lanes, strict=True):
+            shape, rows = (lane.rows, lane.time), next(placed)[chosen]
+            if level is self._levels[-1]:
+                result.append(level.lay_out(chosen, rows, shape, capacity))
+            else:
+                local = level.renumbered(chosen)
+                result.append(local.lay_out(np.arange(len(chosen)), rows, shape, capacity))
+                chosen, capacity = members(level, chosen), lane.rows * lane.time
+        return tuple(result) if self._nested else result[0]
+
+
+def _fields(
+    examples: Sequence[Any], rows: PyTree, time: PyTree, too_long: str
+) -> tuple[list[_Numbers | _Levels], Any]:
+    if not examples:
+        return [], None
+    if not has_fields(examples):
+        return [_Levels("sequences[{}]", examples, rows, time, too_long)], jax.tree.structure(0)
+    names, columns, structure = split_fields("sequences[{}]", examples)
+    fields: list[_Numbers | _Levels] = []
+    for name, column in zip(names, columns, strict=True):
+        if not is_sequence(column[0]) and not isinstance(column[0], Mapping):
+            fields.append(_Numbers(name, column))
+            continue
+        own_rows = _own("rows", rows, name.key, len(columns))
+        own_time = _own("time", time, name.key, len(columns))
+        fields.append(_Levels(name, column, own_rows, own_time, too_long))
+    return fields, structure
+
+
+def _own(name: str, sizes: PyTree, key: Any, count: int) -> Any:
+    """One field's entry in ``rows`` or ``time``."""
+    if isinstance(sizes, Mapping) and key in sizes:
+        return sizes[key]
+    if isinstance(sizes, tuple) and isinstance(key, int) and len(sizes) == count:
+        return sizes[key]
+    if isinstance(sizes, Mapping | tuple):
+        raise ValueError(
+            f"{name} is {sizes}, which does not match the examples at field {key!r}. "
+            "Pass one size for all fields, or a dict or tuple shaped like an example."
+        )
+    return sizes
+
+
+def _capacity(lanes: Sequence[Lane], count: int) -> int:
+    """The mean number of examples that fill a batch, plus four standard deviations."""
+    limits = [count]
+    for lane in lanes:
+        steps = np.diff(np.append(0, np.cumsum(lane.lengths))[lane.offsets])
+        slots, mean = lane.rows * lane.time, steps.mean()
+        typical = slots / max(mean, 1)
+        spread = math.sqrt(typical) * steps.std() / max(mean, 1)
+        limits += [math.ceil(typical + 4 * spread) + lane.rows, slots // max(steps.min(), 1)]
+    return max(1, int(min(limits)))

@@ -1,0 +1,1 @@
+"""Operations on a batch of sequences."""

@@ -1,0 +1,94 @@
+"""From ids to the rows of a table, and back."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from seqkit import _checks
+from seqkit._arrays import (
+    PyTree,
+    align,
+    as_index,
+    flatten_slots,
+    is_concrete,
+    poison,
+    take_often,
+    widen,
+)
+from seqkit.ragged import Ragged, laid_out_like, require_ragged
+
+
+def lookup(table: PyTree, ids: Ragged) -> Ragged:
+    """Replaces each id with its row of ``table``: an embedding, or a step up a nested batch.
+
+    An id outside the table, negative ones included, is an error. Under ``jit`` it gives NaN
+    (or, from a table of integers, a value that no table holds). Padding may hold any id.
+
+    Args:
+        table: ``[size, ...]``, or a pytree of such arrays.
+        ids: Integers ``[rows, time, ...]``.
+
+    Returns:
+        Sequences laid out like ``ids``, zero at padding.
+
+    Examples:
+        >>> y = sk.lookup(jnp.array([10.0, 11.0, 12.0]), sk.pack([[2, 0], [1]]))
+        >>> y.values.tolist()
+        [[12.0, 10.0], [11.0, 0.0]]
+    """
+    table, size = _checks.table("table", table, "size")
+    require_ids("ids", ids, size, f"The table has {size} rows, so ids run from 0 to {size - 1}.")
+    return _lookup(table, ids)
+
+
+def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
+    """Checks that a batch holds integers and, if they are concrete, that they are in range."""
+    require_ragged(name, ids)
+    values = _checks.integers(f"{name}.values", ids.values)
+    if is_concrete(ids):
+        real = np.asarray(ids.segment_ids) >= 0
+        _checks.in_range(f"{name}.values", values, size, remedy, where=align(real, values))
+
+
+@jax.jit
+def _lookup(table: PyTree, ids: Ragged) -> Ragged:
+    index, bad = as_index(ids.values, len(jax.tree.leaves(table)[0]))
+    real = align(ids.mask, index)
+    return ids.with_values(poison(real & bad, take_often(table, jnp.where(real, index, -1))))
+
+
+def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
+    """Passes an outer level's results down: the way back from ``lookup(table, outer)``.
+
+    Use what it returns as the inner level's ``initial_state``, or ``expand`` it over ``inner``.
+
+    Args:
+        results: One value for each step of ``outer``, laid out like it.
+        outer: The level whose steps are indices into ``inner``.
+        inner: The level below.
+
+    Returns:
+        ``[inner.num_segments, ...]``. A sequence that ``outer`` does not list gets zeros, and one
+        that it lists several times gets the sum.
+
+    Examples:
+        >>> documents, sentences = sk.pack_nested([[[7, 7], [7]], [[7]]])
+        >>> place = documents.with_values(documents.positions)
+        >>> sk.descend(place, documents, sentences).tolist()
+        [0, 1, 0]
+    """
+    require_ragged("inner", inner)
+    size = inner.num_segments
+    require_ids("outer", outer, size, f"inner has {size} ids. Pass the level just above it.")
+    _checks.shape("outer.values", outer.values, outer.segment_ids.shape, "[rows, time]")
+    results = laid_out_like("results", results, "outer", outer)
+    index, bad = as_index(outer.values, size)
+    index = jnp.where(outer.mask, index, -1).ravel()
+
+    def gather(leaf: Array) -> Array:
+        return jax.ops.segment_sum(widen(leaf), index, size).astype(leaf.dtype)
+
+    # A bad index belongs to no inner sequence, so the fault is shown in all of them.
+    faulty = jnp.broadcast_to((bad & outer.mask).any(), (size,))
+    return poison(faulty, jax.tree.map(gather, flatten_slots(results.values)))

@@ -1,0 +1,131 @@
+"""The rank table: sequences from longest to shortest, and batches split into time steps."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit import _checks, _layout
+from seqkit._arrays import PyTree, flatten_slots, poison, select, take
+from seqkit.ragged import Ragged, assemble, require_ragged
+
+
+class RankTable(NamedTuple):
+    """The sequences of a batch from longest to shortest.
+
+    Ties keep their input order. Empty sequences follow the others, and unused ids come last.
+    The sequences that are still running at any step are therefore the first few.
+
+    Attributes:
+        index: ``[num_segments]``, the id at each rank.
+        lengths: ``[num_segments]``, the length at each rank.
+        live: ``[time]``, how many sequences are longer than each step.
+    """
+
+    index: Array  # type: ignore[assignment]  # The name shadows tuple.index.
+    lengths: Array
+    live: Array
+
+    def to_rank(self, states: PyTree) -> PyTree:
+        """Puts states ``[num_segments, ...]``, or the sequences of a ``Ragged``, in rank order."""
+        return _permuted(states, self.index)
+
+    def from_rank(self, states: PyTree) -> PyTree:
+        """The inverse of ``to_rank``."""
+        return _permuted(states, _inverse(self.index))
+
+    def shrink(self, states: PyTree, step: ArrayLike) -> PyTree:
+        """Keeps the states, in rank order, of the sequences that are longer than ``step``.
+
+        Shapes are static, so the others become zeros, or in a ``Ragged`` unused ids, and get no
+        gradient. ``step`` may be traced.
+        """
+        step = _checks.integers("step", step)
+        _checks.shape("step", step, (), "one step")
+        _checks.in_range("step", step, 2**31, "Pass a step of 0 or more.")
+        alive = self.lengths > jnp.asarray(step, jnp.int32)
+
+        def keep(node: PyTree) -> PyTree:
+            if not isinstance(node, Ragged):
+                return select(alive, node)
+            kept = take(alive, node.segment_ids)
+            ids = jnp.where(kept, node.segment_ids, -1)
+            return assemble(select(kept, node.values), ids, node.segment_mask & alive)
+
+        return _for_each_state(keep, states, len(alive))
+
+    def to_steps(self, x: Ragged, time: int | None = None) -> PyTree:
+        """Splits the ranked batch ``x`` into time steps: Paddle's ``lod_tensor_to_array``.
+
+        Args:
+            x: The batch that was ranked, or any with the same lengths.
+            time: How many steps to make, by default the width of ``x``. A longer sequence is an
+                error, or under ``jit`` becomes NaN.
+
+        Returns:
+            ``[time, num_segments, ...]``. Step ``t`` has ``live[t]`` entries, then zeros.
+        """
+        require_ragged("x", x)
+        padded, _ = x.to_padded(x.segment_ids.shape[1] if time is None else time)
+        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), self.to_rank(padded))
+
+    def from_steps(self, steps: PyTree, like: Ragged) -> Ragged:
+        """The inverse of ``to_steps``, laid out as ``like``: Paddle's ``array_to_lod_tensor``."""
+        require_ragged("like", like)
+        count = len(self.index)
+        _checks.shape("like.segment_mask", like.segment_mask, (count,), "the ranked batch's")
+        steps, time = _checks.table("steps", steps, "time")
+        _checks.leading("steps", steps, (time, count), "time, num_segments")
+        _checks.in_range("like.lengths", like.lengths, time + 1, f"There are only {time} steps.")
+        slots = like.positions * count + take(_inverse(self.index), like.segment_ids)
+        values = take(flatten_slots(steps), jnp.where(like.mask, slots, -1))
+        return like.with_values(poison(like.mask & (like.positions >= time), values))
+
+
+def rank_table(x: Ragged) -> RankTable:
+    """Ranks the sequences of a batch, or of any one level of a nested batch, by length.
+
+    Examples:
+        >>> table = sk.rank_table(sk.pack([[1], [], [2, 3, 4], [5]]))
+        >>> table.index.tolist(), table.lengths.tolist(), table.live.tolist()
+        ([2, 0, 3, 1], [3, 1, 1, 0], [3, 1, 1])
+    """
+    require_ragged("x", x)
+    return _rank_table(x.segment_ids, x.segment_mask)
+
+
+@jax.jit
+def _rank_table(ids: Array, in_use: Array) -> RankTable:
+    lengths = _layout.lengths(ids, len(in_use))
+    index = jnp.argsort(jnp.where(in_use, -lengths, 1), stable=True).astype(jnp.int32)
+    ended = jnp.zeros(ids.shape[1] + 1, jnp.int32).at[lengths].add(1)
+    return RankTable(index, lengths[index], len(index) - jnp.cumsum(ended, dtype=jnp.int32)[:-1])
+
+
+def _inverse(permutation: Array) -> Array:
+    return jnp.argsort(permutation).astype(jnp.int32)
+
+
+def _permuted(states: PyTree, index: Array) -> PyTree:
+    def permute(node: PyTree) -> PyTree:
+        if not isinstance(node, Ragged):
+            return take(node, index)
+        ids = jnp.where(node.mask, take(_inverse(index), node.segment_ids), -1)
+        return assemble(select(node.mask, node.values), ids, take(node.segment_mask, index))
+
+    return _for_each_state(permute, states, len(index))
+
+
+def _for_each_state(function: Callable[[PyTree], PyTree], states: PyTree, count: int) -> PyTree:
+    """Maps over the arrays and batches of a pytree, each of which must have ``count`` entries."""
+
+    def checked(node: PyTree) -> PyTree:
+        node = node if isinstance(node, Ragged) else _checks.array("states", node)
+        entries = node.segment_mask if isinstance(node, Ragged) else node
+        _checks.leading("states", entries, (count,), "num_segments")
+        return function(node)
+
+    return jax.tree.map(checked, states, is_leaf=lambda node: isinstance(node, Ragged))

@@ -1,0 +1,166 @@
+"""Operations that change the lengths or the number of sequences."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit import _checks
+from seqkit._arrays import PyTree, is_concrete, poison, put, select, take, take_often
+from seqkit.ragged import Ragged, assemble, require_ragged, require_same_ids, steps_at
+
+
+def slice(x: Ragged, start: ArrayLike, length: ArrayLike | None = None) -> Ragged:
+    """Keeps ``length[i]`` steps of sequence ``i``, from step ``start[i]``. Nothing moves.
+
+    A slice that leaves its sequence is an error. Under ``jit`` that sequence becomes NaN.
+
+    Args:
+        x: The sequences.
+        start: ``[num_segments]``, or one number for all. It is ignored for unused ids.
+        length: Likewise. By default, the rest of each sequence.
+
+    Examples:
+        >>> [s.tolist() for s in sk.unpack(sk.slice(sk.pack([[1, 2, 3], [4, 5]]), 1, [1, 0]))]
+        [[2], []]
+    """
+    require_ragged("x", x)
+    first = _for_each("start", start, x)
+    count = x.lengths - first if length is None else _for_each("length", length, x)
+    bad = x.segment_mask & ((first < 0) | (count < 0) | (count > x.lengths - first))
+    if is_concrete(bad) and bad.any():
+        i = int(bad.argmax())
+        raise ValueError(
+            f"start={first[i]} and length={count[i]} do not lie within sequence {i}, which has "
+            f"{x.lengths[i]} steps. Limit them with x.lengths."
+        )
+    first, count, bad = take((first, count, bad), x.segment_ids)
+    kept = bad | (x.positions >= first) & (x.positions < first + count)
+    values = poison(bad, select(kept, x.values))
+    return assemble(values, jnp.where(kept, x.segment_ids, -1), x.segment_mask)
+
+
+def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
+    """Joins batches sequence by sequence: result ``i`` is each part's sequence ``i`` in turn.
+
+    Shapes cannot depend on lengths, so the result has room for any. If a part has a row for each
+    id, so does the result, with the parts' widths added up. Otherwise it has as many rows as the
+    tallest part, and twice that width.
+
+    Args:
+        parts: Batches with the same ``num_segments``, in any layouts.
+        time: Gives each id a row of this width instead. A longer result is an error, or under
+            ``jit`` becomes NaN.
+
+    Examples:
+        >>> joined = sk.concatenate([sk.pack([[1, 2], []]), sk.pack([[3], [4]])])
+        >>> [s.tolist() for s in sk.unpack(joined)]
+        [[1, 2, 3], [4]]
+    """
+    _check_parts(parts)
+    lengths = sum((part.lengths for part in parts[1:]), parts[0].lengths)
+    rows = max(part.segment_ids.shape[0] for part in parts)
+    width = sum(part.segment_ids.shape[1] for part in parts)
+    if time is None and 0 < rows < len(lengths):
+        ids = _shared_rows(lengths, rows, width)
+    else:
+        ids = _own_rows(lengths, width if time is None else time)
+    in_use = jnp.stack([part.segment_mask for part in parts]).any(axis=0)
+    layout = assemble(None, ids, in_use)
+    positions, values = layout.positions, None
+    for part in parts:
+        own = steps_at(part, ids, positions)
+        values = own if values is None else select(positions >= 0, own, values)
+        positions -= take(part.lengths, ids)
+    return layout.with_values(poison(take(lengths > ids.shape[1], ids), values))
+
+
+def repeat(
+    x: Ragged, counts: ArrayLike, *, num_segments: int | None = None, time: int | None = None
+) -> Ragged:
+    """Makes ``counts[i]`` copies of sequence ``i``, each with an id and a row of its own.
+
+    This is Paddle's ``sequence_expand`` of sequences. For one vector each, see ``expand``.
+
+    Args:
+        x: The sequences.
+        counts: ``[num_segments]``, or one number for all. Zero drops a sequence.
+        num_segments: Room for the copies. It is needed if ``counts`` is traced. Too little room,
+            or a negative count, is an error, or under ``jit`` makes every copy NaN.
+        time: The width of the result, by default that of ``x``. A longer sequence is an error,
+            or under ``jit`` becomes NaN.
+
+    Examples:
+        >>> [s.tolist() for s in sk.unpack(sk.repeat(sk.pack([[1, 2], [3], [4]]), [2, 0, 1]))]
+        [[1, 2], [1, 2], [4]]
+    """
+    require_ragged("x", x)
+    each = jnp.where(x.segment_mask, _for_each("counts", counts, x), 0)
+    _checks.in_range("counts", each, 2**31, "Pass counts of 0 or more.")
+    size = _room_for(each, counts, num_segments, x)
+    ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
+    in_use = copies < ends.max(initial=0)
+    time = x.segment_ids.shape[1] if time is None else time
+    padded, lengths = take_often(x.to_padded(time), jnp.searchsorted(ends, copies, side="right"))
+    ids = _own_rows(lengths, time)
+    bad = (each < 0).any() | (ends.max(initial=0) > size)
+    return assemble(poison(bad & (ids >= 0), padded), ids, in_use)
+
+
+def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragged) -> int:
+    if num_segments is not None:
+        size = _checks.integer("num_segments", num_segments, minimum=0)
+        if is_concrete(each) and each.sum() > size:
+            raise ValueError(f"num_segments is {size}. Pass {each.sum()} or more, one a copy.")
+        return size
+    if not is_concrete(counts):
+        raise TypeError("counts is traced, so the result's shape is unknown. Pass num_segments.")
+    return int(np.broadcast_to(counts, x.num_segments).clip(0).sum())
+
+
+def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
+    numbers = _checks.integers(name, value)
+    if numbers.ndim:
+        _checks.shape(name, numbers, (x.num_segments,), "one number, or [num_segments]")
+    return jnp.broadcast_to(jnp.asarray(numbers, jnp.int32), (x.num_segments,))
+
+
+def _own_rows(lengths: Array, time: int) -> Array:
+    """Segment ids with sequence ``i`` at the start of row ``i``."""
+    time = _checks.integer("time", time, minimum=0)
+    _checks.in_range("lengths", lengths, time + 1, f"That is over time={time}. Raise time.")
+    ids, positions = jnp.indices((len(lengths), time), jnp.int32)
+    return jnp.where(positions < lengths[:, None], ids, -1)
+
+
+def _shared_rows(lengths: Array, rows: int, width: int) -> Array:
+    """Segment ids for at most ``rows * width`` steps, in sequences no longer than ``width``.
+
+    Laid end to end, each sequence starts within some stretch of ``width`` slots. That stretch is
+    its row, and a row twice as wide has room for the overhang.
+    """
+    starts = jnp.cumsum(lengths, dtype=jnp.int32) - lengths
+    slots = jnp.where(lengths > 0, starts + starts // max(width, 1) * width, -1)
+    empty = jnp.full(rows * 2 * width, -1, jnp.int32)
+    latest = jax.lax.cummax(put(empty, slots, jnp.arange(len(lengths), dtype=jnp.int32)))
+    inside = jnp.arange(len(empty), dtype=jnp.int32) < take(slots + lengths, latest)
+    return jnp.where(inside, latest, -1).reshape(rows, 2 * width)
+
+
+def _check_parts(parts: Sequence[Ragged]) -> None:
+    if not isinstance(parts, list | tuple) or not parts:
+        raise TypeError(f"parts is a {type(parts).__name__} of no batches. Pass a list of Raggeds.")
+
+    def step(part: Ragged) -> PyTree:
+        return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[2:])}", part.values)
+
+    for i, part in enumerate(parts):
+        require_same_ids(f"parts[{i}]", part, "parts[0]", parts[0])
+        if step(part) != step(parts[0]):
+            raise ValueError(
+                f"parts[{i}] has steps of {step(part)}, but parts[0] has {step(parts[0])}. "
+                "Give all parts one dtype and trailing shape."
+            )

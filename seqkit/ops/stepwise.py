@@ -1,0 +1,128 @@
+"""Operations that give each step a new value, and leave the layout as it is."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from seqkit import _checks
+from seqkit._arrays import PyTree, multiply_dtype, select, take, take_often, widen
+from seqkit.ops.pooling import pool
+from seqkit.ragged import Ragged, require_ragged, steps_at
+
+
+def expand(values: PyTree, like: Ragged) -> Ragged:
+    """Gives every step of sequence ``i`` the value ``values[i]``: a static input for an RNN.
+
+    Args:
+        values: ``[num_segments, ...]``, or a pytree of such arrays.
+        like: The layout to fill.
+
+    Examples:
+        >>> sk.expand(jnp.array([10, 20]), sk.pack([[0, 0, 0], [0]])).values.tolist()
+        [[10, 10, 10], [20, 0, 0]]
+    """
+    require_ragged("like", like)
+    values = _checks.arrays("values", values)
+    _checks.leading("values", values, (like.num_segments,), "num_segments")
+    return like.with_values(take_often(values, like.segment_ids))
+
+
+def softmax(x: Ragged) -> Ragged:
+    """A softmax over the steps of each sequence, for each feature on its own.
+
+    A step that holds ``-inf`` gets 0, even if all of its sequence does.
+
+    Examples:
+        >>> sk.softmax(sk.pack([[1000.0, 1000.0], [], [-5.0]])).values.tolist()
+        [[0.5, 0.5], [1.0, 0.0]]
+    """
+    require_ragged("x", x)
+    _checks.floats("x.values", x.values)
+    return _softmax(x)
+
+
+@jax.jit
+def _softmax(x: Ragged) -> Ragged:
+    def normalise(leaf: Array) -> Array:
+        scores = select(x.mask, widen(leaf))
+        top = pool(x.with_values(lax.stop_gradient(scores)), "max")
+        weights = jnp.exp(scores - expand(jnp.where(top == -jnp.inf, 0, top), x).values)
+        totals = expand(pool(x.with_values(weights), "sum"), x).values
+        return select(x.mask, weights / jnp.where(totals == 0, 1, totals)).astype(leaf.dtype)
+
+    return x.with_values(jax.tree.map(normalise, x.values))
+
+
+def reverse(x: Ragged) -> Ragged:
+    """Reverses the steps within each sequence. The sequences stay where they are.
+
+    Examples:
+        >>> sk.reverse(sk.pack([[1, 2, 3], [4, 5]], rows=1)).values.tolist()
+        [[3, 2, 1, 5, 4]]
+    """
+    require_ragged("x", x)
+    mirrored = take(x.lengths, x.segment_ids) - 1 - x.positions
+    return x.with_values(steps_at(x, x.segment_ids, mirrored))
+
+
+def shift(x: Ragged, *, fill: ArrayLike = 0) -> Ragged:
+    """Delays every sequence by one step, as teacher forcing needs. Its last step falls away.
+
+    Args:
+        x: Values ``[rows, time, ...]``, or a pytree of them.
+        fill: The new first step of each sequence: a scalar, or one step's shape.
+
+    Examples:
+        >>> [s.tolist() for s in sk.unpack(sk.shift(sk.pack([[5, 6, 7], [], [8]]), fill=1))]
+        [[1, 5, 6], [], [1]]
+    """
+    require_ragged("x", x)
+    first = x.mask & (x.positions == 0)
+
+    def delay(leaf: Array) -> Array:
+        _checks.filler("fill", fill, leaf)
+        filler = jnp.broadcast_to(jnp.asarray(fill).astype(leaf.dtype), leaf.shape)
+        return select(first, filler, _neighbour(x, leaf, -1))
+
+    return x.with_values(jax.tree.map(delay, x.values))
+
+
+def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> Ragged:
+    """A convolution over time that never reads across the ends of a sequence.
+
+    Step ``t`` becomes ``sum(x[t + start + k] @ kernel[k] for k in range(window))``, in which
+    steps outside the sequence are zeros. This is Paddle's ``sequence_conv``.
+
+    Args:
+        x: Values ``[rows, time, inputs]``.
+        kernel: ``[window, inputs, outputs]``.
+        start: The offset of the window's first step. The default, ``-(window // 2)``, centres
+            it, and ``1 - window`` makes it causal.
+
+    Examples:
+        >>> x = sk.pack([[[1.0], [2.0]], [[4.0]]], rows=1)
+        >>> sk.context_conv(x, jnp.ones((3, 1, 1))).values[..., 0].tolist()
+        [[3.0, 3.0, 4.0]]
+    """
+    require_ragged("x", x)
+    values, kernel = _checks.array("x.values", x.values), _checks.array("kernel", kernel)
+    _checks.floats("x.values", values)
+    if kernel.ndim != 3 or len(kernel) == 0 or values.shape[2:] != kernel.shape[1:2]:
+        raise ValueError(
+            f"x.values has shape {values.shape} and kernel {kernel.shape}. "
+            "Pass [rows, time, inputs] and [window, inputs, outputs]."
+        )
+    window = len(kernel)
+    start = -(window // 2) if start is None else _checks.integer("start", start, minimum=None)
+    dtype = multiply_dtype(values, kernel)
+    windows = jnp.stack([_neighbour(x, values, start + k) for k in range(window)], axis=2)
+    result = jnp.tensordot(windows.astype(dtype), jnp.asarray(kernel, dtype), axes=2)
+    return x.with_values(select(x.mask, result))
+
+
+def _neighbour(x: Ragged, leaf: Array, offset: int) -> Array:
+    """Each step's neighbour ``offset`` steps on in the same sequence, or else zeros."""
+    position = x.positions + offset
+    inside = (position >= 0) & (position < take(x.lengths, x.segment_ids))
+    return select(inside, jnp.roll(leaf, -offset, axis=1))

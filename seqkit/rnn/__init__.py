@@ -1,0 +1,1 @@
+"""Recurrent cells, and the engine that runs them along a batch."""

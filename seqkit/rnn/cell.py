@@ -1,0 +1,160 @@
+"""The base of cells whose matrix products ``dynamic_rnn`` can take out of the loop."""
+
+import abc
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from seqkit import _checks
+from seqkit._arrays import PyTree, is_floating, multiply_dtype, wide, widen
+
+Activation: TypeAlias = str | Callable[[Array], Array]
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    # The same function as 1 / (1 + exp(-x)), which XLA evaluates at half the speed.
+    "sigmoid": lambda x: 0.5 * jnp.tanh(0.5 * x) + 0.5,
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "identity": lambda x: x,
+}
+
+
+class Product(Protocol):
+    """Computes ``h @ kernel + plus`` for one recurrent kernel, in float32 or wider."""
+
+    def __call__(self, h: Array, plus: Array | None = None) -> Array: ...
+
+
+class Cell(abc.ABC):
+    """One recurrent step, in two parts: what depends only on the input, and the rest.
+
+    A subclass is a pytree with an ``input_kernel``, a ``recurrent_kernel`` and a ``bias``. It
+    defines ``step``, and multiplies by its recurrent kernels only through the products that
+    ``step`` is given. The engine can then project all inputs at once, and take each kernel's
+    gradient in one large product.
+    """
+
+    input_kernel: Array
+    recurrent_kernel: Array
+    bias: Array
+
+    @property
+    def input_size(self) -> int:
+        return self.input_kernel.shape[-2]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.recurrent_kernel.shape[-2]
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> PyTree:
+        """Zeros ``[*batch, hidden]``, for inputs of ``dtype`` (by default the weights')."""
+        return jnp.zeros((*batch, self.hidden_size), dtype or self.input_kernel.dtype)
+
+    def project(self, x: Array) -> PyTree:
+        """The part of a step that needs no state, for one input ``[input_size]``."""
+        return widen(x @ self.input_kernel.astype(x.dtype)) + self.bias.astype(wide(x.dtype))
+
+    def recurrent_kernels(self) -> tuple[Array, ...]:
+        """The matrices that multiply the state. ``step`` gets a product for each."""
+        return (self.recurrent_kernel,)
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, projected: PyTree, *products: Product) -> tuple[PyTree, Array]:
+        """The next state and the output of one example. Calls each product once."""
+
+    def check(self) -> None:  # noqa: B027  # Optional, so not abstract.
+        """Raises if the weights do not fit together."""
+
+    def __call__(self, state: PyTree, x: Array) -> tuple[PyTree, Array]:
+        """Takes one step of one example: ``x`` is ``[input_size]``. Use ``vmap`` for a batch."""
+        x = _checks.array("x", x)
+        dtype = compute_dtype(self, x, "x")
+        _checks.shape("x", x, (self.input_size,), "one example (vmap maps a batch), [input_size]")
+        state = conform_state("state", state, self.zero_state(dtype=dtype))
+        products = [product_with(k.astype(dtype)) for k in self.recurrent_kernels()]
+        return self.step(state, self.project(jnp.asarray(x, dtype)), *products)
+
+
+def product_with(kernel: Array) -> Product:
+    def product(h: Array, plus: Array | None = None) -> Array:
+        result = widen(h.astype(kernel.dtype) @ kernel)
+        return result if plus is None else result + plus
+
+    return product
+
+
+def compute_dtype(cell: Cell, x: PyTree, name: str) -> np.dtype:
+    """Checks a cell and its input, and returns the dtype to multiply in."""
+    cell.check()
+    if not hasattr(x, "dtype"):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, but {type(cell).__name__} takes one array. "
+            "Join the parts with jnp.concatenate."
+        )
+    if not is_floating(x):
+        raise TypeError(
+            f"{name} has dtype {x.dtype}, but {type(cell).__name__} takes floats. "
+            "Embed token ids with sk.lookup, or cast the values."
+        )
+    return multiply_dtype(x, cell.input_kernel)
+
+
+def conform_state(name: str, state: PyTree, zero: PyTree) -> PyTree:
+    """Checks a state against the zero state that it should resemble, and casts it alike."""
+    state = _checks.arrays(name, state)
+    if jax.tree.structure(state) != jax.tree.structure(zero):
+        wanted = f"sk.{type(zero).__name__}" if isinstance(zero, tuple) else "one array"
+        raise TypeError(
+            f"{name} is a {type(state).__name__}. Pass {wanted}, as cell.zero_state returns."
+        )
+    leaves = jax.tree.leaves_with_path(state)
+    for (path, leaf), like in zip(leaves, jax.tree.leaves(zero), strict=True):
+        axes = "[hidden]" if like.ndim == 1 else "[num_segments, hidden]"
+        _checks.shape(name + jax.tree_util.keystr(path), leaf, like.shape, axes)
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, zero)
+
+
+def activation_named(name: str, activation: Activation) -> Callable[[Array], Array]:
+    if callable(activation):
+        return activation
+    _checks.choice(name, activation, _ACTIVATIONS)
+    return _ACTIVATIONS[activation]
+
+
+def check_gates(cell: Cell, gates: int) -> None:
+    """Checks the three weights of a cell that has ``gates`` blocks of ``hidden`` columns."""
+    for name in ("input_kernel", "recurrent_kernel"):
+        kernel = getattr(cell, name)
+        if np.ndim(kernel) != 2:
+            raise ValueError(
+                f"{name} has shape {np.shape(kernel)}. Pass [inputs, {gates} * hidden], "
+                "and use jax.vmap over a stack of cells."
+            )
+    width = gates * cell.hidden_size
+    for name, expected, axes in [
+        ("recurrent_kernel", (cell.hidden_size, width), f"[hidden, {gates} * hidden]"),
+        ("input_kernel", (cell.input_size, width), f"[inputs, {gates} * hidden]"),
+        ("bias", (width,), f"[{gates} * hidden]"),
+    ]:
+        _checks.shape(name, getattr(cell, name), expected, axes)
+
+
+def init_kernels(
+    key: Array, input_size: int, hidden_size: int, gates: int, dtype: DTypeLike
+) -> tuple[Array, Array]:
+    """A Glorot-uniform input kernel, and a recurrent kernel with orthonormal rows."""
+    input_size = _checks.integer("input_size", input_size)
+    hidden_size = _checks.integer("hidden_size", hidden_size)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype is {jnp.dtype(dtype)}. Pass a floating-point dtype.")
+    first, second = jax.random.split(key)
+    width, init = gates * hidden_size, jax.nn.initializers
+    return (
+        init.glorot_uniform()(first, (input_size, width), wide(dtype)).astype(dtype),
+        init.orthogonal()(second, (hidden_size, width), wide(dtype)).astype(dtype),
+    )

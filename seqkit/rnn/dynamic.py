@@ -1,0 +1,166 @@
+"""``dynamic_rnn``: the public door to the scan engine, where its arguments are checked."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit import _checks
+from seqkit._arrays import PyTree, common_dtype, is_concrete, zeros
+from seqkit.ragged import Ragged, require_ragged
+from seqkit.rnn import engine
+from seqkit.rnn.cell import Cell, compute_dtype, conform_state
+from seqkit.rnn.steps import Step
+
+Kernel = Literal["auto", "scan", "fused"]
+
+
+def dynamic_rnn(
+    cell: Cell | Callable[[Any, Any], tuple[Any, Any]],
+    x: Ragged,
+    *,
+    initial_state: PyTree = None,
+    reverse: bool = False,
+    reset: ArrayLike | None = None,
+    done: ArrayLike | None = None,
+    shrink: bool = False,
+    kernel: Kernel = "auto",
+    with_states: bool = False,
+    remat: int | None = None,
+    unroll: int | None = None,
+) -> tuple[PyTree, Ragged]:
+    """Runs a cell along every sequence of a batch. For each sequence ``i``, it computes::
+
+        state = initial_state[i]
+        for t in range(length):
+            state, y[t] = cell(state, x[t])
+
+    Args:
+        cell: A built-in cell, or any function ``(state, x) -> (state, y)`` of one example.
+            Its state, input and output may be pytrees.
+        x: The inputs, ``[rows, time, ...]``.
+        initial_state: ``[num_segments, ...]``. Zeros by default for a built-in cell. A function
+            needs one, in which a scalar stands for the same scalar in every sequence.
+        reverse: Reads each sequence from its end. Outputs stay aligned with their inputs.
+        reset: ``[rows, time]``, bool or 0/1. Zeroes the state *before* each flagged step.
+        done: ``[rows, time]``, bool or 0/1. Zeroes the state *after* each flagged step, the
+            returned state included. The step's own output is kept.
+        shrink: Skips rows while they hold only padding, which speeds up a padded batch of uneven
+            lengths. It takes longer to compile, and rematerialises as ``remat`` does.
+        kernel: "scan", or "auto", which picks the scan. There is no "fused" kernel yet.
+        with_states: Makes the output's values a pair: the outputs, and each step's new state.
+        remat: Keeps only one state in this many steps for the backward pass, and computes the
+            rest again. Any ``time`` works.
+        unroll: How many steps XLA compiles into one turn of the loop.
+
+    Returns:
+        The final states ``[num_segments, ...]``, and the outputs, laid out like ``x`` and zero
+        at padding. An empty sequence keeps its initial state.
+
+    Examples:
+        >>> x = sk.pack([[1.0, 2.0, 3.0], [], [4.0, 5.0]], rows=1)
+        >>> totals, sums = sk.dynamic_rnn(lambda h, x: (h + x, h + x), x, initial_state=0.0)
+        >>> totals.tolist(), sums.values.tolist()
+        ([6.0, 0.0, 9.0], [[1.0, 3.0, 6.0, 4.0, 9.0]])
+    """
+    require_ragged("x", x)
+    _check_kernel(kernel)
+    _check_combination(reverse, reset, done)
+    options = engine.Options(
+        reverse=bool(reverse),
+        shrink=bool(shrink),
+        remat=None if remat is None else _checks.integer("remat", remat),
+        unroll=None if unroll is None else _checks.integer("unroll", unroll),
+        with_states=bool(with_states),
+    )
+    flags = _flags("reset", reset, x), _flags("done", done, x)
+    if isinstance(cell, Cell):
+        x, initial_state = _cell_arguments(cell, x, initial_state)
+        return engine.run_compiled(cell, x, initial_state, *flags, options)
+    return engine.run(cell, x, _function_state(cell, x, initial_state), *flags, options)
+
+
+def _check_kernel(kernel: str) -> None:
+    _checks.choice("kernel", kernel, ("auto", "scan", "fused"))
+    if kernel == "fused":
+        raise ValueError('kernel is "fused", but this version has none. Pass kernel="scan".')
+
+
+def _check_combination(reverse: bool, reset: ArrayLike | None, done: ArrayLike | None) -> None:
+    if not is_concrete(reverse):
+        raise TypeError("reverse is traced, but it shapes the loop. Pass True or False.")
+    if reset is not None and done is not None:
+        raise ValueError(
+            "Both reset and done were given, but they mark the same boundaries, one step apart. "
+            "Pass reset to flag first steps, or done to flag last steps."
+        )
+    if reverse and (reset is not None or done is not None):
+        raise ValueError(
+            f"{'done' if reset is None else 'reset'} was given with reverse=True, but a stream "
+            "runs forward only. To reverse episodes, make each a sequence of its own."
+        )
+
+
+def _flags(name: str, flags: Any, x: Ragged) -> Array | None:
+    if flags is None:
+        return None
+    flags = _checks.array(name, flags)
+    _checks.shape(name, flags, x.segment_ids.shape, "[rows, time]")
+    if flags.dtype != bool and is_concrete((flags, x.segment_ids)):
+        with jax.ensure_compile_time_eval():
+            flags = jnp.where(x.mask, flags, 0)  # Padding may hold anything.
+    return jnp.asarray(_checks.flags(name, flags))
+
+
+def _cell_arguments(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyTree]:
+    dtype = compute_dtype(cell, x.values, "x.values")
+    expected = (*x.segment_ids.shape, cell.input_size)
+    _checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
+    if initial is not None:
+        zero = cell.zero_state(x.num_segments, dtype=dtype)
+        initial = conform_state("initial_state", initial, zero)
+    return x.with_values(x.values.astype(dtype)), initial
+
+
+def _function_state(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
+    """Checks a function's initial state, and promotes it to the dtypes that the function makes."""
+    if not callable(cell):
+        raise TypeError(f"cell is a {type(cell).__name__}. Pass a cell or a function (state, x).")
+    if initial is None:
+        raise ValueError(
+            "initial_state is None, but only a built-in cell has a default. "
+            f"Pass [num_segments, ...] with num_segments={x.num_segments}."
+        )
+
+    def for_each_sequence(leaf: Any) -> Array:
+        return jnp.broadcast_to(leaf, jnp.shape(leaf) or (x.num_segments,))
+
+    initial = jax.tree.map(for_each_sequence, _checks.arrays("initial_state", initial))
+    _checks.leading("initial_state", initial, (x.num_segments,), "num_segments")
+
+    one = jax.eval_shape(lambda: zeros((), initial, 1))
+    result = jax.eval_shape(lambda: cell(zeros((), initial, 1), zeros((), x.values, 2)))
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"cell returned {_describe(result)}. Return a pair, (state, y).")
+    if _describe(result[0]) != _describe(one):
+        raise TypeError(
+            f"cell turned a state of {_describe(one)} into {_describe(result[0])}. Keep its "
+            "structure and shapes, and give initial_state a leading num_segments axis."
+        )
+    return jax.tree.map(_promoted, initial, result[0])
+
+
+def _promoted(leaf: Array, made: Array) -> Array:
+    if leaf.dtype != made.dtype and common_dtype(leaf, made) != made.dtype:
+        raise TypeError(
+            f"cell turned a {leaf.dtype} state into {made.dtype}. "
+            "Cast initial_state, or the cell's result, so that they agree."
+        )
+    return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf.astype(made.dtype)
+
+
+def _describe(tree: PyTree) -> str:
+    return repr(jax.tree.map(lambda leaf: f"shape {leaf.shape}", tree)).replace("'", "")

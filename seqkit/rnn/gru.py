@@ -1,0 +1,116 @@
+"""The gated recurrent unit."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from seqkit import _checks
+from seqkit._arrays import widen
+from seqkit.rnn.cell import Activation, Cell, Product, activation_named, check_gates, init_kernels
+
+Update = Literal["keep", "replace"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class GRU(Cell):
+    """A GRU cell, with gates in the order r, z, n. Its state is its output.
+
+    With ``σ`` for ``gate_activation``, and ``W_r, W_z, W_n`` for the recurrent kernel's thirds::
+
+        x_r, x_z, x_n = split(x @ input_kernel + bias)
+        r, z = σ(x_r + h @ W_r), σ(x_z + h @ W_z)
+        n = activation(x_n + r * (h @ W_n + recurrent_bias))    # reset_after: PyTorch, cuDNN
+        n = activation(x_n + (r * h) @ W_n)                     # otherwise: Paddle
+        h = z * h + (1 - z) * n                                 # update="keep"
+        h = (1 - z) * h + z * n                                 # update="replace"
+
+    Attributes:
+        input_kernel: ``[inputs, 3 * hidden]``.
+        recurrent_kernel: ``[hidden, 3 * hidden]``.
+        bias: ``[3 * hidden]``.
+        recurrent_bias: ``[hidden]`` or None. Only with ``reset_after``.
+        gate_activation: A function, or "sigmoid", "tanh", "relu" or "identity".
+        activation: Likewise, for the candidate ``n``.
+        reset_after: Whether ``r`` acts after the recurrent product or before it.
+        update: Whether ``z`` is the share of the state to "keep" or to "replace".
+
+    Examples:
+        >>> cell = sk.GRU.init(jax.random.key(0), 3, 8)
+        >>> state, y = cell(cell.zero_state(), jnp.ones(3))
+        >>> state.shape
+        (8,)
+    """
+
+    input_kernel: Array
+    recurrent_kernel: Array
+    bias: Array
+    recurrent_bias: Array | None = None
+    gate_activation: Activation = dataclasses.field(default="sigmoid", metadata={"static": True})
+    activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
+    reset_after: bool = dataclasses.field(default=True, metadata={"static": True})
+    update: Update = dataclasses.field(default="keep", metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        for name in ("gate_activation", "activation"):
+            activation_named(name, getattr(self, name))
+        _checks.choice("update", self.update, ("keep", "replace"))
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        input_size: int,
+        hidden_size: int,
+        *,
+        gate_activation: Activation = "sigmoid",
+        activation: Activation = "tanh",
+        reset_after: bool = True,
+        update: Update = "keep",
+        dtype: DTypeLike = jnp.float32,
+    ) -> GRU:
+        """A new cell with an orthogonal recurrent kernel and zero biases."""
+        kernels = init_kernels(key, input_size, hidden_size, 3, dtype)
+        bias = jnp.zeros(3 * hidden_size, dtype)
+        second = jnp.zeros(hidden_size, dtype) if reset_after else None
+        return cls(*kernels, bias, second, gate_activation, activation, reset_after, update)
+
+    def check(self) -> None:
+        check_gates(self, 3)
+        if self.recurrent_bias is None:
+            return
+        if not self.reset_after:
+            raise ValueError(
+                "recurrent_bias was given with reset_after=False, where it is an ordinary bias. "
+                "Add it to the last third of bias, and pass recurrent_bias=None."
+            )
+        _checks.shape("recurrent_bias", self.recurrent_bias, (self.hidden_size,), "[hidden]")
+
+    def recurrent_kernels(self) -> tuple[Array, ...]:
+        if self.reset_after:
+            return (self.recurrent_kernel,)
+        return tuple(jnp.split(self.recurrent_kernel, [2 * self.hidden_size], axis=1))
+
+    def step(self, state: Array, projected: Array, *products: Product) -> tuple[Array, Array]:
+        gate = activation_named("gate_activation", self.gate_activation)
+        candidate = activation_named("activation", self.activation)
+        h = widen(state)
+        if self.reset_after:
+            x_r, x_z, x_n = jnp.split(projected, 3)
+            h_r, h_z, h_n = jnp.split(products[0](state), 3)
+            if self.recurrent_bias is not None:
+                h_n += self.recurrent_bias.astype(h.dtype)
+            r, z = gate(x_r + h_r), gate(x_z + h_z)
+            n = candidate(x_n + r * h_n)
+        else:
+            x_rz, x_n = jnp.split(projected, [2 * self.hidden_size])
+            r, z = map(gate, jnp.split(products[0](state, plus=x_rz), 2))
+            n = candidate(products[1](r * h, plus=x_n))
+        h = z * h + (1 - z) * n if self.update == "keep" else (1 - z) * h + z * n
+        return h.astype(state.dtype), h.astype(state.dtype)

@@ -1,0 +1,125 @@
+"""Runs a ``Cell`` with every product that can leave the loop outside it.
+
+Plain autodiff of a scan adds a thin product to the recurrent kernel's gradient at every step.
+Here the derivative is spelled out in forward mode instead. The loop records the result of each
+recurrent product ``h @ kernel``. The kernel's tangent then enters as one large product,
+``h @ d_kernel`` for all steps at once, and a second, linear loop treats the kernel as constant.
+JAX transposes that into a backward loop with one small product a step, followed by one large
+product for the kernel's gradient. Being a ``custom_jvp``, it can be differentiated again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from seqkit._arrays import PyTree, widen
+from seqkit.rnn.cell import Cell, Product, product_with
+from seqkit.rnn.steps import Steps, entering, scan_steps
+
+Kernels = tuple[Array, ...]
+
+
+def scan_cell(cell: Cell, state: PyTree, steps: Steps, unroll: int) -> tuple[PyTree, PyTree]:
+    """Like ``scan_steps``, for a cell."""
+    kernels = tuple(kernel.astype(steps.x.dtype) for kernel in cell.recurrent_kernels())
+    projected = _over_slots(cell.project, steps.x)
+    return _scan(unroll, cell, kernels, state, steps._replace(x=projected))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scan(
+    unroll: int, cell: Cell, kernels: Kernels, state: PyTree, steps: Steps
+) -> tuple[PyTree, PyTree]:
+    products = [product_with(kernel) for kernel in kernels]
+    return scan_steps(lambda state, x: cell.step(state, x, *products), state, steps, unroll)
+
+
+@_scan.defjvp
+def _scan_jvp(unroll: int, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    cell, kernels, state, steps = primals
+    d_cell, d_kernels, d_state, d_steps = tangents
+
+    def record(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+        state, y, _, results = _watch(cell, state, x, [product_with(k) for k in kernels])
+        return state, (y, results)
+
+    states, (ys, results) = scan_steps(record, state, steps, unroll)
+    carried = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), state, states)
+    before = entering(carried, steps)
+
+    def operands(state: PyTree, x: PyTree, results: Kernels) -> Kernels:
+        return _watch(cell, state, x, [functools.partial(_constant, r) for r in results])[2]
+
+    hs = _over_slots(operands, before, steps.x, results)
+    nudges = tuple(_over_slots(product_with(dk), h) for h, dk in zip(hs, d_kernels, strict=True))
+
+    # Stored transposed, the kernels need no transposing in each step of the backward loop.
+    transposed = lax.optimization_barrier(tuple(kernel.T for kernel in kernels))
+
+    def replay(results: Kernels, cell: Cell, state: PyTree, x: PyTree, nudges: Kernels) -> PyTree:
+        return cell.step(state, x, *map(_replayed, transposed, results, nudges))
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def linear(d_state: PyTree, now: PyTree) -> tuple[PyTree, PyTree]:
+        before, x, results, d_now, nudges = now
+        _, (d_state, d_y) = jax.jvp(
+            functools.partial(jax.vmap(replay, (0, None, 0, 0, 0)), results),
+            (cell, before, x, jax.tree.map(jnp.zeros_like, results)),
+            (d_cell, entering(d_state, d_now), d_now.x, nudges),
+        )
+        return d_state, (d_state, d_y)
+
+    inputs = before, steps.x, results, d_steps._replace(fresh=steps.fresh), nudges
+    return (states, ys), lax.scan(linear, d_state, inputs, unroll=unroll)[1]
+
+
+def _watch(
+    cell: Cell, state: PyTree, x: PyTree, products: Sequence[Product]
+) -> tuple[PyTree, Array, Kernels, Kernels]:
+    """Takes a step, and also returns the operand and the result of each product."""
+    calls: list[list[tuple[Array, Array]]] = [[] for _ in products]
+
+    def watched(k: int, h: Array, plus: Array | None = None) -> Array:
+        calls[k].append((h, products[k](h, plus)))
+        return calls[k][-1][1]
+
+    state, y = cell.step(state, x, *(functools.partial(watched, k) for k in range(len(calls))))
+    if any(len(made) != 1 for made in calls):
+        raise ValueError(
+            f"{type(cell).__name__}.step called its products {[len(c) for c in calls]} times. "
+            "Call each once. To use a kernel twice, return it twice from recurrent_kernels."
+        )
+    operands, results = zip(*(made[0] for made in calls), strict=True) if calls else ((), ())
+    return state, y, operands, results
+
+
+def _constant(result: Array, h: Array, plus: Array | None = None) -> Array:
+    return result
+
+
+def _replayed(transposed: Array, result: Array, nudge: Array) -> Product:
+    """A product whose value is the recorded one, so that only its tangent is computed."""
+
+    def product(h: Array, plus: Array | None = None) -> Array:
+        again = widen(jnp.inner(h.astype(transposed.dtype), transposed)) + nudge
+        return _with_tangent_of(result, again if plus is None else again + plus)
+
+    return product
+
+
+@jax.custom_jvp
+def _with_tangent_of(value: Array, other: Array) -> Array:
+    return value
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+def _over_slots(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """Maps over time and rows as one axis, so that a product becomes one matrix product."""
+    time, rows = jax.tree.leaves(args)[0].shape[:2]
+    flat = jax.tree.map(lambda a: a.reshape(time * rows, *a.shape[2:]), args)
+    return jax.tree.map(lambda a: a.reshape(time, rows, *a.shape[1:]), jax.vmap(function)(*flat))

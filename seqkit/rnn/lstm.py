@@ -1,0 +1,107 @@
+"""The long short-term memory cell."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from seqkit import _checks
+from seqkit._arrays import wide
+from seqkit.rnn.cell import Activation, Cell, Product, activation_named, check_gates, init_kernels
+
+
+class LSTMState(NamedTuple):
+    """An LSTM's output ``h`` and its memory ``c``, which is float32 or wider."""
+
+    h: Array
+    c: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class LSTM(Cell):
+    """An LSTM cell, with gates in the order i, f, g, o.
+
+    With ``σ`` for ``gate_activation``::
+
+        i, f, g, o = split(x @ input_kernel + h @ recurrent_kernel + bias)
+        c = σ(f + p_f * c) * c + σ(i + p_i * c) * activation(g)
+        h = σ(o + p_o * c) * cell_activation(c)
+
+    Attributes:
+        input_kernel: ``[inputs, 4 * hidden]``.
+        recurrent_kernel: ``[hidden, 4 * hidden]``.
+        bias: ``[4 * hidden]``.
+        peepholes: ``[3, hidden]``, holding ``p_i``, ``p_f`` and ``p_o``, or None for none.
+        gate_activation: A function, or "sigmoid", "tanh", "relu" or "identity".
+        activation: Likewise, for the candidate ``g``.
+        cell_activation: Likewise, for the memory on its way out.
+
+    Examples:
+        >>> cell = sk.LSTM.init(jax.random.key(0), 3, 8)
+        >>> state, y = cell(cell.zero_state(), jnp.ones(3))
+        >>> state.c.shape, y.shape
+        ((8,), (8,))
+    """
+
+    input_kernel: Array
+    recurrent_kernel: Array
+    bias: Array
+    peepholes: Array | None = None
+    gate_activation: Activation = dataclasses.field(default="sigmoid", metadata={"static": True})
+    activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
+    cell_activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        for name in ("gate_activation", "activation", "cell_activation"):
+            activation_named(name, getattr(self, name))
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        input_size: int,
+        hidden_size: int,
+        *,
+        peepholes: bool = False,
+        forget_bias: float = 1.0,
+        gate_activation: Activation = "sigmoid",
+        activation: Activation = "tanh",
+        cell_activation: Activation = "tanh",
+        dtype: DTypeLike = jnp.float32,
+    ) -> LSTM:
+        """A new cell with an orthogonal recurrent kernel and ``forget_bias`` stored in ``bias``."""
+        kernels = init_kernels(key, input_size, hidden_size, 4, dtype)
+        bias = jnp.repeat(jnp.array([0, forget_bias, 0, 0], dtype), hidden_size)
+        peeps = jnp.zeros((3, hidden_size), dtype) if peepholes else None
+        return cls(*kernels, bias, peeps, gate_activation, activation, cell_activation)
+
+    def check(self) -> None:
+        check_gates(self, 4)
+        if self.peepholes is not None:
+            _checks.shape("peepholes", self.peepholes, (3, self.hidden_size), "[3, hidden]")
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> LSTMState:
+        h = super().zero_state(*batch, dtype=dtype)
+        return LSTMState(h, h.astype(wide(h.dtype)))
+
+    def step(
+        self, state: LSTMState, projected: Array, *products: Product
+    ) -> tuple[LSTMState, Array]:
+        (recurrent,) = products
+        gate = activation_named("gate_activation", self.gate_activation)
+        candidate = activation_named("activation", self.activation)
+        squash = activation_named("cell_activation", self.cell_activation)
+
+        def peep(k: int, z: Array, c: Array) -> Array:
+            return z if self.peepholes is None else z + self.peepholes[k].astype(c.dtype) * c
+
+        i, f, g, o = jnp.split(recurrent(state.h, plus=projected), 4)
+        c = gate(peep(1, f, state.c)) * state.c + gate(peep(0, i, state.c)) * candidate(g)
+        h = (gate(peep(2, o, c)) * squash(c)).astype(state.h.dtype)
+        return LSTMState(h, c), h

@@ -1,0 +1,161 @@
+"""Several recurrent layers, one on top of another."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from seqkit import _checks
+from seqkit._arrays import PyTree
+from seqkit.ops.dropout import dropout
+from seqkit.ragged import Ragged, require_ragged
+from seqkit.rnn.cell import Cell
+from seqkit.rnn.dynamic import dynamic_rnn
+from seqkit.rnn.lstm import LSTM
+
+Direction = Literal["forward", "bidirectional", "alternating"]
+DIRECTIONS = ("forward", "bidirectional", "alternating")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class StackedRNN:
+    """Layers of cells, each reading the outputs of the one below.
+
+    Attributes:
+        cells: One cell a layer, from the bottom up. A bidirectional stack has two a layer:
+            forward, then backward. States come in the same order, as in PyTorch.
+        direction: "forward"; "bidirectional", which joins both directions' outputs; or
+            "alternating", where every second layer runs in reverse, as in Paddle's book model.
+        dropout: The share of each layer's outputs to drop before the next layer.
+
+    Examples:
+        >>> rnn = sk.StackedRNN.init(jax.random.key(0), 3, 8, direction="bidirectional")
+        >>> states, y = rnn(sk.Ragged.from_padded(jnp.ones((2, 5, 3)), [5, 2]))
+        >>> len(states), states[0].h.shape, y.values.shape
+        (2, (2, 8), (2, 5, 16))
+    """
+
+    cells: Sequence[Cell]
+    direction: Direction = dataclasses.field(default="forward", metadata={"static": True})
+    dropout: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        _checks.choice("direction", self.direction, DIRECTIONS)
+        _checks.rate("dropout", self.dropout)
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        input_size: int,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        cell: Any = LSTM,
+        direction: Direction = "forward",
+        dropout: float = 0.0,
+        **cell_options: Any,
+    ) -> StackedRNN:
+        """A new stack of ``cell``, a class such as ``sk.GRU`` whose ``init`` takes the options."""
+        if not hasattr(cell, "init"):
+            raise TypeError(f"cell is {cell!r}. Pass a cell class, such as sk.LSTM or sk.GRU.")
+        width = 2 if direction == "bidirectional" else 1
+        keys = jax.random.split(key, _checks.integer("num_layers", num_layers) * width)
+        sizes = [input_size if i < width else width * hidden_size for i in range(len(keys))]
+        cells = (
+            cell.init(k, n, hidden_size, **cell_options) for k, n in zip(keys, sizes, strict=True)
+        )
+        return cls(tuple(cells), direction, dropout)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.cells) // self._width
+
+    @property
+    def output_size(self) -> int:
+        return sum(cell.hidden_size for cell in self.cells[-self._width :])
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.direction == "bidirectional" else 1
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> tuple[PyTree, ...]:
+        """Each cell's zero state, ``[*batch, hidden]``."""
+        return tuple(cell.zero_state(*batch, dtype=dtype) for cell in self.cells)
+
+    def __call__(
+        self,
+        x: Ragged,
+        *,
+        initial_state: Sequence[PyTree] | None = None,
+        key: Array | None = None,
+        **options: Any,
+    ) -> tuple[tuple[PyTree, ...], Ragged]:
+        """Runs every layer.
+
+        Args:
+            x: The inputs, ``[rows, time, input_size]``.
+            initial_state: A state ``[num_segments, ...]`` for each cell. Zeros by default.
+            key: Turns dropout on. Leave it out to evaluate.
+            **options: ``reset``, ``done``, ``shrink``, ``kernel``, ``remat`` or ``unroll``, as
+                in ``dynamic_rnn``. Only a forward stack takes ``reset`` or ``done``.
+
+        Returns:
+            Each cell's final state, and the top layer's outputs ``[rows, time, output_size]``.
+        """
+        require_ragged("x", x)
+        self._check_options(options)
+        states = self._states("initial_state", initial_state)
+        for layer in range(self.num_layers):
+            if layer > 0 and key is not None:
+                x = dropout(x, self.dropout, key=jax.random.fold_in(key, layer))
+            outputs = []
+            for i in range(layer * self._width, (layer + 1) * self._width):
+                reverse = self.direction != "forward" and i % 2 == 1
+                states[i], y = dynamic_rnn(
+                    self.cells[i], x, initial_state=states[i], reverse=reverse, **options
+                )
+                outputs.append(y.values)
+            x = x.with_values(jnp.concatenate(outputs, axis=-1))
+        return tuple(states), x
+
+    def step(self, state: Sequence[PyTree], x: Array) -> tuple[tuple[PyTree, ...], Array]:
+        """One step of one example through a forward stack, without dropout. It is a cell."""
+        self._require_forward("step")
+        states = self._states("state", state)
+        for i, cell in enumerate(self.cells):
+            states[i], x = cell(states[i], x)
+        return tuple(states), x
+
+    def _states(self, name: str, states: Sequence[PyTree] | None) -> list[PyTree]:
+        count = len(self.cells)
+        if count == 0 or count % self._width:
+            raise ValueError(f"cells has {count} cells. Pass {self._width} for each layer.")
+        if states is None:
+            return [None] * count
+        if type(states) not in (tuple, list) or len(states) != count:
+            raise ValueError(
+                f"{name} is a {type(states).__name__} of {len(states)}. "
+                f"Pass a tuple of {count} states, one for each cell, as zero_state returns."
+            )
+        return list(states)
+
+    def _check_options(self, options: dict[str, Any]) -> None:
+        for name, value in options.items():
+            _checks.choice("option", name, ("reset", "done", "shrink", "kernel", "remat", "unroll"))
+            if name in ("reset", "done") and value is not None:
+                self._require_forward(name)
+
+    def _require_forward(self, name: str) -> None:
+        if self.direction != "forward":
+            raise ValueError(
+                f"{name} is for streams, which cannot see ahead, but direction is "
+                f'"{self.direction}". Build the stack with direction="forward".'
+            )

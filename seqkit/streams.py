@@ -1,0 +1,47 @@
+"""Cuts one long sequence into chunks, for truncated backpropagation."""
+
+import jax
+import numpy as np
+
+from seqkit import _checks
+from seqkit._arrays import PyTree, is_concrete
+from seqkit._sequences import Sequences
+from seqkit.batching import Epoch
+from seqkit.ragged import Ragged
+
+
+def chunks(stream: PyTree, *, rows: int, time: int) -> Epoch[Ragged]:
+    """Cuts a stream into ``rows`` even stretches, and yields them ``time`` steps at a time.
+
+    Row ``r`` of each chunk is sequence ``r``, and continues row ``r`` of the chunk before, so one
+    chunk's final state is the next one's initial state. Nothing is dropped: the last chunk is
+    padded to the same shape.
+
+    Args:
+        stream: ``[steps, ...]``, or a pytree of such arrays. For next-token prediction, pass the
+            pair ``(tokens[:-1], tokens[1:])``.
+        rows: How many stretches to read side by side.
+        time: The steps in a chunk.
+
+    Returns:
+        An iterator, with a length, of batches of NumPy arrays.
+
+    Examples:
+        >>> [x.values.tolist() for x in sk.chunks(np.arange(1, 8), rows=2, time=3)]
+        [[[1, 2, 3], [5, 6, 7]], [[4, 0, 0], [0, 0, 0]]]
+    """
+    rows, time = _checks.integer("rows", rows), _checks.integer("time", time)
+    if not is_concrete(stream):
+        raise TypeError("stream is traced, but chunks runs on the host. Call it outside jit.")
+    stream, steps = _checks.table("stream", stream, "steps")
+    each = np.arange(rows)
+    whole = Sequences.end_to_end(
+        jax.tree.map(np.asarray, stream), steps // rows + (each < steps % rows)
+    )
+
+    def make(chunk: int) -> Ragged:
+        lengths = np.clip(whole.lengths - chunk * time, 0, time)
+        part = Sequences(whole.values, whole.starts + chunk * time, lengths)
+        return part.lay_out(each, each, (rows, time), rows)
+
+    return Epoch(-(-int(whole.lengths[0]) // time), make)
