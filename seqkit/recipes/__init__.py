@@ -1,0 +1,1 @@
+"""Complete training programs: what ``python -m seqkit`` runs."""

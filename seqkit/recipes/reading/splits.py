@@ -1,0 +1,75 @@
+"""The train, dev and test sets of a classifier, checked against each other."""
+
+import collections
+from pathlib import Path
+
+import numpy as np
+
+from seqkit.recipes.errors import InputError, quoted
+from seqkit.recipes.reading.columns import Columns, Example
+from seqkit.recipes.reading.files import EMBEDDED
+from seqkit.recipes.reading.labelled import is_collection, read_labelled
+
+_DEV_SHARE = 10
+
+
+def read_splits(
+    train: Path | None,
+    dev: Path | None,
+    test: Path | None,
+    columns: Columns,
+    encoding: str | None,
+    seed: int,
+) -> tuple[dict[str, list[Example]], list[str]]:
+    """Returns the examples of "train", "dev" and "test", and the classes in sorted order."""
+    if train is None:
+        if dev or test:
+            raise InputError("--dev and --test need --train. Pass it too, or leave all three out.")
+        train, dev, test = (EMBEDDED / f"{name}.tsv.gz" for name in ("train", "dev", "test"))
+    splits = {"train": read_labelled(train, "train", columns, encoding)}
+    if test is None and not is_collection(train):
+        raise InputError("--train needs --test. Pass a file of texts to score the model on.")
+    splits["test"] = read_labelled(test or train, "test", columns, encoding)
+    if test is None and splits["test"] == splits["train"]:
+        raise InputError("has no test folder. Pass --test.", train)
+    classes = _classes(splits["train"], train)
+    if dev is None:
+        splits["train"], splits["dev"] = _hold_out(splits["train"], train, seed)
+    else:
+        splits["dev"] = read_labelled(dev, "dev", columns, encoding)
+    for item in (*splits["dev"], *splits["test"]):
+        if item.label not in classes:
+            known = ", ".join(map(quoted, classes[:10]))
+            problem = (
+                f"the label {quoted(item.label)} is not in the training set, which has {known}."
+            )
+            raise InputError(f"{problem} Spell labels alike in all files.", item.path, item.line)
+    return {name: splits[name] for name in ("train", "dev", "test")}, classes
+
+
+def _classes(examples: list[Example], path: Path) -> list[str]:
+    classes = sorted({item.label for item in examples})
+    if len(classes) == 1:
+        raise InputError(f"every label is {quoted(classes[0])}. Give two classes or more.", path)
+    if len(classes) > max(20, len(examples) // 2):
+        raise InputError(
+            f"{len(examples)} examples have {len(classes)} different labels, such as "
+            f"{quoted(classes[0])}. Name a column of classes with --label-column.",
+            path,
+        )
+    return classes
+
+
+def _hold_out(
+    examples: list[Example], path: Path, seed: int
+) -> tuple[list[Example], list[Example]]:
+    """Sets aside a random tenth of each class, leaving at least one of it to train on."""
+    seen: collections.Counter[str] = collections.Counter()
+    train: list[Example] = []
+    dev: list[Example] = []
+    for i in np.random.default_rng(seed).permutation(len(examples)):
+        seen[examples[i].label] += 1
+        (dev if seen[examples[i].label] % _DEV_SHARE == 2 else train).append(examples[i])
+    if not dev:
+        raise InputError("has too few examples to hold any out. Add more, or pass --dev.", path)
+    return train, dev

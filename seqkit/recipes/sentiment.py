@@ -1,0 +1,170 @@
+"""Classify texts with a stacked LSTM or GRU over packed rows."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import seqkit as sk
+from seqkit._arrays import PyTree
+from seqkit.batching import Epoch
+from seqkit.ops.pooling import MODES
+from seqkit.recipes import report, training
+from seqkit.recipes.options import NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
+from seqkit.recipes.reading.columns import Columns
+from seqkit.recipes.reading.splits import read_splits
+from seqkit.recipes.text import Vocabulary, tokenize
+from seqkit.rnn.stacked import DIRECTIONS
+
+CELLS = {"lstm": sk.LSTM, "gru": sk.GRU}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    train: Path | None = option(
+        None, "CSV, TSV or JSON Lines, or an aclImdb folder or archive (default: embedded reviews)"
+    )
+    test: Path | None = option(None, "scored once, with the best epoch's weights")
+    dev: Path | None = option(None, "picks the epoch (default: a tenth of --train, held out)")
+    text_column: str | None = option(None, "the text's column or key, if it is not found")
+    label_column: str | None = option(None, "the label's column or key, if it is not found")
+    cell: str = option("lstm", "the recurrent cell", choices=CELLS)
+    stacked_num: int = option(2, "layers", POSITIVE)
+    emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
+    hidden_dim: int = option(64, "the width of a layer, in each direction", POSITIVE)
+    direction: str = option("alternating", "which way the layers read", choices=DIRECTIONS)
+    pooling: str = option("max", "how a text's outputs become one vector", choices=MODES)
+    seq_len: int = option(1024, "longer texts keep only this many first tokens", POSITIVE)
+    vocab_size: int = option(30_000, "the most words to know", POSITIVE)
+    batch_size: int = option(32, "about how many texts are packed into a step", POSITIVE)
+    epochs: int | None = option(None, "default: 4, and up to 20 for a small data set", POSITIVE)
+    learning_rate: float = option(4e-3, "the peak, for AdamW", POSITIVE)
+    weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
+    dropout: float = option(0.5, "the share of embedding units to drop", SHARE)
+    word_dropout: float = option(0.3, "the share of words to hide in training", SHARE)
+
+
+def init(key: Array, words: int, classes: int, options: Options) -> PyTree:
+    """The classifier's parameters."""
+    first, second = jax.random.split(key)
+    rnn = sk.StackedRNN.init(
+        first,
+        options.emb_dim,
+        options.hidden_dim,
+        num_layers=options.stacked_num,
+        cell=CELLS[options.cell],
+        direction=options.direction,
+    )
+    return {
+        "embedding": 0.05 * jax.random.normal(second, (words, options.emb_dim), jnp.float32),
+        "rnn": rnn,
+        "kernel": jnp.zeros((rnn.output_size, classes), jnp.float32),
+        "bias": jnp.zeros(classes, jnp.float32),
+    }
+
+
+def logits(params: PyTree, tokens: sk.Ragged, options: Options, key: Array | None = None) -> Array:
+    """Class scores ``[num_segments, classes]``. A key turns dropout on."""
+    x = sk.lookup(params["embedding"], tokens)
+    if key is not None:
+        words, units = jax.random.split(key)
+        kept = sk.dropout(
+            x.with_values(jnp.ones_like(x.values[..., :1])), options.word_dropout, key=words
+        )
+        x = sk.dropout(x.with_values(x.values * kept.values), options.dropout, key=units)
+    _, y = params["rnn"](x.with_values(x.values.astype(options.dtype)))
+    pooled = sk.pool(y, options.pooling).astype(jnp.float32)
+    return pooled @ params["kernel"] + params["bias"][None]
+
+
+def run(options: Options) -> training.Result:
+    """Trains a classifier, and scores the epoch that did best on dev data on the test set."""
+    columns = Columns(options.text_column, options.label_column)
+    splits, classes = read_splits(
+        options.train, options.dev, options.test, columns, options.encoding, options.seed
+    )
+    report.prepare_folder(options)
+    texts = {name: [tokenize(item.text) for item in items] for name, items in splits.items()}
+    vocabulary = Vocabulary.count(texts["train"], size=options.vocab_size)
+    data = {
+        name: [
+            (vocabulary.encode(words), classes.index(item.label))
+            for words, item in zip(texts[name], items, strict=True)
+        ]
+        for name, items in splits.items()
+    }
+    shape = _batch_shape(data, options)
+    _describe(data, classes, vocabulary, shape, options)
+
+    def batches(name: str, seed: int | None = None) -> Epoch[Any]:
+        return sk.batches(data[name], **shape, seed=seed, too_long="truncate")
+
+    def accuracy(name: str, params: PyTree) -> float:
+        hits = [_hits(params, batch, options) for batch, _ in batches(name)]
+        return int(np.sum(jax.device_get(hits))) / len(data[name])
+
+    task = training.Task(
+        loss=functools.partial(_loss, options),
+        batches=lambda epoch: batches("train", options.seed * 1000 + epoch),
+        evaluate=functools.partial(accuracy, "dev"),
+        metric="accuracy",
+    )
+    steps = len(task.batches(1))
+    epochs = options.epochs or min(max(math.ceil(800 / steps), 4), 20)
+    params = init(jax.random.key(options.seed), len(vocabulary), len(classes), options)
+    optimizer = training.adam(
+        options.learning_rate, steps * epochs, weight_decay=options.weight_decay
+    )
+    params, metrics = training.fit(task, params, optimizer, epochs, options)
+    metrics = {"test_accuracy": accuracy("test", params), **metrics, "classes": classes}
+    report.write_metrics(options, metrics)
+    return training.Result(params, metrics)
+
+
+def _loss(options: Options, params: PyTree, _: None, batch: PyTree, key: Array) -> training.Loss:
+    (tokens, labels), _index = batch
+    scores = logits(params, tokens, options, key)
+    losses = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+    used = tokens.segment_mask
+    return training.Loss(losses.sum(where=used), used.sum(), tokens.mask.sum())
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _hits(params: PyTree, batch: PyTree, options: Options) -> Array:
+    tokens, labels = batch
+    return (logits(params, tokens, options).argmax(axis=-1) == labels).sum(
+        where=tokens.segment_mask
+    )
+
+
+def _batch_shape(data: dict[str, list[Any]], options: Options) -> dict[str, int]:
+    """One shape for all splits: rows that hold the longest text, and about a batch of them."""
+    longest = max(len(tokens) for examples in data.values() for tokens, _ in examples)
+    time = max(1, min(longest, options.seq_len))
+    mean = np.mean([min(len(tokens), time) for tokens, _ in data["train"]])
+    rows = max(1, round(options.batch_size * mean / time))
+    return {"rows": rows, "time": time, "num_segments": 2 * options.batch_size + rows}
+
+
+def _describe(
+    data: dict[str, list[Any]],
+    classes: list[str],
+    vocabulary: Vocabulary,
+    shape: dict[str, int],
+    options: Options,
+) -> None:
+    sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.items())
+    counts = np.bincount([label for _, label in data["train"]], minlength=len(classes))
+    shares = ", ".join(f"{name!r} ({n:,})" for name, n in zip(classes, counts, strict=True))
+    report.log(options, f"Texts: {sizes}. Words: {len(vocabulary):,}. Classes: {shares}.")
+    report.log(options, f"Each step packs {shape['rows']} rows of {shape['time']} tokens.")
+    cropped = sum(len(t) > options.seq_len for examples in data.values() for t, _ in examples)
+    if cropped:
+        report.log(options, f"{cropped:,} texts are cropped to --seq-len {options.seq_len}.")

@@ -1,0 +1,56 @@
+"""From text to token ids."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+UNKNOWN = "<unk>"
+
+# Chinese and Japanese put no spaces between words, so there each character is a token.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_PUNCTUATION = (
+    r"!-/:-@\[-`{-~" "\u00a1\u00ab\u00bb\u00bf\u060c\u061f\u0964\u2010-\u206f\u3000-\u303f"
+)
+_EMOJI = "\u2600-\u27bf\U0001f000-\U0001faff"
+# Unlike \w, this keeps the combining marks of scripts such as Devanagari within their words.
+_LETTER = rf"[^\s{_UNSPACED}{_PUNCTUATION}{_EMOJI}]"
+_TOKEN = re.compile(rf"{_LETTER}+(?:'{_LETTER}+)*|\S")
+_LINE_BREAK = re.compile(r"<br\s*/?>")
+
+
+def tokenize(text: str) -> list[str]:
+    """Lower-case words and single punctuation marks. HTML line breaks count as spaces.
+
+    Examples:
+        >>> tokenize("Isn't it GREAT?<br />No.")
+        ["isn't", 'it', 'great', '?', 'no', '.']
+    """
+    text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
+    return _TOKEN.findall(_LINE_BREAK.sub(" ", text))
+
+
+class Vocabulary:
+    """Numbers tokens. Id 0 is ``<unk>``, which stands for every token that is not listed."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self.tokens = list(dict.fromkeys([UNKNOWN, *tokens]))
+        self._ids = {token: i for i, token in enumerate(self.tokens)}
+
+    @classmethod
+    def count(cls, texts: Iterable[Sequence[str]], *, size: int, min_count: int = 1) -> Vocabulary:
+        """The most frequent tokens first, at most ``size`` of them with ``<unk>``."""
+        counts = collections.Counter(itertools.chain.from_iterable(texts))
+        counts.pop(UNKNOWN, None)
+        return cls(token for token, n in counts.most_common(size - 1) if n >= min_count)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def encode(self, tokens: Sequence[str]) -> np.ndarray:
+        return np.fromiter(map(self._ids.get, tokens, itertools.repeat(0)), np.int32, len(tokens))
