@@ -16,6 +16,11 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    """``jax.tree.flatten``, whose own annotation for the structure mypy cannot resolve."""
+    return jax.tree.flatten(tree)
+
+
 def is_floating(array: Array | np.ndarray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 

@@ -57,7 +57,7 @@ def tightly(lengths: np.ndarray, time: int) -> np.ndarray:
     attempts = []
     for order in (np.arange(len(lengths)), np.argsort(-lengths, kind="stable")):
         rows = np.zeros(len(lengths), np.int64)
-        rows[order] = Rows(len(lengths), time).place(lengths[order].tolist())
+        rows[order] = Rows(len(lengths), time).place(lengths[order].tolist()) or []
         attempts.append(rows)
     return min(attempts, key=lambda rows: rows.max(initial=0))
 

@@ -130,6 +130,7 @@ def is_sequence(item: Any) -> bool:
 def split_fields(name: Name, examples: Sequence[Any]) -> tuple[list[Field], list[Any], Any]:
     """Each field's name and its column of values, and the examples' tree structure."""
     first = examples[0]
+    structure: Any
     paths, structure = jax.tree.flatten_with_path(first, is_leaf=lambda node: node is not first)
     flat = []
     for i, example in enumerate(examples):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqkit import _checks, _placement
-from seqkit._arrays import PyTree, is_concrete
+from seqkit._arrays import PyTree, flatten, is_concrete
 from seqkit._sequences import Name, Sequences, listed
 from seqkit.ragged import Ragged, require_ragged
 
@@ -90,6 +90,6 @@ def unpack(x: Ragged) -> list[PyTree]:
     if not is_concrete(x):
         raise TypeError("x is traced, but unpack runs on the host. Use x.to_padded() under jit.")
     flat, offsets = jax.tree.map(np.asarray, x).to_offsets()
-    leaves, structure = jax.tree.flatten(flat)
+    leaves, structure = flatten(flat)
     bounds = zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)
     return [structure.unflatten([leaf[start:end] for leaf in leaves]) for start, end in bounds]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqkit import _checks
-from seqkit._arrays import select
+from seqkit._arrays import flatten, select
 from seqkit.ragged import Ragged, require_ragged
 
 
@@ -38,7 +38,7 @@ def _dropout(x: Ragged, rate: float, key: Array) -> Ragged:
         kept = jax.vmap(jax.vmap(draw))(x.segment_ids, x.positions)
         return jnp.where(kept, leaf / (1 - rate), 0)
 
-    leaves, structure = jax.tree.flatten(select(x.mask, x.values))
+    leaves, structure = flatten(select(x.mask, x.values))
     if rate > 0:
         leaves = list(map(drop, leaves, jax.random.split(key, len(leaves))))
     return x.with_values(structure.unflatten(leaves))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -97,7 +98,7 @@ class OutputHead:
         xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
         dtype = multiply_dtype(*xs, *ws)
         parts = [jnp.inner(x.astype(dtype), w.astype(dtype)) for x, w in zip(xs, ws, strict=True)]
-        total = sum(widen(parts[1:]), widen(parts[0]))
+        total = functools.reduce(jnp.add, widen(parts))
         return (
             total
             if bias is None

@@ -1,4 +1,4 @@
-"""Reductions over the slots of each sequence, from ``[rows, time, ...]`` to ``[num_segments, ...]``.
+"""Reductions over each sequence, from ``[rows, time, ...]`` to ``[num_segments, ...]``.
 
 Padding is left out, whatever it holds. What an empty sequence gets is for the caller to replace.
 """

@@ -5,11 +5,11 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from seqkit.recipes import report, sentiment
+from seqkit.recipes import lm, report, sentiment
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import add_flags
 
-RECIPES = {"sentiment": sentiment}
+RECIPES = {"sentiment": sentiment, "lm": lm}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

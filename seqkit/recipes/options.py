@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seqkit.recipes.errors import InputError
+from seqkit.rnn.gru import GRU
+from seqkit.rnn.lstm import LSTM
+
+CELLS = {"lstm": LSTM, "gru": GRU}
 
 
 class Limit(NamedTuple):
@@ -87,5 +91,7 @@ def _flag(name: str) -> str:
 
 
 def _value_type(field: dataclasses.Field[Any]) -> Any:
-    """``int`` for both ``int`` and ``int | None``."""
+    """``int`` for both ``int`` and ``int | None``, and ``str`` for a choice."""
+    if field.metadata["choices"]:
+        return str
     return (typing.get_args(field.type) or [field.type])[0]

@@ -15,15 +15,13 @@ from jax import Array
 import seqkit as sk
 from seqkit._arrays import PyTree
 from seqkit.batching import Epoch
-from seqkit.ops.pooling import MODES
+from seqkit.ops.pooling import MODES, Mode
 from seqkit.recipes import report, training
-from seqkit.recipes.options import NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
+from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.splits import read_splits
 from seqkit.recipes.text import Vocabulary, tokenize
-from seqkit.rnn.stacked import DIRECTIONS
-
-CELLS = {"lstm": sk.LSTM, "gru": sk.GRU}
+from seqkit.rnn.stacked import DIRECTIONS, Direction
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,8 +37,8 @@ class Options(RunOptions):
     stacked_num: int = option(2, "layers", POSITIVE)
     emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
     hidden_dim: int = option(64, "the width of a layer, in each direction", POSITIVE)
-    direction: str = option("alternating", "which way the layers read", choices=DIRECTIONS)
-    pooling: str = option("max", "how a text's outputs become one vector", choices=MODES)
+    direction: Direction = option("alternating", "which way the layers read", choices=DIRECTIONS)
+    pooling: Mode = option("max", "how a text's outputs become one vector", choices=MODES)
     seq_len: int = option(1024, "longer texts keep only this many first tokens", POSITIVE)
     vocab_size: int = option(30_000, "the most words to know", POSITIVE)
     batch_size: int = option(32, "about how many texts are packed into a step", POSITIVE)

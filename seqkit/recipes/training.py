@@ -29,8 +29,7 @@ class Loss(NamedTuple):
 
     total: Array
     """Summed over the batch's predictions."""
-    count: Array
-    """How many predictions that is."""
+    predictions: Array
     tokens: Array
     carry: PyTree = None
     """Handed to the next batch, with no gradient."""
@@ -88,7 +87,8 @@ def fit(
     step = _training_step(task, optimizer)
     state = jax.tree.map(jnp.copy, (params, optimizer.init(params)))
     history: list[dict[str, Any]] = []
-    best, sign = {}, 1 if task.higher_is_better else -1
+    best: dict[str, Any] = {}
+    sign = 1 if task.higher_is_better else -1
     for epoch in range(1, epochs + 1):
         state, record = _train_epoch(task, step, state, epoch, epochs, options)
         score = task.evaluate(state[0])
@@ -107,7 +107,7 @@ def fit(
 def _training_step(task: Task, optimizer: optax.GradientTransformation) -> Callable[..., Any]:
     def mean_loss(params: PyTree, carry: PyTree, batch: PyTree, key: Array) -> tuple[Array, Loss]:
         loss = task.loss(params, carry, batch, key)
-        return loss.total / jnp.maximum(loss.count, 1).astype(loss.total.dtype), loss
+        return loss.total / jnp.maximum(loss.predictions, 1).astype(loss.total.dtype), loss
 
     def training_step(state: PyTree, carry: PyTree, batch: PyTree, key: Array) -> PyTree:
         params, moments = state

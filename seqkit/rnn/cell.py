@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit import _checks
-from seqkit._arrays import PyTree, is_floating, multiply_dtype, wide, widen
+from seqkit._arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
 
 Activation: TypeAlias = str | Callable[[Array], Array]
 
@@ -107,7 +107,7 @@ def compute_dtype(cell: Cell, x: PyTree, name: str) -> np.dtype:
 def conform_state(name: str, state: PyTree, zero: PyTree) -> PyTree:
     """Checks a state against the zero state that it should resemble, and casts it alike."""
     state = _checks.arrays(name, state)
-    if jax.tree.structure(state) != jax.tree.structure(zero):
+    if flatten(state)[1] != flatten(zero)[1]:
         wanted = f"sk.{type(zero).__name__}" if isinstance(zero, tuple) else "one array"
         raise TypeError(
             f"{name} is a {type(state).__name__}. Pass {wanted}, as cell.zero_state returns."
@@ -124,6 +124,25 @@ def activation_named(name: str, activation: Activation) -> Callable[[Array], Arr
         return activation
     _checks.choice(name, activation, _ACTIVATIONS)
     return _ACTIVATIONS[activation]
+
+
+def activate(z: Array, *activations: Activation) -> list[Array]:
+    """Splits ``z`` into equal blocks, and gives each its own activation.
+
+    Sigmoids and tanhs become one ``tanh`` over all of ``z``. XLA vectorises that loop well, but
+    not one with several: on a CPU this halves the time of an LSTM's forward step.
+    """
+    count = len(activations)
+    if not all(name in ("sigmoid", "tanh") for name in activations):
+        blocks = zip(activations, jnp.split(z, count), strict=True)
+        return [activation_named("activation", name)(block) for name, block in blocks]
+    scales = [0.5 if name == "sigmoid" else 1 for name in activations]
+    blocks = zip(
+        scales,
+        jnp.split(jnp.tanh(z * np.repeat(scales, len(z) // count).astype(z.dtype)), count),
+        strict=True,
+    )
+    return [block if scale == 1 else 0.5 * block + 0.5 for scale, block in blocks]
 
 
 def check_gates(cell: Cell, gates: int) -> None:

@@ -6,7 +6,7 @@ cache; it is what ``remat`` recomputes; and it is where ``shrink`` leaves rows o
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ def run(
     def advance(carry: PyTree, slots: Slots) -> tuple[PyTree, PyTree]:
         state, finals = carry
         steps = _steps(slots, initial, filler)
-        scan = scan_cell if isinstance(cell, Cell) else scan_steps
+        scan: Any = scan_cell if isinstance(cell, Cell) else scan_steps
         states, ys = scan(cell, state, steps, options.unroll or 1)
         state = jax.tree.map(lambda leaf: leaf[-1], states)
         finals = put(finals, slots.store, states)

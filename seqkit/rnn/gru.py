@@ -11,8 +11,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit import _checks
-from seqkit._arrays import widen
-from seqkit.rnn.cell import Activation, Cell, Product, activation_named, check_gates, init_kernels
+from seqkit._arrays import PyTree, widen
+from seqkit.rnn.cell import (
+    Activation,
+    Cell,
+    Product,
+    activate,
+    activation_named,
+    check_gates,
+    init_kernels,
+)
 
 Update = Literal["keep", "replace"]
 
@@ -92,25 +100,27 @@ class GRU(Cell):
             )
         _checks.shape("recurrent_bias", self.recurrent_bias, (self.hidden_size,), "[hidden]")
 
+    def project(self, x: Array) -> PyTree:
+        projected = super().project(x)
+        return projected if self.reset_after else jnp.split(projected, [2 * self.hidden_size])
+
     def recurrent_kernels(self) -> tuple[Array, ...]:
         if self.reset_after:
             return (self.recurrent_kernel,)
         return tuple(jnp.split(self.recurrent_kernel, [2 * self.hidden_size], axis=1))
 
-    def step(self, state: Array, projected: Array, *products: Product) -> tuple[Array, Array]:
-        gate = activation_named("gate_activation", self.gate_activation)
-        candidate = activation_named("activation", self.activation)
-        h = widen(state)
+    def step(self, state: Array, projected: PyTree, *products: Product) -> tuple[Array, Array]:
+        h, gate, split = widen(state), self.gate_activation, [2 * self.hidden_size]
         if self.reset_after:
-            x_r, x_z, x_n = jnp.split(projected, 3)
-            h_r, h_z, h_n = jnp.split(products[0](state), 3)
+            x_rz, x_n = jnp.split(projected, split)
+            h_rz, h_n = jnp.split(products[0](state), split)
             if self.recurrent_bias is not None:
                 h_n += self.recurrent_bias.astype(h.dtype)
-            r, z = gate(x_r + h_r), gate(x_z + h_z)
-            n = candidate(x_n + r * h_n)
+            r, z = activate(x_rz + h_rz, gate, gate)
+            (n,) = activate(x_n + r * h_n, self.activation)
         else:
-            x_rz, x_n = jnp.split(projected, [2 * self.hidden_size])
-            r, z = map(gate, jnp.split(products[0](state, plus=x_rz), 2))
-            n = candidate(products[1](r * h, plus=x_n))
+            x_rz, x_n = projected
+            r, z = activate(products[0](state, plus=x_rz), gate, gate)
+            (n,) = activate(products[1](r * h, plus=x_n), self.activation)
         h = z * h + (1 - z) * n if self.update == "keep" else (1 - z) * h + z * n
         return h.astype(state.dtype), h.astype(state.dtype)

@@ -10,6 +10,7 @@ product for the kernel's gradient. Being a ``custom_jvp``, it can be differentia
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,24 +44,30 @@ def _scan_jvp(unroll: int, primals: PyTree, tangents: PyTree) -> tuple[PyTree, P
     d_cell, d_kernels, d_state, d_steps = tangents
 
     def record(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        state, y, _, results = _watch(cell, state, x, [product_with(k) for k in kernels])
-        return state, (y, results)
+        state, y, calls = _watch(cell, state, x, [product_with(kernel) for kernel in kernels])
+        return state, (y, [call.result for call in calls])
 
     states, (ys, results) = scan_steps(record, state, steps, unroll)
     carried = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), state, states)
     before = entering(carried, steps)
 
-    def operands(state: PyTree, x: PyTree, results: Kernels) -> Kernels:
-        return _watch(cell, state, x, [functools.partial(_constant, r) for r in results])[2]
+    def nudges_for(state: PyTree, x: PyTree, d_x: PyTree, results: list[Array]) -> list[Array]:
+        """The part of each product's tangent that does not come through the state."""
+        calls = _watch(cell, state, x, [functools.partial(_constant, r) for r in results])[2]
+        pairs = zip(calls, d_kernels, strict=True)
+        return [product_with(d_k)(call.h, _counterpart(call.plus, x, d_x)) for call, d_k in pairs]
 
-    hs = _over_slots(operands, before, steps.x, results)
-    nudges = tuple(_over_slots(product_with(dk), h) for h, dk in zip(hs, d_kernels, strict=True))
+    nudges = _over_slots(nudges_for, before, steps.x, d_steps.x, results)
 
     # Stored transposed, the kernels need no transposing in each step of the backward loop.
-    transposed = lax.optimization_barrier(tuple(kernel.T for kernel in kernels))
+    transposed = lax.optimization_barrier([kernel.T for kernel in kernels])
 
-    def replay(results: Kernels, cell: Cell, state: PyTree, x: PyTree, nudges: Kernels) -> PyTree:
-        return cell.step(state, x, *map(_replayed, transposed, results, nudges))
+    def replay(
+        results: list[Array], cell: Cell, state: PyTree, x: PyTree, nudges: list[Array]
+    ) -> PyTree:
+        return cell.step(
+            state, x, *map(functools.partial(_replayed, x), transposed, results, nudges)
+        )
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def linear(d_state: PyTree, now: PyTree) -> tuple[PyTree, PyTree]:
@@ -76,15 +83,21 @@ def _scan_jvp(unroll: int, primals: PyTree, tangents: PyTree) -> tuple[PyTree, P
     return (states, ys), lax.scan(linear, d_state, inputs, unroll=unroll)[1]
 
 
+class _Call(NamedTuple):
+    h: Array
+    plus: Array | None
+    result: Array
+
+
 def _watch(
     cell: Cell, state: PyTree, x: PyTree, products: Sequence[Product]
-) -> tuple[PyTree, Array, Kernels, Kernels]:
-    """Takes a step, and also returns the operand and the result of each product."""
-    calls: list[list[tuple[Array, Array]]] = [[] for _ in products]
+) -> tuple[PyTree, Array, list[_Call]]:
+    """Takes a step, and also returns what went into and came out of each product."""
+    calls: list[list[_Call]] = [[] for _ in products]
 
     def watched(k: int, h: Array, plus: Array | None = None) -> Array:
-        calls[k].append((h, products[k](h, plus)))
-        return calls[k][-1][1]
+        calls[k].append(_Call(h, plus, products[k](h, plus)))
+        return calls[k][-1].result
 
     state, y = cell.step(state, x, *(functools.partial(watched, k) for k in range(len(calls))))
     if any(len(made) != 1 for made in calls):
@@ -92,20 +105,31 @@ def _watch(
             f"{type(cell).__name__}.step called its products {[len(c) for c in calls]} times. "
             "Call each once. To use a kernel twice, return it twice from recurrent_kernels."
         )
-    operands, results = zip(*(made[0] for made in calls), strict=True) if calls else ((), ())
-    return state, y, operands, results
+    return state, y, [made[0] for made in calls]
+
+
+def _counterpart(plus: Array | None, x: PyTree, other: PyTree) -> Array | None:
+    """If ``plus`` is a leaf of the projected input ``x``, the same leaf of ``other``.
+
+    The tangent of such a term joins the nudge outside the loop, which leaves the backward loop
+    one array fewer to write.
+    """
+    pairs = zip(jax.tree.leaves(x), jax.tree.leaves(other), strict=True)
+    return next((twin for leaf, twin in pairs if leaf is plus), None)
 
 
 def _constant(result: Array, h: Array, plus: Array | None = None) -> Array:
     return result
 
 
-def _replayed(transposed: Array, result: Array, nudge: Array) -> Product:
+def _replayed(x: PyTree, transposed: Array, result: Array, nudge: Array) -> Product:
     """A product whose value is the recorded one, so that only its tangent is computed."""
 
     def product(h: Array, plus: Array | None = None) -> Array:
         again = widen(jnp.inner(h.astype(transposed.dtype), transposed)) + nudge
-        return _with_tangent_of(result, again if plus is None else again + plus)
+        if plus is not None and _counterpart(plus, x, x) is None:
+            again += plus
+        return _with_tangent_of(result, again)
 
     return product
 

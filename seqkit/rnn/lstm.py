@@ -12,7 +12,15 @@ from jax.typing import DTypeLike
 
 from seqkit import _checks
 from seqkit._arrays import wide
-from seqkit.rnn.cell import Activation, Cell, Product, activation_named, check_gates, init_kernels
+from seqkit.rnn.cell import (
+    Activation,
+    Cell,
+    Product,
+    activate,
+    activation_named,
+    check_gates,
+    init_kernels,
+)
 
 
 class LSTMState(NamedTuple):
@@ -93,15 +101,15 @@ class LSTM(Cell):
     def step(
         self, state: LSTMState, projected: Array, *products: Product
     ) -> tuple[LSTMState, Array]:
-        (recurrent,) = products
-        gate = activation_named("gate_activation", self.gate_activation)
-        candidate = activation_named("activation", self.activation)
-        squash = activation_named("cell_activation", self.cell_activation)
-
-        def peep(k: int, z: Array, c: Array) -> Array:
-            return z if self.peepholes is None else z + self.peepholes[k].astype(c.dtype) * c
-
-        i, f, g, o = jnp.split(recurrent(state.h, plus=projected), 4)
-        c = gate(peep(1, f, state.c)) * state.c + gate(peep(0, i, state.c)) * candidate(g)
-        h = (gate(peep(2, o, c)) * squash(c)).astype(state.h.dtype)
+        z, gate = products[0](state.h, plus=projected), self.gate_activation
+        if self.peepholes is None:
+            i, f, g, o = activate(z, gate, gate, self.activation, gate)
+            c = f * state.c + i * g
+        else:
+            (z_i, z_f, z_g, z_o), (p_i, p_f, p_o) = jnp.split(z, 4), self.peepholes.astype(z.dtype)
+            z = jnp.concatenate([z_i + p_i * state.c, z_f + p_f * state.c, z_g])
+            i, f, g = activate(z, gate, gate, self.activation)
+            c = f * state.c + i * g
+            (o,) = activate(z_o + p_o * c, gate)
+        h = (o * activate(c, self.cell_activation)[0]).astype(state.h.dtype)
         return LSTMState(h, c), h

@@ -11,7 +11,13 @@ from pathlib import Path
 
 from seqkit.recipes.errors import InputError
 
-EMBEDDED = Path(__file__).parents[1] / "data" / "sentence_polarity"
+
+def embedded_splits(dev: Path | None, test: Path | None) -> list[Path]:
+    """The embedded train, dev and test files, for a user who named none of the three."""
+    if dev or test:
+        raise InputError("--dev and --test need --train. Pass it too, or leave all three out.")
+    folder = Path(__file__).parents[1] / "data" / "sentence_polarity"
+    return [folder / f"{name}.tsv.gz" for name in ("train", "dev", "test")]
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading.columns import Columns, Example
-from seqkit.recipes.reading.files import EMBEDDED
+from seqkit.recipes.reading.files import embedded_splits
 from seqkit.recipes.reading.labelled import is_collection, read_labelled
 
 _DEV_SHARE = 10
@@ -23,9 +23,7 @@ def read_splits(
 ) -> tuple[dict[str, list[Example]], list[str]]:
     """Returns the examples of "train", "dev" and "test", and the classes in sorted order."""
     if train is None:
-        if dev or test:
-            raise InputError("--dev and --test need --train. Pass it too, or leave all three out.")
-        train, dev, test = (EMBEDDED / f"{name}.tsv.gz" for name in ("train", "dev", "test"))
+        train, dev, test = embedded_splits(dev, test)
     splits = {"train": read_labelled(train, "train", columns, encoding)}
     if test is None and not is_collection(train):
         raise InputError("--train needs --test. Pass a file of texts to score the model on.")

@@ -89,7 +89,7 @@ def _rows(path: Path, lines: list[str], layout: _Layout) -> list[_Row]:
         try:
             readings.append(list(_split(lines, layout, quoting)))
         except csv.Error as fault:
-            faults.append(fault.args)  # type: ignore[arg-type]
+            faults.append(fault.args)
     if not readings:
         line, problem = max(faults, key=lambda fault: fault[0])
         raise InputError(problem, path, line)

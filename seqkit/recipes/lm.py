@@ -1,0 +1,166 @@
+"""Train a word-level language model with NCE, a sampled softmax or the full softmax."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import seqkit as sk
+from seqkit._arrays import PyTree
+from seqkit.recipes import report, training
+from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
+from seqkit.recipes.reading.corpus import read_corpus
+from seqkit.recipes.text import UNKNOWN, Vocabulary, tokenize
+
+END = "<eos>"
+TOKENIZERS = {"spaces": str.split, "words": tokenize}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    train: Path | None = option(None, "text, a sentence a line (default: embedded reviews)")
+    dev: Path | None = option(None, "picks the epoch (default: a twentieth of --train, held out)")
+    test: Path | None = option(None, "scored once (default: another twentieth of --train)")
+    tokenizer: str = option(
+        "spaces", "split at spaces, or lower-case and split off punctuation", choices=TOKENIZERS
+    )
+    vocab_size: int = option(50_000, "the most words to know", POSITIVE)
+    loss: str = option("nce", "the training loss", choices=("nce", "sampled", "softmax"))
+    num_samples: int = option(512, "noise words that each step shares", POSITIVE)
+    cell: str = option("lstm", "the recurrent cell", choices=CELLS)
+    stacked_num: int = option(1, "layers", POSITIVE)
+    hidden_dim: int = option(256, "the width of the embeddings and of each layer", POSITIVE)
+    seq_len: int = option(32, "the steps of a chunk, through which gradients flow", POSITIVE)
+    batch_size: int = option(32, "how many stretches of the text are read side by side", POSITIVE)
+    epochs: int = option(6, "passes over the text", POSITIVE)
+    learning_rate: float = option(6e-3, "the peak, for AdamW", POSITIVE)
+    weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
+    dropout: float = option(0.3, "on embeddings and on each layer's outputs", SHARE)
+
+
+def init(key: Array, unigram: Array, options: Options) -> PyTree:
+    """The model's parameters. Its head shares the embedding, and starts as the unigram model."""
+    keys, width = jax.random.split(key, 3), options.hidden_dim
+    rnn = sk.StackedRNN.init(
+        keys[0],
+        width,
+        width,
+        num_layers=options.stacked_num,
+        cell=CELLS[options.cell],
+        dropout=options.dropout,
+    )
+    return {
+        "embedding": 0.05 * jax.random.normal(keys[1], (len(unigram), width), jnp.float32),
+        "rnn": rnn,
+        "head": sk.OutputHead.init(keys[2], width, len(unigram), weights="tied", bias=unigram),
+    }
+
+
+def features(
+    params: PyTree, state: PyTree, tokens: sk.Ragged, options: Options, key: Array | None = None
+) -> tuple[PyTree, Array]:
+    """The state after a chunk, and the head's input at each step. A key turns dropout on."""
+    x = sk.lookup(params["embedding"], tokens)
+    x = x.with_values(x.values.astype(options.dtype))
+    if key is None:
+        state, y = params["rnn"](x, initial_state=state)
+        return state, y.values
+    below, between, above = jax.random.split(key, 3)
+    x = sk.dropout(x, options.dropout, key=below)
+    state, y = params["rnn"](x, initial_state=state, key=between)
+    return state, sk.dropout(y, options.dropout, key=above).values
+
+
+def run(options: Options) -> training.Result:
+    """Trains a language model, and reports its perplexity by the full softmax."""
+    streams, vocabulary = _streams(options)
+    report.prepare_folder(options)
+    counts = np.bincount(streams["train"], minlength=len(vocabulary)).clip(1)
+    unigram = sk.UnigramNoise.from_counts(counts).log_probs
+    noise = sk.UnigramNoise.from_counts(counts, power=0.75)
+    params = init(jax.random.key(options.seed), unigram, options)
+    start = params["rnn"].zero_state(options.batch_size, dtype=options.dtype)
+
+    def chunks(name: str) -> Any:
+        pairs = streams[name][:-1], streams[name][1:]
+        return sk.chunks(pairs, rows=options.batch_size, time=options.seq_len)
+
+    def perplexity(name: str, params: PyTree) -> float:
+        state, totals = start, []
+        for chunk in chunks(name):
+            state, total = _exact_loss(params, state, chunk, options)
+            totals.append(total)
+        mean = math.fsum(jax.device_get(totals)) / (len(streams[name]) - 1)
+        return math.exp(min(mean, 700))
+
+    task = training.Task(
+        loss=functools.partial(_loss, options, noise),
+        batches=lambda epoch: chunks("train"),
+        evaluate=functools.partial(perplexity, "dev"),
+        metric="perplexity",
+        higher_is_better=False,
+        carry=start,
+    )
+    steps = len(chunks("train")) * options.epochs
+    optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
+    params, metrics = training.fit(task, params, optimizer, options.epochs, options)
+    metrics = {"test_perplexity": perplexity("test", params), **metrics, "words": len(vocabulary)}
+    report.write_metrics(options, metrics)
+    return training.Result(params, metrics)
+
+
+def _loss(
+    options: Options,
+    noise: sk.UnigramNoise,
+    params: PyTree,
+    state: PyTree,
+    chunk: sk.Ragged,
+    key: Array,
+) -> training.Loss:
+    tokens, targets = chunk.values
+    dropping, drawing = jax.random.split(key)
+    state, y = features(params, state, chunk.with_values(tokens), options, dropping)
+    head = params["head"].tie(params["embedding"])
+    drawn = {"key": drawing, "noise": noise, "num_samples": options.num_samples}
+    losses: dict[str, Any] = {
+        "nce": functools.partial(head.nce_loss, **drawn),
+        "sampled": functools.partial(head.sampled_softmax_loss, **drawn),
+        "softmax": head.softmax_loss,
+    }
+    count = chunk.mask.sum()
+    total = losses[options.loss](y, targets, where=chunk.mask).sum()
+    return training.Loss(total, count, count, state)
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _exact_loss(params: PyTree, state: PyTree, chunk: sk.Ragged, options: Options) -> PyTree:
+    tokens, targets = chunk.values
+    state, y = features(params, state, chunk.with_values(tokens), options)
+    head = params["head"].tie(params["embedding"])
+    return state, head.softmax_loss(y, targets, where=chunk.mask).sum()
+
+
+def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:
+    """Each split as one run of ids, with ``<eos>`` before its first line and after every line."""
+    lines = read_corpus(options.train, options.dev, options.test, options.encoding)
+    split = TOKENIZERS[options.tokenizer]
+    words = {
+        name: [END, *(word for line in text for word in (*split(line), END))]
+        for name, text in lines.items()
+    }
+    # The model must meet <unk> in training. If the text has none, its rarest words stand in.
+    min_count = 1 if UNKNOWN in words["train"] else 2
+    vocabulary = Vocabulary.count([words["train"]], size=options.vocab_size, min_count=min_count)
+    streams = {name: vocabulary.encode(text) for name, text in words.items()}
+    sizes = ", ".join(f"{len(stream) - 1:,} {name}" for name, stream in streams.items())
+    unknown = np.mean(streams["test"] == 0)
+    report.log(
+        options, f"Tokens: {sizes}. Words: {len(vocabulary):,} ({unknown:.1%} of test is <unk>)."
+    )
+    return streams, vocabulary
