@@ -76,6 +76,7 @@ def as_index(ids: Array, size: int) -> tuple[Array, Array]:
     return jnp.where(bad, -1, ids.astype(jnp.int32)), bad
 
 
+@jax.jit
 def take(tree: PyTree, index: Array) -> PyTree:
     """``leaf[index]`` for each leaf, with zeros where the index is negative or too large."""
 
@@ -131,6 +132,7 @@ def poison_value(dtype: DTypeLike) -> ArrayLike:
     return np.asarray(np.nan).astype(dtype)
 
 
+@jax.jit
 def poison(bad: Array, tree: PyTree) -> PyTree:
     """Overwrites each leaf with its poison value where ``bad`` holds along the leading axes."""
     return jax.tree.map(lambda a: jnp.where(align(bad, a), poison_value(a.dtype), a), tree)

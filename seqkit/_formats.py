@@ -4,6 +4,7 @@ Each function raises if its concrete input is wrong. A traced input cannot raise
 returns which rows are bad, and gives those rows steps, for the caller to poison.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from seqkit import _checks, _layout
-from seqkit._arrays import is_concrete
+from seqkit._arrays import as_index, is_concrete
 
 
 def _row_ids(mask: Array) -> Array:
@@ -25,8 +26,12 @@ def ids_from_lengths(lengths: Any, rows: int, time: int) -> tuple[Array, Array]:
     )
     _checks.shape("lengths", lengths, (rows,), "one length for each row")
     _checks.in_range("lengths", lengths, time + 1, f"Pass lengths from 0 to time={time}.")
-    lengths = jnp.asarray(lengths, jnp.int32)
-    bad = (lengths < 0) | (lengths > time)
+    return _from_lengths(lengths, time)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _from_lengths(lengths: Array, time: int) -> tuple[Array, Array]:
+    lengths, bad = as_index(lengths, time + 1)
     steps = jnp.arange(time, dtype=jnp.int32)
     return _row_ids((steps[None] < lengths[:, None]) | bad[:, None]), bad
 
@@ -41,6 +46,11 @@ def ids_from_mask(mask: Any, rows: int, time: int) -> tuple[Array, Array]:
                 f"mask[{np.argmax(gaps)}] has padding between its steps. A sequence must be "
                 "contiguous: close the gap, or use Ragged.from_packed for several in a row."
             )
+    return _from_mask(mask)
+
+
+@jax.jit
+def _from_mask(mask: Array) -> tuple[Array, Array]:
     bad = _layout.starts(_row_ids(mask)).sum(axis=1) > 1
     return _row_ids(mask | bad[:, None]), bad
 
@@ -50,11 +60,16 @@ def ids_from_packed(local: Any, rows: int, time: int, max_per_row: int) -> tuple
     _checks.shape("row_segment_ids", local, (rows, time), "[rows, time]")
     if is_concrete(local):
         _check_packed(np.asarray(local).astype(np.int64), max_per_row)
-    local = jnp.asarray(local, jnp.int32)
+    return _from_packed(local, max_per_row)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _from_packed(local: Array, max_per_row: int) -> tuple[Array, Array]:
+    local = local.astype(jnp.int32)
     repeated = jax.vmap(lambda row: _layout.runs(row[None] - 1, max_per_row).max() > 1)(local)
     bad = repeated | ((local < 0) | (local > max_per_row)).any(axis=1)
     local = jnp.where(bad[:, None], 1, local)
-    first = jnp.arange(rows, dtype=jnp.int32)[:, None] * max_per_row
+    first = jnp.arange(len(local), dtype=jnp.int32)[:, None] * max_per_row
     return jnp.where(local > 0, first + local - 1, -1), bad
 
 
@@ -84,7 +99,12 @@ def ids_from_offsets(offsets: Any, total: int, name: str = "offsets") -> tuple[A
         )
     if is_concrete(offsets):
         _check_offsets(name, np.asarray(offsets).astype(np.int64), total)
-    offsets = jnp.asarray(offsets, jnp.int32)
+    return _from_offsets(offsets, total)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _from_offsets(offsets: Array, total: int) -> tuple[Array, Array]:
+    offsets = offsets.astype(jnp.int32)
     bad = (offsets[0] != 0) | (offsets[-1] != total) | (jnp.diff(offsets) < 0).any()
     passed = jnp.zeros(total, jnp.int32).at[offsets[1:]].add(1, mode="drop")
     # Bad offsets deal the steps out in turn, so that the poison reaches every sequence it can.

@@ -213,7 +213,7 @@ class Ragged:
         slots = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
         lengths = np.bincount(ids[slots], minlength=self.num_segments)
         offsets = np.cumsum(np.append(0, lengths[np.asarray(self.segment_mask)]))
-        return jax.tree.map(lambda leaf: leaf[slots], flatten_slots(self.values)), offsets
+        return jax.tree.map(lambda a: a.take(slots, axis=0), flatten_slots(self.values)), offsets
 
 
 def assemble(*fields: Any) -> Ragged:
@@ -263,6 +263,7 @@ def laid_out_like(name: str, x: Ragged, other_name: str, other: Ragged) -> Ragge
     return other.with_values(poison(take(differ, other.segment_ids), values))
 
 
+@jax.jit
 def steps_at(x: Ragged, ids: Array, positions: Array) -> PyTree:
     """Step ``positions`` of sequence ``ids``, elementwise, and zeros where there is none."""
     first, lengths = take((_layout.bounds(x.segment_ids, x.num_segments)[0], x.lengths), ids)

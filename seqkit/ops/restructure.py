@@ -1,5 +1,6 @@
 """Operations that change the lengths or the number of sequences."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -37,6 +38,11 @@ def slice(x: Ragged, start: ArrayLike, length: ArrayLike | None = None) -> Ragge
             f"start={first[i]} and length={count[i]} do not lie within sequence {i}, which has "
             f"{x.lengths[i]} steps. Limit them with x.lengths."
         )
+    return _slice(x, first, count, bad)
+
+
+@jax.jit
+def _slice(x: Ragged, first: Array, count: Array, bad: Array) -> Ragged:
     first, count, bad = take((first, count, bad), x.segment_ids)
     kept = bad | (x.positions >= first) & (x.positions < first + count)
     values = poison(bad, select(kept, x.values))
@@ -61,7 +67,16 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
         [[1, 2, 3], [4]]
     """
     _check_parts(parts)
-    lengths = sum((part.lengths for part in parts[1:]), parts[0].lengths)
+    if time is not None:
+        time = _checks.integer("time", time, minimum=0)
+        remedy = f"That is over time={time}. Raise time."
+        _checks.in_range("The joined lengths", _total_lengths(parts), time + 1, remedy)
+    return _concatenate(parts, time)
+
+
+@functools.partial(jax.jit, static_argnames="time")
+def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
+    lengths = _total_lengths(parts)
     rows = max(part.segment_ids.shape[0] for part in parts)
     width = sum(part.segment_ids.shape[1] for part in parts)
     if time is None and 0 < rows < len(lengths):
@@ -76,6 +91,10 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
         values = own if values is None else select(positions >= 0, own, values)
         positions -= take(part.lengths, ids)
     return layout.with_values(poison(take(lengths > ids.shape[1], ids), values))
+
+
+def _total_lengths(parts: Sequence[Ragged]) -> Array:
+    return functools.reduce(jnp.add, (part.lengths for part in parts))
 
 
 def repeat(
@@ -101,10 +120,15 @@ def repeat(
     each = jnp.where(x.segment_mask, _for_each("counts", counts, x), 0)
     _checks.in_range("counts", each, 2**31, "Pass counts of 0 or more.")
     size = _room_for(each, counts, num_segments, x)
+    time = x.segment_ids.shape[1] if time is None else time
+    return _repeat(x.to_padded(time), each, size, time)
+
+
+@functools.partial(jax.jit, static_argnames=("size", "time"))
+def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ragged:
     ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
     in_use = copies < ends.max(initial=0)
-    time = x.segment_ids.shape[1] if time is None else time
-    padded, lengths = take_often(x.to_padded(time), jnp.searchsorted(ends, copies, side="right"))
+    padded, lengths = take_often(rows, jnp.searchsorted(ends, copies, side="right"))
     ids = _own_rows(lengths, time)
     bad = (each < 0).any() | (ends.max(initial=0) > size)
     return assemble(poison(bad & (ids >= 0), padded), ids, in_use)
@@ -130,8 +154,6 @@ def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
 
 def _own_rows(lengths: Array, time: int) -> Array:
     """Segment ids with sequence ``i`` at the start of row ``i``."""
-    time = _checks.integer("time", time, minimum=0)
-    _checks.in_range("lengths", lengths, time + 1, f"That is over time={time}. Raise time.")
     ids, positions = jnp.indices((len(lengths), time), jnp.int32)
     return jnp.where(positions < lengths[:, None], ids, -1)
 

@@ -1,5 +1,7 @@
 """Operations that give each step a new value, and leave the layout as it is."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -121,6 +123,7 @@ def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> R
     return x.with_values(select(x.mask, result))
 
 
+@functools.partial(jax.jit, static_argnames="offset")
 def _neighbour(x: Ragged, leaf: Array, offset: int) -> Array:
     """Each step's neighbour ``offset`` steps on in the same sequence, or else zeros."""
     position = x.positions + offset

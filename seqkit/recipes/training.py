@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -64,16 +65,16 @@ class Result(NamedTuple):
 
 
 def adam(rate: float, steps: int, *, weight_decay: float = 0.0) -> optax.GradientTransformation:
-    """AdamW on clipped gradients, with a short warm-up and then a linear fall to zero."""
+    """AdamW on clipped gradients, with a short warm-up and then a linear fall to zero.
+
+    Only matrices decay. A bias that holds log-probabilities must not be pulled towards zero.
+    """
     warm = max(1, min(steps // 20, 200))
-    rise, fall = (
-        optax.linear_schedule(rate / warm, rate, warm),
-        optax.linear_schedule(rate, 0, steps),
-    )
-    schedule = optax.join_schedules([rise, fall], [warm])
-    return optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=weight_decay)
-    )
+    rise = optax.linear_schedule(rate / warm, rate, warm)
+    schedule = optax.join_schedules([rise, optax.linear_schedule(rate, 0, steps)], [warm])
+    matrices = functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1)
+    update = optax.adamw(schedule, weight_decay=weight_decay, mask=matrices)
+    return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
 def fit(

@@ -127,6 +127,8 @@ def _cell_arguments(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyT
 
 def _function_state(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
     """Checks a function's initial state, and promotes it to the dtypes that the function makes."""
+    if isinstance(cell, type):
+        raise TypeError(f"cell is the class {cell.__name__}. Make a cell with its init.")
     if not callable(cell):
         raise TypeError(f"cell is a {type(cell).__name__}. Pass a cell or a function (state, x).")
     if initial is None:

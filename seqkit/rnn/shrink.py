@@ -16,6 +16,7 @@ from seqkit.rnn.schedule import Slots
 Block: TypeAlias = Callable[[PyTree, Slots], tuple[PyTree, PyTree]]
 
 _HALVINGS = 4
+_FEWEST_ROWS = 4  # Fewer are hardly faster, and each size takes time to compile.
 
 
 def skipping_idle_rows(advance: Block, no_outputs: PyTree) -> Block:
@@ -41,7 +42,8 @@ def skipping_idle_rows(advance: Block, no_outputs: PyTree) -> Block:
 
     def block(carry: PyTree, slots: Slots) -> tuple[PyTree, PyTree]:
         rows = slots.padding.shape[1]
-        counts = sorted({0, *(-(-rows // 2**k) for k in range(_HALVINGS + 1))})
+        halved = (-(-rows // 2**k) for k in range(_HALVINGS + 1))
+        counts = sorted({0, *(max(count, min(rows, _FEWEST_ROWS)) for count in halved)})
         steps = (~slots.padding).sum(axis=0, dtype=jnp.int32)
         table = rank_table(Ragged.from_padded(slots.padding.T, steps))
         branch = (jnp.array(counts, jnp.int32) < table.live[0]).sum()

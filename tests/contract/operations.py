@@ -1,0 +1,182 @@
+"""Every operation that the contract covers, each beside a plain version for one sequence.
+
+``run(params, x)`` takes a batch with steps ``[WIDTH]``. It returns a pytree of ``Ragged``s and
+arrays ``[num_segments, ...]``. ``plain(params, steps, i)`` returns the same for sequence ``i``.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import seqkit as sk
+from tests import reference
+from tests.helpers import randomised
+
+WIDTH, HIDDEN, SEGMENTS = 3, 2, 6
+KEY = jax.random.key(0)
+
+
+class Operation(NamedTuple):
+    run: Callable
+    plain: Callable | None
+    params: Any = ()
+
+
+def weights(*shape, seed=1):
+    return randomised(jnp.zeros(shape), seed)
+
+
+def pooling(mode, reduce):
+    def plain(_, s, i):
+        return reduce(s) if len(s) else jnp.full(WIDTH, 7, s.dtype)
+
+    return Operation(lambda _, x: sk.pool(x, mode, empty=7), plain)
+
+
+def recurrent(cell, *, initial=True, flags=None, **options):
+    def flagged(values):
+        return {flags: values[..., 0] > 0.3} if flags else {}
+
+    def run(params, x):
+        cell, state = params
+        return sk.dynamic_rnn(cell, x, initial_state=state, **flagged(x.values), **options)
+
+    def plain(params, s, i):
+        cell, states = params
+        state = jax.tree.map(lambda a: a[i], states) if initial else cell.zero_state()
+        return reference.loop(cell, state, s, options.get("reverse", False), **flagged(s))
+
+    states = randomised(cell.zero_state(SEGMENTS), 2) if initial else None
+    return Operation(run, plain, (randomised(cell), states))
+
+
+def function(**options):
+    def step(w):
+        # The norm has no finite gradient at zero, so this fails if padding is merely zeroed.
+        def cell(h, x):
+            h = jnp.tanh(w @ h + x / jnp.linalg.norm(w[0] * x))
+            return h, 2 * h
+
+        return cell
+
+    return Operation(
+        lambda p, x: sk.dynamic_rnn(step(p[0]), x, initial_state=p[1], **options),
+        lambda p, s, i: reference.loop(step(p[0]), p[1][i], s, options.get("reverse", False)),
+        (weights(WIDTH, WIDTH) + jnp.eye(WIDTH)[::-1] * 0.3, weights(SEGMENTS, WIDTH, seed=3)),
+    )
+
+
+def stacked(**options):
+    rnn = randomised(sk.StackedRNN.init(KEY, WIDTH, HIDDEN, num_layers=2, **options))
+    return Operation(lambda rnn, x: rnn(x), lambda rnn, s, i: reference.stack(rnn, s), rnn)
+
+
+def lstm(**options):
+    return sk.LSTM.init(KEY, WIDTH, HIDDEN, **options)
+
+
+def gru(**options):
+    return sk.GRU.init(KEY, WIDTH, HIDDEN, **options)
+
+
+def plain_conv(kernel, s, i):
+    padded = jnp.pad(s, ((1, 1), (0, 0)))
+    return sum(padded[k : k + len(s)] @ kernel[k] for k in range(3))
+
+
+def plain_attention(_, s, i):
+    return jax.nn.softmax(s @ s[::-1].T / WIDTH**0.5) @ s[::-1] if len(s) else s
+
+
+def through_steps(_, x):
+    table = sk.rank_table(x)
+    return table.from_steps(jnp.cumsum(table.to_steps(x), axis=0), x)
+
+
+def token_ids(values):
+    return (values[..., 0] > 0).astype(jnp.int32) + (values[..., 1] > 0).astype(jnp.int32)
+
+
+def looked_up(table, x):
+    rows = sk.lookup(table, x.with_values(jnp.where(x.mask, token_ids(x.values), -5)))
+    return rows, sk.pool(x, "sum")
+
+
+def sampled(loss, formula):
+    noise, log_q = jnp.array([1, 3, 3]), jnp.log(jnp.array([0.1, 0.2, 0.3, 0.4]))
+    extra = {} if loss is sk.negative_sampling_loss else {"noise_log_probs": log_q}
+
+    def run(params, x):
+        labels = jnp.where(x.mask, token_ids(x.values), 99)
+        w, b = params
+        return x.with_values(
+            loss(x.values, labels, weights=w, bias=b, noise=noise, where=x.mask, **extra)
+        )
+
+    def plain(params, s, i):
+        correction = jnp.log(3 * jnp.exp(log_q.astype(s.dtype))) if extra else 0
+        odds, labels = s @ params[0].T + (params[1] - correction)[None], token_ids(s)
+        return formula(
+            odds[jnp.arange(len(s)), labels], odds[:, noise], labels[:, None] == noise[None]
+        )
+
+    return Operation(run, plain, (weights(4, WIDTH), weights(4)))
+
+
+def logistic(true, noise, hit):
+    return jnp.log1p(jnp.exp(-true)) + jnp.log1p(jnp.exp(noise)).sum(axis=1)
+
+
+def softmax_among(true, noise, hit):
+    return jnp.log(jnp.exp(true) + jnp.where(hit, 0, jnp.exp(noise)).sum(axis=1)) - true
+
+
+OPERATIONS = {
+    "pool_sum": pooling("sum", lambda s: s.sum(0)),
+    "pool_mean": pooling("mean", lambda s: s.mean(0)),
+    "pool_sqrt": pooling("sqrt", lambda s: s.sum(0) / len(s) ** 0.5),
+    "pool_max": pooling("max", lambda s: s.max(0)),
+    "pool_min": pooling("min", lambda s: s.min(0)),
+    "pool_first": pooling("first", lambda s: s[0]),
+    "pool_last": pooling("last", lambda s: s[-1]),
+    "lookup": Operation(looked_up, lambda t, s, i: (t[token_ids(s)], s.sum(0)), weights(3, WIDTH)),
+    "dropout": Operation(lambda _, x: sk.dropout(x, 0.5, key=KEY), None),
+    "softmax": Operation(
+        lambda _, x: sk.softmax(x), lambda _, s, i: jnp.exp(s) / jnp.exp(s).sum(0, keepdims=True)
+    ),
+    "reverse": Operation(lambda _, x: sk.reverse(x), lambda _, s, i: s[::-1]),
+    "shift": Operation(
+        lambda _, x: sk.shift(x, fill=2),
+        lambda _, s, i: jnp.concatenate([jnp.full((1, WIDTH), 2, s.dtype), s])[: len(s)],
+    ),
+    "expand": Operation(
+        lambda _, x: sk.expand(sk.pool(x, "sum"), x), lambda _, s, i: 0 * s + s.sum(0)[None]
+    ),
+    "slice": Operation(
+        lambda _, x: sk.slice(x, x.lengths // 3, (x.lengths + 1) // 2),
+        lambda _, s, i: s[len(s) // 3 :][: (len(s) + 1) // 2],
+    ),
+    "concatenate": Operation(
+        lambda _, x: sk.concatenate([x, sk.reverse(x)]),
+        lambda _, s, i: jnp.concatenate([s, s[::-1]]),
+    ),
+    "repeat": Operation(lambda _, x: sk.repeat(x, 1), lambda _, s, i: s),
+    "context_conv": Operation(lambda k, x: sk.context_conv(x, k), plain_conv, weights(3, WIDTH, 2)),
+    "attend": Operation(lambda _, x: sk.attend(x, sk.reverse(x).to_row()), plain_attention),
+    "rank_steps": Operation(through_steps, lambda _, s, i: jnp.cumsum(s, axis=0)),
+    "nce": sampled(sk.nce_loss, logistic),
+    "negative_sampling": sampled(sk.negative_sampling_loss, logistic),
+    "sampled_softmax": sampled(sk.sampled_softmax_loss, softmax_among),
+    "lstm": recurrent(lstm(), initial=False),
+    "lstm_peepholes_reverse": recurrent(lstm(peepholes=True), reverse=True),
+    "lstm_done_remat": recurrent(lstm(), flags="done", remat=4),
+    "gru_reset": recurrent(gru(), flags="reset"),
+    "gru_paddle_reverse": recurrent(gru(reset_after=False, update="replace"), reverse=True),
+    "gru_shrink": recurrent(gru(), shrink=True, remat=4),
+    "function": function(),
+    "function_reverse": function(reverse=True, remat=4),
+    "bidirectional": stacked(direction="bidirectional", cell=sk.GRU),
+    "alternating": stacked(direction="alternating"),
+}

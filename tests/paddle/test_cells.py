@@ -1,0 +1,106 @@
+"""Paddle's recurrent operators. Their inputs are already projected, so the kernels are identities."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import seqkit as sk
+from tests.paddle.cases import cases, flat, levels, ragged, verify
+
+
+def gates(array, order):
+    blocks = jnp.split(array, len(order), axis=-1)
+    return jnp.concatenate([blocks[k] for k in order], axis=-1)
+
+
+def paddle_gru(weight, bias, attrs):
+    size = len(weight)
+    both, candidate = jnp.split(weight.ravel(), [2 * size * size])
+    kernel = jnp.hstack([both.reshape(size, 2 * size), candidate.reshape(size, size)])
+    bias = jnp.zeros(3 * size) if bias is None else bias[0]
+    return sk.GRU(
+        *(gates(array, (1, 0, 2)) for array in (jnp.eye(3 * size), kernel, bias)),
+        gate_activation=attrs["gate_activation"],
+        activation=attrs["candidate_activation"],
+        reset_after=False,
+        update="keep" if attrs["origin_mode"] else "replace",
+    )
+
+
+@cases("gru_unit")
+def test_gru_unit(case):
+    def unit(x, h_prev, weight, bias):
+        return {"h": jax.vmap(paddle_gru(weight, bias, case["attrs"]))(h_prev, x)[0]}
+
+    verify(case, unit)
+
+
+@cases("dynamic_gru")
+def test_dynamic_gru(case):
+    def layer(x, lengths, weight, bias, h0):
+        cell, reverse = paddle_gru(weight, bias, case["attrs"]), case["attrs"]["is_reverse"]
+        _, y = sk.dynamic_rnn(cell, ragged(x, lengths), initial_state=h0, reverse=reverse)
+        return {"h": flat(y)}
+
+    verify(case, layer)
+
+
+@cases("lstm_unit")
+def test_lstm_unit(case):
+    def unit(x, c_prev):
+        size = c_prev.shape[1]
+        bias = jnp.repeat(jnp.array([0, case["attrs"]["forget_bias"], 0, 0], float), size)
+        cell = sk.LSTM(gates(jnp.eye(4 * size), (0, 1, 3, 2)), jnp.zeros((size, 4 * size)), bias)
+        return jax.vmap(cell)(sk.LSTMState(jnp.zeros_like(c_prev), c_prev), x)[0]._asdict()
+
+    verify(case, unit)
+
+
+@cases("dynamic_lstm")
+def test_dynamic_lstm(case):
+    attrs = case["attrs"]
+
+    def layer(x, lengths, weight, bias, h0, c0):
+        size = len(weight)
+        bias, peepholes = jnp.split(bias[0], [4 * size])
+        cell = sk.LSTM(
+            *(gates(array, (1, 2, 0, 3)) for array in (jnp.eye(4 * size), weight, bias)),
+            peepholes.reshape(3, size) if attrs["use_peepholes"] else None,
+            gate_activation=attrs["gate_activation"],
+            activation=attrs["candidate_activation"],
+            cell_activation=attrs["cell_activation"],
+        )
+        _, y = sk.dynamic_rnn(
+            cell,
+            ragged(x, lengths),
+            initial_state=None if h0 is None else sk.LSTMState(h0, c0),
+            reverse=attrs["is_reverse"],
+            with_states=True,
+        )
+        h, states = flat(y)
+        return {"h": h, "c": states.c}
+
+    verify(case, layer)
+
+
+@cases("dynamic_rnn")
+def test_dynamic_rnn(case):
+    def layer(x, lengths, h0, static, static_lengths, w_x, w_h, w_s, bias):
+        *outer, steps = levels(x, lengths)
+        if outer:
+            steps = sk.lookup(sk.pool(steps, "sum"), outer[0])
+        if static_lengths:
+            static = sk.pool(ragged(static, static_lengths), "sum")
+        zeros = jnp.zeros((steps.num_segments, len(bias)))
+        extra = sk.expand(zeros if static is None else static @ w_s, steps)
+
+        def step(h, inputs):
+            h = jnp.tanh(inputs[0] @ w_x + h @ w_h + inputs[1] + bias)
+            return h, h
+
+        steps = steps.with_values((steps.values, extra.values))
+        _, y = sk.dynamic_rnn(step, steps, initial_state=zeros if h0 is None else h0)
+        np.testing.assert_array_equal([y.lengths], case["outputs"]["lengths"])
+        return {"h": flat(y)}
+
+    verify(case, layer)

@@ -1,0 +1,95 @@
+"""Smoke runs of the recipes, on data small enough to learn in a second."""
+
+import json
+import pstats
+
+import numpy as np
+import pytest
+
+from seqkit.recipes.cli import main
+from tests.helpers import compilations
+
+SMALL = ["--hidden-dim", "8", "--stacked-num", "1", "--learning-rate", "0.05"]
+
+
+@pytest.fixture
+def reviews(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = ["Text;Label"]
+    for label in ["good", "bad", "dull"] * 60:
+        words = [*rng.choice(list("abcd"), rng.integers(6)), label]
+        lines.append(f"{' '.join(rng.permutation(words))};{label}")
+    (tmp_path / "reviews.csv").write_text("\n".join(lines))
+    files = ["--train", str(tmp_path / "reviews.csv"), "--test", str(tmp_path / "reviews.csv")]
+    return ["sentiment", *files, *SMALL, "--emb-dim", "8", "--out", str(tmp_path / "out")]
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("one two three four five\n" * 200)
+    shape = ["--batch-size", "4", "--seq-len", "4", "--num-samples", "16", "--dropout", "0"]
+    return [
+        "lm",
+        "--train",
+        str(tmp_path / "text.txt"),
+        *SMALL,
+        *shape,
+        "--out",
+        str(tmp_path / "out"),
+    ]
+
+
+def metrics(tmp_path):
+    return json.loads((tmp_path / "out" / "metrics.json").read_text())
+
+
+def test_sentiment_learns_compiles_once_and_keeps_the_best_epoch(reviews, tmp_path, capsys):
+    with compilations() as compiled:
+        assert main([*reviews, "--epochs", "8", "--use_cprof"]) == 0
+    result, printed = metrics(tmp_path), capsys.readouterr()
+    assert result["test_accuracy"] > 0.95
+    assert result["dev_accuracy"] == max(epoch["dev_accuracy"] for epoch in result["history"])
+    assert compiled.count("jit(training_step)") == 1
+    assert "tokens/s" in printed.err
+    assert printed.out.startswith("test accuracy")
+    assert pstats.Stats(str(tmp_path / "out" / "profile.pstats")).total_calls > 0
+
+
+def test_sentiment_with_every_option_changed(reviews, tmp_path, capsys):
+    options = "--cell gru --direction bidirectional --pooling mean --dtype bfloat16 --seq-len 5"
+    assert main([*reviews, *options.split(), "--epochs", "8", "--use_nvprof"]) == 0
+    assert metrics(tmp_path)["test_accuracy"] > 0.8
+    assert "cropped to --seq-len 5" in capsys.readouterr().err
+    assert list((tmp_path / "out" / "trace").rglob("*.xplane.pb"))
+
+
+@pytest.mark.parametrize("loss", ["nce", "sampled", "softmax"])
+def test_lm_learns_a_fixed_cycle(text, tmp_path, loss):
+    with compilations() as compiled:
+        assert main([*text, "--loss", loss, "--epochs", "3"]) == 0
+    assert 1 <= metrics(tmp_path)["test_perplexity"] < 1.3
+    assert compiled.count("jit(training_step)") == 1
+
+
+def test_lm_carries_state_across_chunks(text, tmp_path):
+    """In chunks of one step, only the carried state can tell which "a" this is."""
+    (tmp_path / "text.txt").write_text("a a b\n" * 200)
+    assert main([*text, "--seq-len", "1", "--loss", "softmax", "--epochs", "3"]) == 0
+    assert metrics(tmp_path)["test_perplexity"] < 1.2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("sentiment --train missing.csv --test missing.csv", "missing.csv: No such file"),
+        ("sentiment --test x.csv", "need --train"),
+        ("sentiment --epochs 0", "--epochs is 0"),
+        ("sentiment --dropout 1", "--dropout is 1.0"),
+        (f"sentiment --out {__file__}", "cannot be written to"),
+        ("lm --train missing.txt", "missing.txt: No such file"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_status(arguments, message, capsys):
+    assert main(arguments.split(maxsplit=2 if "--out" in arguments else -1)) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
