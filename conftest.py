@@ -25,6 +25,13 @@ def _doctest_names(doctest_namespace):
 
 
 @pytest.fixture
+def with_optax():
+    """Optax's schedules and moments mix integers with floats, which strict promotion forbids."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

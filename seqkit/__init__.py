@@ -1,5 +1,6 @@
 """Variable-length sequences for JAX: packed batches, pooling and recurrent networks."""
 
+from seqkit._platform import compiler_options
 from seqkit.batching import batches
 from seqkit.nesting import nested_from_offsets, nested_to_offsets, pack_nested, unpack_nested
 from seqkit.ops.attention import attend, attention_mask
@@ -37,6 +38,7 @@ __all__ = [
     "batches",
     "check",
     "chunks",
+    "compiler_options",
     "concatenate",
     "context_conv",
     "descend",

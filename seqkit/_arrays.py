@@ -1,5 +1,6 @@
 """Small array helpers that every layer of the package shares."""
 
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -76,9 +77,12 @@ def as_index(ids: Array, size: int) -> tuple[Array, Array]:
     return jnp.where(bad, -1, ids.astype(jnp.int32)), bad
 
 
-@jax.jit
-def take(tree: PyTree, index: Array) -> PyTree:
-    """``leaf[index]`` for each leaf, with zeros where the index is negative or too large."""
+@functools.partial(jax.jit, static_argnames="distinct")
+def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
+    """``leaf[index]`` for each leaf, with zeros where the index is negative or too large.
+
+    ``distinct`` promises that no index in range repeats, which spares the gradient its atomics.
+    """
 
     def gather(leaf: Array) -> Array:
         leaf = jnp.asarray(leaf)
@@ -89,7 +93,9 @@ def take(tree: PyTree, index: Array) -> PyTree:
                 gather(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf)
             )
         zero = leaf.dtype.type(0).item()
-        return leaf.at[index].get(mode="fill", fill_value=zero, wrap_negative_indices=False)
+        return leaf.at[index].get(
+            mode="fill", fill_value=zero, unique_indices=distinct, wrap_negative_indices=False
+        )
 
     return jax.tree.map(gather, tree)
 
@@ -102,14 +108,15 @@ def take_often(tree: PyTree, index: Array) -> PyTree:
     )
 
 
-def put(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
-    """Sets ``leaf[index]``, skipping indices out of range. The others must be distinct."""
+def put(tree: PyTree, index: Array, updates: PyTree, *, add: bool = False) -> PyTree:
+    """Sets or adds to ``leaf[index]``, skipping indices out of range. The others are distinct."""
 
     def scatter(leaf: Array, update: Array) -> Array:
         if leaf.size == 0:
             return leaf
         at = jnp.asarray(leaf).at[index]
-        return at.set(update, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        write = at.add if add else at.set
+        return write(update, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     return jax.tree.map(scatter, tree, updates)
 

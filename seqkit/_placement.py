@@ -89,26 +89,32 @@ class Lane(NamedTuple):
 _PATIENCE = 32
 
 
-def into_batches(
-    lanes: Sequence[Lane], order: np.ndarray, capacity: int
-) -> tuple[list[list[int]], list[np.ndarray]]:
+class Plan(NamedTuple):
+    batches: list[list[int]]
+    """The examples of each batch."""
+    rows: list[np.ndarray]
+    """For each lane, the row of every sequence."""
+    parts: np.ndarray
+    """For each example, the part of its batch that holds it."""
+
+
+def into_batches(lanes: Sequence[Lane], order: np.ndarray, capacity: int, parts: int = 1) -> Plan:
     """Groups examples into batches that fit every lane, in about the order given.
 
     An example with no room is set aside, and opens the next batch. A batch is closed once
     ``_PATIENCE`` examples have been set aside, which fills its gaps with short examples and
-    still takes linear time.
-
-    Returns:
-        The examples of each batch, and for each lane the row of every sequence.
+    still takes linear time. A batch has ``parts`` copies of every lane, and an example lies
+    wholly within one copy.
     """
     tables = [(k.lengths.tolist(), k.offsets.tolist(), [0] * len(k.lengths)) for k in lanes]
+    part_of = np.zeros(len(order), np.int64)
 
-    def admit(example: int) -> bool:
+    def fits(example: int, state: list[Rows], first: bool) -> bool:
         for k, (lengths, offsets, placed) in enumerate(tables):
             start, end = offsets[example], offsets[example + 1]
             if (rows := state[k].place(lengths[start:end])) is None:
-                if not batch:
-                    raise _too_large(lanes[k], example, lengths[start:end])
+                if first:
+                    raise _too_large(lanes[k], example, lengths[start:end], parts)
                 for earlier in state[:k]:
                     earlier.undo()
                 return False
@@ -117,21 +123,27 @@ def into_batches(
 
     waiting, batches = collections.deque(order.tolist()), []
     while waiting:
-        state = [Rows(lane.rows, lane.time) for lane in lanes]
+        states = [[Rows(lane.rows, lane.time) for lane in lanes] for _ in range(parts)]
         batch: list[int] = []
         aside: list[int] = []
         while waiting and len(batch) < capacity and len(aside) < _PATIENCE:
             example = waiting.popleft()
-            (batch if admit(example) else aside).append(example)
+            for part, state in enumerate(states):
+                if fits(example, state, first=not batch):
+                    batch.append(example)
+                    part_of[example] = part
+                    break
+            else:
+                aside.append(example)
         waiting.extendleft(reversed(aside))
         batches.append(batch)
-    return batches, [np.array(placed, np.int64) for _, _, placed in tables]
+    return Plan(batches, [np.array(placed, np.int64) for _, _, placed in tables], part_of)
 
 
-def _too_large(lane: Lane, example: int, lengths: list[int]) -> ValueError:
+def _too_large(lane: Lane, example: int, lengths: list[int], parts: int) -> ValueError:
     needed = max(Rows(len(lengths), lane.time).place(lengths) or [0]) + 1
     return ValueError(
         f"{lane.name.format(example)} holds {len(lengths)} sequences of {sum(lengths)} steps in "
-        f"all, which do not fit rows={lane.rows} of time={lane.time} at that level. "
-        f"Pass {needed} rows or more for it."
+        f"all, which do not fit {lane.rows} rows of time={lane.time} at that level. "
+        f"Pass {needed * parts} rows or more for it."
     )

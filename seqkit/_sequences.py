@@ -81,9 +81,18 @@ class Sequences(NamedTuple):
         return Sequences.end_to_end(np.arange(lengths.sum(), dtype=np.int32), lengths)
 
     def lay_out(
-        self, chosen: np.ndarray, rows: np.ndarray, shape: tuple[int, int], num_segments: int
+        self,
+        chosen: np.ndarray,
+        rows: np.ndarray,
+        shape: tuple[int, int],
+        num_segments: int,
+        ids: np.ndarray | None = None,
     ) -> Ragged:
-        """A batch of NumPy arrays whose id ``k`` is sequence ``chosen[k]``, in row ``rows[k]``."""
+        """A batch of NumPy arrays with sequence ``chosen[k]`` in row ``rows[k]``.
+
+        Its id is ``ids[k]``, or by default ``k``.
+        """
+        ids = np.arange(len(chosen)) if ids is None else ids
         order = np.argsort(rows, kind="stable")
         lengths, rows = self.lengths[chosen][order], rows[order]
         before = np.cumsum(lengths) - lengths
@@ -97,8 +106,8 @@ class Sequences(NamedTuple):
 
         return assemble(
             jax.tree.map(lambda leaf: spread(leaf[steps], 0), self.values),
-            spread(np.repeat(order, lengths).astype(np.int32), -1),
-            np.arange(num_segments) < len(chosen),
+            spread(np.repeat(ids[order], lengths).astype(np.int32), -1),
+            np.bincount(ids, minlength=num_segments) > 0,
         )
 
 

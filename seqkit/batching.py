@@ -1,8 +1,9 @@
 """From a data set to an epoch of batches that all have one shape."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from seqkit import _checks
 from seqkit._arrays import PyTree
 from seqkit._levels import members, per_level, read_levels
-from seqkit._placement import Lane, into_batches
+from seqkit._placement import Lane, Plan, into_batches
 from seqkit._sequences import Name, has_fields, is_sequence, listed, split_fields
+from seqkit._shards import Shards
 
 T = TypeVar("T")
 
@@ -40,6 +42,9 @@ def batches(
     num_segments: int | None = None,
     seed: int | None = None,
     too_long: str = "error",
+    num_shards: int | None = None,
+    process_index: int = 0,
+    process_count: int = 1,
 ) -> Epoch[tuple[PyTree, np.ndarray]]:
     """Packs a data set into batches of one shape, on the host, with every example exactly once.
 
@@ -55,6 +60,11 @@ def batches(
             shuffled batch, and depends on the lengths but not on the seed.
         seed: Shuffles the examples. Without it they come in about their own order.
         too_long: "error", or "truncate" to keep the first ``time`` steps of a longer sequence.
+        num_shards: Divides each batch's rows among this many devices, counted over all processes.
+            Every array gets a leading axis over this process's shards. An example lies wholly in
+            one shard, and its id is unused in the others.
+        process_index: Which process this is. All must pass the same examples and seed.
+        process_count: How many processes share the batches. All take the same number of steps.
 
     Returns:
         An iterator, with a length, of pairs ``(batch, index)``. The batch is a ``Ragged`` of NumPy
@@ -77,15 +87,40 @@ def batches(
     order = np.arange(len(examples))
     if seed is not None:
         np.random.default_rng(_checks.integer("seed", seed, minimum=0)).shuffle(order)
-    groups, placed = into_batches(lanes, order, capacity)
+    shards = Shards.of(num_shards, process_index, process_count)
+    plan = _plan(lanes, order, capacity, shards)
 
-    def make(step: int) -> tuple[PyTree, np.ndarray]:
-        chosen, lane_rows = np.array(groups[step], np.int64), iter(placed)
+    def make(step: int, shard: int) -> tuple[PyTree, np.ndarray]:
+        group = np.array(plan.batches[step], np.int64)
+        ids = np.flatnonzero(plan.parts[group] == shard)
+        share = _Share(group[ids], ids, capacity, iter(plan.rows), shards)
         index = np.full(capacity, -1, np.int32)
-        index[: len(chosen)] = chosen
-        return structure.unflatten([f.make(chosen, lane_rows, capacity) for f in fields]), index
+        index[ids] = share.examples
+        return structure.unflatten([field.make(share) for field in fields]), index
 
-    return Epoch(len(groups), make)
+    return Epoch(len(plan.batches), lambda step: shards.collect(functools.partial(make, step)))
+
+
+def _plan(lanes: Sequence[Lane], order: np.ndarray, capacity: int, shards: Shards) -> Plan:
+    """A plan whose parts are shards, and whose rows count within a shard."""
+    if len(lanes) != 1:
+        divided = [lane._replace(rows=shards.rows_each(lane.rows)) for lane in lanes]
+        return into_batches(divided, order, capacity, shards.total)
+    # One lane is planned whole and then cut, so a batch is the same on any number of devices.
+    plan = into_batches(lanes, order, capacity)
+    parts, rows = np.divmod(plan.rows[0], shards.rows_each(lanes[0].rows))
+    return Plan(plan.batches, [rows], parts)
+
+
+class _Share(NamedTuple):
+    """The examples of one shard of one batch."""
+
+    examples: np.ndarray
+    ids: np.ndarray
+    capacity: int
+    rows: Iterator[np.ndarray]
+    """The plan's rows, for each lane in turn."""
+    shards: Shards
 
 
 class _Numbers:
@@ -96,8 +131,10 @@ class _Numbers:
     def __init__(self, name: Name, column: Sequence[Any]) -> None:
         self._values = _checks.array(name.format(":"), column)
 
-    def make(self, chosen: np.ndarray, placed: Iterator[np.ndarray], capacity: int) -> PyTree:
-        return np.pad(self._values[chosen], (0, capacity - len(chosen)))
+    def make(self, share: _Share) -> PyTree:
+        result = np.zeros(share.capacity, self._values.dtype)
+        result[share.ids] = self._values[share.examples]
+        return result
 
 
 class _Levels:
@@ -113,16 +150,17 @@ class _Levels:
             self.lanes.append(Lane(name, count, width, level.lengths, offsets))
             offsets = np.append(0, np.cumsum(level.lengths))[offsets]
 
-    def make(self, chosen: np.ndarray, placed: Iterator[np.ndarray], capacity: int) -> PyTree:
-        result = []
+    def make(self, share: _Share) -> PyTree:
+        result, chosen, ids, capacity = [], share.examples, share.ids, share.capacity
         for level, lane in zip(self._levels, self.lanes, strict=True):
-            shape, rows = (lane.rows, lane.time), next(placed)[chosen]
+            shape, rows = (share.shards.rows_each(lane.rows), lane.time), next(share.rows)[chosen]
             if level is self._levels[-1]:
-                result.append(level.lay_out(chosen, rows, shape, capacity))
+                result.append(level.lay_out(chosen, rows, shape, capacity, ids))
             else:
                 local = level.renumbered(chosen)
-                result.append(local.lay_out(np.arange(len(chosen)), rows, shape, capacity))
-                chosen, capacity = members(level, chosen), lane.rows * lane.time
+                result.append(local.lay_out(np.arange(len(chosen)), rows, shape, capacity, ids))
+                chosen, capacity = members(level, chosen), shape[0] * shape[1]
+                ids = np.arange(len(chosen))
         return tuple(result) if self._nested else result[0]
 
 

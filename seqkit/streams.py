@@ -1,16 +1,27 @@
 """Cuts one long sequence into chunks, for truncated backpropagation."""
 
+import functools
+
 import jax
 import numpy as np
 
 from seqkit import _checks
 from seqkit._arrays import PyTree, is_concrete
 from seqkit._sequences import Sequences
+from seqkit._shards import Shards
 from seqkit.batching import Epoch
 from seqkit.ragged import Ragged
 
 
-def chunks(stream: PyTree, *, rows: int, time: int) -> Epoch[Ragged]:
+def chunks(
+    stream: PyTree,
+    *,
+    rows: int,
+    time: int,
+    num_shards: int | None = None,
+    process_index: int = 0,
+    process_count: int = 1,
+) -> Epoch[Ragged]:
     """Cuts a stream into ``rows`` even stretches, and yields them ``time`` steps at a time.
 
     Row ``r`` of each chunk is sequence ``r``, and continues row ``r`` of the chunk before, so one
@@ -22,6 +33,9 @@ def chunks(stream: PyTree, *, rows: int, time: int) -> Epoch[Ragged]:
             pair ``(tokens[:-1], tokens[1:])``.
         rows: How many stretches to read side by side.
         time: The steps in a chunk.
+        num_shards: Divides the rows among devices, as in ``batches``.
+        process_index: As in ``batches``.
+        process_count: As in ``batches``.
 
     Returns:
         An iterator, with a length, of batches of NumPy arrays.
@@ -39,9 +53,14 @@ def chunks(stream: PyTree, *, rows: int, time: int) -> Epoch[Ragged]:
         jax.tree.map(np.asarray, stream), steps // rows + (each < steps % rows)
     )
 
-    def make(chunk: int) -> Ragged:
+    shards = Shards.of(num_shards, process_index, process_count)
+    height = shards.rows_each(rows)
+
+    def make(chunk: int, shard: int) -> Ragged:
         lengths = np.clip(whole.lengths - chunk * time, 0, time)
         part = Sequences(whole.values, whole.starts + chunk * time, lengths)
-        return part.lay_out(each, each, (rows, time), rows)
+        own = each[each // height == shard]
+        return part.lay_out(own, own % height, (height, time), rows, own)
 
-    return Epoch(-(-int(whole.lengths[0]) // time), make)
+    count = -(-int(whole.lengths[0]) // time)
+    return Epoch(count, lambda chunk: shards.collect(functools.partial(make, chunk)))

@@ -40,7 +40,10 @@ def gradient(**options):
 def test_reverse():
     padded = sk.Ragged.from_padded([[1.0, 2.0, 3.0, 9.0]], [3])
     assert sums(padded, reverse=True)[1].values.tolist() == [[6, 5, 3, 0]]
-    assert lists(sums(sk.pack([[1, 2, 3], [4, 5]], rows=1), reverse=True)[1]) == [[6, 5, 3], [9, 5]]
+    assert lists(sums(sk.pack([[1, 2, 3], [4, 5]], rows=1), 0, reverse=True)[1]) == [
+        [6, 5, 3],
+        [9, 5],
+    ]
 
 
 @pytest.mark.parametrize("junk", [99, np.nan])
@@ -187,7 +190,7 @@ def test_only_the_recurrent_product_stays_in_the_loop(kind):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_keeps_c_and_weight_gradients_in_float32(dtype):
     """With every gate open, ``c`` counts the steps, which neither half format can do."""
-    cell = sk.LSTM(jnp.zeros((1, 4)), jnp.zeros((1, 4)), jnp.full(4, 30.0))
+    cell = sk.LSTM(jnp.zeros((1, 4)), jnp.zeros((1, 4)), jnp.ones(4), None, "identity", "identity")
     x = sk.Ragged.from_padded(jnp.zeros((1, 3001, 1), dtype))
     state, y = sk.dynamic_rnn(cell, x)
     assert (state.c.item(), state.c.dtype) == (3001, jnp.float32)

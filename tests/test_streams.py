@@ -28,10 +28,10 @@ def test_reset_is_before_and_done_is_after_in_chunks_of_any_size(name, flags, dt
 
 def test_flags_at_the_ends_of_sequences_that_share_a_row():
     x = sk.pack([[1.0, 2.0], [3.0]], rows=1, time=4)
-    state, y = sums(x, [10, 20], done=[[0, 1, 0, 7]], with_states=True)
+    state, y = sums(x, [10.0, 20.0], done=[[0, 1, 0, 7]], with_states=True)
     assert (state.tolist(), y.values[0].tolist()) == ([0, 23], [[11, 13, 23, 0]])
     assert y.values[1].tolist() == [[11, 0, 23, 0]]
-    state, y = sums(x, [10, 20], reset=[[0, 0, 1, 1]])
+    state, y = sums(x, [10.0, 20.0], reset=[[0, 0, 1, 1]])
     assert (state.tolist(), lists(y)) == ([13, 3], [[11, 13], [3]])
 
 

@@ -13,7 +13,7 @@ from jax import Array
 
 import seqkit as sk
 from seqkit._arrays import PyTree
-from seqkit.recipes import report, training
+from seqkit.recipes import devices, report, training
 from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
 from seqkit.recipes.reading.corpus import read_corpus
 from seqkit.recipes.text import UNKNOWN, Vocabulary, tokenize
@@ -79,40 +79,33 @@ def features(
 
 def run(options: Options) -> training.Result:
     """Trains a language model, and reports its perplexity by the full softmax."""
-    streams, vocabulary = _streams(options)
+    devices.connect(options)
     report.prepare_folder(options)
+    streams, vocabulary = _streams(options)
     counts = np.bincount(streams["train"], minlength=len(vocabulary)).clip(1)
     unigram = sk.UnigramNoise.from_counts(counts).log_probs
     noise = sk.UnigramNoise.from_counts(counts, power=0.75)
     params = init(jax.random.key(options.seed), unigram, options)
-    start = params["rnn"].zero_state(options.batch_size, dtype=options.dtype)
 
-    def chunks(name: str) -> Any:
-        pairs = streams[name][:-1], streams[name][1:]
-        return sk.chunks(pairs, rows=options.batch_size, time=options.seq_len)
-
-    def perplexity(name: str, params: PyTree) -> float:
-        state, totals = start, []
-        for chunk in chunks(name):
-            state, total = _exact_loss(params, state, chunk, options)
-            totals.append(total)
-        mean = math.fsum(jax.device_get(totals)) / (len(streams[name]) - 1)
-        return math.exp(min(mean, 700))
+    def chunks(split: str, seed: int | None, **shares: Any) -> Any:
+        pairs = streams[split][:-1], streams[split][1:]
+        return sk.chunks(pairs, rows=options.batch_size, time=options.seq_len, **shares)
 
     task = training.Task(
         loss=functools.partial(_loss, options, noise),
-        batches=lambda epoch: chunks("train"),
-        evaluate=functools.partial(perplexity, "dev"),
+        score=functools.partial(_exact_loss, options),
+        batches=chunks,
         metric="perplexity",
+        from_mean=lambda mean: math.exp(min(mean, 700)),
         higher_is_better=False,
-        carry=start,
+        carry=params["rnn"].zero_state(options.batch_size, dtype=options.dtype),
     )
-    steps = len(chunks("train")) * options.epochs
+    steps = len(chunks("train", None)) * options.epochs
     optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
-    params, metrics = training.fit(task, params, optimizer, options.epochs, options)
-    metrics = {"test_perplexity": perplexity("test", params), **metrics, "words": len(vocabulary)}
-    report.write_metrics(options, metrics)
-    return training.Result(params, metrics)
+    result = training.fit(task, params, optimizer, options.epochs, options)
+    result.metrics["words"] = len(vocabulary)
+    report.write_metrics(options, result.metrics)
+    return result
 
 
 def _loss(
@@ -122,7 +115,7 @@ def _loss(
     state: PyTree,
     chunk: sk.Ragged,
     key: Array,
-) -> training.Loss:
+) -> PyTree:
     tokens, targets = chunk.values
     dropping, drawing = jax.random.split(key)
     state, y = features(params, state, chunk.with_values(tokens), options, dropping)
@@ -135,15 +128,14 @@ def _loss(
     }
     count = chunk.mask.sum()
     total = losses[options.loss](y, targets, where=chunk.mask).sum()
-    return training.Loss(total, count, count, state)
+    return training.Tally(total, count, count), state
 
 
-@functools.partial(jax.jit, static_argnames="options")
-def _exact_loss(params: PyTree, state: PyTree, chunk: sk.Ragged, options: Options) -> PyTree:
+def _exact_loss(options: Options, params: PyTree, state: PyTree, chunk: sk.Ragged) -> PyTree:
     tokens, targets = chunk.values
     state, y = features(params, state, chunk.with_values(tokens), options)
-    head = params["head"].tie(params["embedding"])
-    return state, head.softmax_loss(y, targets, where=chunk.mask).sum()
+    losses = params["head"].tie(params["embedding"]).softmax_loss(y, targets, where=chunk.mask)
+    return training.Tally(losses.sum(), chunk.mask.sum(), chunk.mask.sum()), state
 
 
 def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:

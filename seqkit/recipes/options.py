@@ -52,6 +52,9 @@ class RunOptions:
         None, "profile with cProfile, or take a JAX trace", choices=("python", "device")
     )
     quiet: bool = option(False, "print nothing but the result")
+    coordinator: str | None = option(None, "HOST:PORT of process 0, to train in several processes")
+    num_processes: int | None = option(None, "how many processes there are", POSITIVE)
+    process_id: int | None = option(None, "which process this is, from 0", NOT_NEGATIVE)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

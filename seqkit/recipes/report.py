@@ -17,8 +17,12 @@ from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions
 
 
+def is_silent(options: RunOptions) -> bool:
+    return options.quiet or bool(options.process_id)
+
+
 def log(options: RunOptions, message: str) -> None:
-    if not options.quiet:
+    if not is_silent(options):
         tqdm.write(message, file=sys.stderr)
 
 
@@ -35,7 +39,7 @@ def prepare_folder(options: RunOptions) -> None:
 
 
 def write_metrics(options: RunOptions, metrics: dict[str, Any]) -> None:
-    if options.out is not None:
+    if options.out is not None and not options.process_id:
         record = {**metrics, "options": vars(options)}
         (options.out / "metrics.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
 

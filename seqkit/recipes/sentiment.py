@@ -16,7 +16,7 @@ import seqkit as sk
 from seqkit._arrays import PyTree
 from seqkit.batching import Epoch
 from seqkit.ops.pooling import MODES, Mode
-from seqkit.recipes import report, training
+from seqkit.recipes import devices, report, training
 from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.splits import read_splits
@@ -84,11 +84,12 @@ def logits(params: PyTree, tokens: sk.Ragged, options: Options, key: Array | Non
 
 def run(options: Options) -> training.Result:
     """Trains a classifier, and scores the epoch that did best on dev data on the test set."""
+    devices.connect(options)
+    report.prepare_folder(options)
     columns = Columns(options.text_column, options.label_column)
     splits, classes = read_splits(
         options.train, options.dev, options.test, columns, options.encoding, options.seed
     )
-    report.prepare_folder(options)
     texts = {name: [tokenize(item.text) for item in items] for name, items in splits.items()}
     vocabulary = Vocabulary.count(texts["train"], size=options.vocab_size)
     data = {
@@ -101,45 +102,39 @@ def run(options: Options) -> training.Result:
     shape = _batch_shape(data, options)
     _describe(data, classes, vocabulary, shape, options)
 
-    def batches(name: str, seed: int | None = None) -> Epoch[Any]:
-        return sk.batches(data[name], **shape, seed=seed, too_long="truncate")
-
-    def accuracy(name: str, params: PyTree) -> float:
-        hits = [_hits(params, batch, options) for batch, _ in batches(name)]
-        return int(np.sum(jax.device_get(hits))) / len(data[name])
+    def batches(split: str, seed: int | None, **shares: Any) -> Epoch[Any]:
+        return sk.batches(data[split], **shape, seed=seed, too_long="truncate", **shares)
 
     task = training.Task(
-        loss=functools.partial(_loss, options),
-        batches=lambda epoch: batches("train", options.seed * 1000 + epoch),
-        evaluate=functools.partial(accuracy, "dev"),
-        metric="accuracy",
+        functools.partial(loss, options), functools.partial(_hits, options), batches, "accuracy"
     )
-    steps = len(task.batches(1))
+    steps = len(batches("train", options.seed))
     epochs = options.epochs or min(max(math.ceil(800 / steps), 4), 20)
     params = init(jax.random.key(options.seed), len(vocabulary), len(classes), options)
     optimizer = training.adam(
         options.learning_rate, steps * epochs, weight_decay=options.weight_decay
     )
-    params, metrics = training.fit(task, params, optimizer, epochs, options)
-    metrics = {"test_accuracy": accuracy("test", params), **metrics, "classes": classes}
-    report.write_metrics(options, metrics)
-    return training.Result(params, metrics)
+    result = training.fit(task, params, optimizer, epochs, options)
+    result.metrics["classes"] = classes
+    report.write_metrics(options, result.metrics)
+    return result
 
 
-def _loss(options: Options, params: PyTree, _: None, batch: PyTree, key: Array) -> training.Loss:
-    (tokens, labels), _index = batch
+def loss(options: Options, params: PyTree, carry: None, batch: PyTree, key: Array) -> PyTree:
+    (tokens, labels), _ = batch
     scores = logits(params, tokens, options, key)
-    losses = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+    return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens), carry
+
+
+def _hits(options: Options, params: PyTree, carry: None, batch: PyTree) -> PyTree:
+    (tokens, labels), _ = batch
+    guesses = logits(params, tokens, options).argmax(axis=-1).astype(labels.dtype)
+    return _tally(guesses == labels, tokens), carry
+
+
+def _tally(values: Array, tokens: sk.Ragged) -> training.Tally:
     used = tokens.segment_mask
-    return training.Loss(losses.sum(where=used), used.sum(), tokens.mask.sum())
-
-
-@functools.partial(jax.jit, static_argnames="options")
-def _hits(params: PyTree, batch: PyTree, options: Options) -> Array:
-    tokens, labels = batch
-    return (logits(params, tokens, options).argmax(axis=-1) == labels).sum(
-        where=tokens.segment_mask
-    )
+    return training.Tally(values.sum(where=used), used.sum(), tokens.mask.sum())
 
 
 def _batch_shape(data: dict[str, list[Any]], options: Options) -> dict[str, int]:

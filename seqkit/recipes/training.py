@@ -1,39 +1,35 @@
 """The training loop that every recipe shares."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
-from tqdm.auto import tqdm
 
 from seqkit._arrays import PyTree
 from seqkit.batching import Epoch
 from seqkit.recipes import report
-from seqkit.recipes.errors import InputError
+from seqkit.recipes.devices import AXIS, Devices
+from seqkit.recipes.meter import Meter
 from seqkit.recipes.options import RunOptions
 
-_STEPS_IN_FLIGHT = 2
 _TRACED_STEPS = 3
 
 
-class Loss(NamedTuple):
-    """What a model reports for one batch."""
+class Tally(NamedTuple):
+    """What a model reports for one batch, or one device's shard of it."""
 
     total: Array
-    """Summed over the batch's predictions."""
+    """A loss or a score, summed over the predictions."""
     predictions: Array
     tokens: Array
-    carry: PyTree = None
-    """Handed to the next batch, with no gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,18 +37,20 @@ class Task:
     """A model, its data and how to judge it.
 
     Attributes:
-        loss: ``(params, carry, batch, key) -> Loss``.
-        batches: The training batches of an epoch, by its number.
-        evaluate: Scores parameters on the dev set.
-        metric: The name of that score.
-        higher_is_better: Which way the score improves.
-        carry: What ``loss`` is handed at the start of each epoch.
+        loss: ``(params, carry, batch, key) -> (Tally, carry)``.
+        score: ``(params, carry, batch) -> (Tally, carry)``, for the dev and test sets.
+        batches: ``(split, seed, **shares)``: an epoch of "train", "dev" or "test".
+        metric: The name of the result.
+        from_mean: Turns the mean score into that result.
+        higher_is_better: Which way the result improves.
+        carry: Handed to the first batch of an epoch, and then on with no gradient.
     """
 
-    loss: Callable[[PyTree, PyTree, Any, Array], Loss]
-    batches: Callable[[int], Epoch[Any]]
-    evaluate: Callable[[PyTree], float]
+    loss: Callable[[PyTree, PyTree, Any, Array], tuple[Tally, PyTree]]
+    score: Callable[[PyTree, PyTree, Any], tuple[Tally, PyTree]]
+    batches: Callable[..., Epoch[Any]]
     metric: str
+    from_mean: Callable[[float], float] = float
     higher_is_better: bool = True
     carry: PyTree = None
 
@@ -84,102 +82,87 @@ def fit(
     epochs: int,
     options: RunOptions,
 ) -> Result:
-    """Trains for ``epochs``, and keeps the epoch with the best dev score."""
-    step = _training_step(task, optimizer)
-    state = jax.tree.map(jnp.copy, (params, optimizer.init(params)))
+    """Trains on every device, keeps the epoch with the best dev result, and tests that one."""
+    loop = _Loop(task, optimizer, options)
+    state = loop.devices.replicate(
+        (params, optimizer.init(params), jax.random.PRNGKey(options.seed))
+    )
     history: list[dict[str, Any]] = []
-    best: dict[str, Any] = {}
-    sign = 1 if task.higher_is_better else -1
+    dev, sign = f"dev_{task.metric}", 1 if task.higher_is_better else -1
     for epoch in range(1, epochs + 1):
-        state, record = _train_epoch(task, step, state, epoch, epochs, options)
-        score = task.evaluate(state[0])
-        history.append(record := {"epoch": epoch, **record, f"dev_{task.metric}": score})
+        state, record = loop.train(state, epoch, f"epoch {epoch}/{epochs}")
+        record[dev] = loop.evaluate(state[0], "dev")
         report.log(
             options,
-            f"epoch {epoch}/{epochs}: loss {record['loss']:.4f}, dev {task.metric} {score:.4f}, "
-            f"{record['tokens_per_second']:,.0f} tokens/s",
+            f"epoch {epoch}/{epochs}: loss {record['loss']:.4f}, dev {task.metric} "
+            f"{record[dev]:.4f}, {record['tokens_per_second']:,.0f} tokens/s",
         )
-        if not best or sign * score >= sign * best[f"dev_{task.metric}"]:
-            best = {"best_epoch": epoch, f"dev_{task.metric}": score}
-            params = jax.tree.map(jnp.copy, state[0])
-    return Result(params, {**best, "history": history})
+        if all(sign * record[dev] >= sign * earlier[dev] for earlier in history):
+            best, params = record, jax.tree.map(np.array, state[0])
+        history.append(record)
+    test = loop.evaluate(loop.devices.replicate(params), "test")
+    metrics = {f"test_{task.metric}": test, dev: best[dev], "best_epoch": best["epoch"]}
+    return Result(jax.tree.map(jnp.asarray, params), {**metrics, "history": history})
 
 
-def _training_step(task: Task, optimizer: optax.GradientTransformation) -> Callable[..., Any]:
-    def mean_loss(params: PyTree, carry: PyTree, batch: PyTree, key: Array) -> tuple[Array, Loss]:
-        loss = task.loss(params, carry, batch, key)
-        return loss.total / jnp.maximum(loss.predictions, 1).astype(loss.total.dtype), loss
+def training_step(task: Task, optimizer: optax.GradientTransformation, devices: Devices) -> Any:
+    """Compiles ``(state, (carry, batch)) -> ((state, tally), carry)``.
 
-    def training_step(state: PyTree, carry: PyTree, batch: PyTree, key: Array) -> PyTree:
-        params, moments = state
-        key, own = jax.random.split(key)
-        grads, loss = jax.grad(mean_loss, has_aux=True)(params, carry, batch, own)
+    The devices exchange one thing: the sums of their gradients and tallies. Dividing only then
+    makes the loss the mean over all real predictions, however unevenly they fall.
+    """
+
+    def total(params: PyTree, *arguments: Any) -> tuple[Array, PyTree]:
+        tally, carry = task.loss(params, *arguments)
+        return tally.total, (tally, carry)
+
+    def training_step(state: PyTree, own: PyTree) -> PyTree:
+        params, moments, key = state
+        key, drawn = jax.random.split(key)
+        grads, (tally, carry) = jax.grad(total, has_aux=True)(params, *own, drawn)
+        grads, tally = jax.lax.psum((grads, tally), AXIS)
+        grads = jax.tree.map(lambda g: g / jnp.maximum(tally.predictions, 1).astype(g.dtype), grads)
         updates, moments = optimizer.update(grads, moments, params)
-        return (optax.apply_updates(params, updates), moments), loss, key
+        return ((optax.apply_updates(params, updates), moments, key), tally), carry
 
-    return jax.jit(training_step, donate_argnums=0)
-
-
-def _train_epoch(
-    task: Task,
-    step: Callable[..., Any],
-    state: PyTree,
-    epoch: int,
-    epochs: int,
-    options: RunOptions,
-) -> tuple[PyTree, dict[str, float]]:
-    batches, carry = task.batches(epoch), task.carry
-    key = jax.random.fold_in(jax.random.key(options.seed), epoch)
-    meter = _Meter(len(batches), f"epoch {epoch}/{epochs}", options.quiet)
-    # A trace of a whole run would take gigabytes, so it covers a few steps after the first.
-    first = min(1, len(batches) - 1) if options.profile == "device" and epoch == 1 else math.inf
-    with meter.bar, contextlib.ExitStack() as tracing:
-        for i, batch in enumerate(batches):
-            if i == first:
-                meter.drain()
-                tracing.enter_context(report.device_trace(options))
-            state, loss, key = step(state, carry, batch, key)
-            carry = loss.carry
-            meter.add(loss)
-            if i + 1 == first + _TRACED_STEPS:
-                meter.drain()
-                tracing.close()
-        meter.drain()
-    return state, {"loss": meter.loss, "tokens_per_second": meter.speed}
+    return devices.compile(training_step, donate_argnums=0)
 
 
-class _Meter:
-    """Reads each step's loss a few steps late, so that the device never waits for the host."""
+class _Loop:
+    def __init__(self, task: Task, optimizer: optax.GradientTransformation, options: RunOptions):
+        def scoring_step(params: PyTree, own: PyTree) -> PyTree:
+            tally, carry = task.score(params, *own)
+            return jax.lax.psum(tally, AXIS), carry
 
-    def __init__(self, steps: int, title: str, quiet: bool) -> None:
-        self.bar = tqdm(total=steps, desc=title, leave=False, disable=quiet, mininterval=0.5)
-        self._pending: collections.deque[Loss] = collections.deque()
-        self._total = self._count = self._tokens = 0.0
-        self._start: float | None = None
+        self.task, self.options, self.devices = task, options, Devices()
+        self._train = training_step(task, optimizer, self.devices)
+        self._score = self.devices.compile(scoring_step)
 
-    @property
-    def loss(self) -> float:
-        return self._total / max(self._count, 1)
+    def train(self, state: PyTree, epoch: int, title: str) -> tuple[PyTree, dict[str, Any]]:
+        batches = self.task.batches(
+            "train", self.options.seed * 1000 + epoch, **self.devices.shares
+        )
+        carry = self.devices.one_each(self.task.carry)
+        # A trace of a whole run would take gigabytes, so it covers a few steps after the first.
+        tracing = self.options.profile == "device" and epoch == 1
+        first = min(1, len(batches) - 1) if tracing else math.inf
+        with contextlib.ExitStack() as trace, Meter(len(batches), title, self.options) as meter:
+            for i, batch in enumerate(self.devices.prefetch(batches)):
+                if i == first:
+                    meter.drain()
+                    trace.enter_context(report.device_trace(self.options))
+                (state, tally), carry = self._train(state, (carry, batch))
+                meter.add(tally)
+                if i + 1 == first + _TRACED_STEPS:
+                    meter.drain()
+                    trace.close()
+        return state, {"epoch": epoch, "loss": meter.mean, "tokens_per_second": meter.speed}
 
-    @property
-    def speed(self) -> float:
-        """Real tokens a second since the first step was compiled and launched."""
-        return self._tokens / max(time.perf_counter() - (self._start or 0), 1e-9)
-
-    def add(self, loss: Loss) -> None:
-        self._start = self._start or time.perf_counter()
-        self._pending.append(loss._replace(carry=None))
-        self.drain(keep=_STEPS_IN_FLIGHT)
-
-    def drain(self, keep: int = 0) -> None:
-        while len(self._pending) > keep:
-            total, count, tokens, _ = jax.device_get(self._pending.popleft())
-            if not math.isfinite(total):
-                raise InputError(
-                    f"The loss became {total}. Lower --learning-rate, or use --dtype float32."
-                )
-            self._total += float(total)
-            self._count += float(count)
-            self._tokens += float(tokens)
-            self.bar.set_postfix_str(f"{self.speed:,.0f} tokens/s, loss {self.loss:.3f}", False)
-            self.bar.update()
+    def evaluate(self, params: PyTree, split: str) -> float:
+        batches = self.task.batches(split, None, **self.devices.shares)
+        carry = self.devices.one_each(self.task.carry)
+        with Meter(len(batches), split, self.options, shows_loss=False) as meter:
+            for batch in self.devices.prefetch(batches):
+                tally, carry = self._score(params, (carry, batch))
+                meter.add(tally)
+        return self.task.from_mean(meter.mean)

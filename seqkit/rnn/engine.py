@@ -6,20 +6,20 @@ cache; it is what ``remat`` recomputes; and it is where ``shrink`` leaves rows o
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._arrays import PyTree, flatten_slots, put, select, take, widen, zeros
+from seqkit._arrays import PyTree, flatten_slots, is_floating, put, select, take, widen, zeros
 from seqkit.ragged import Ragged
 from seqkit.rnn import tuning
 from seqkit.rnn.cell import Cell
 from seqkit.rnn.hoist import scan_cell
-from seqkit.rnn.schedule import Slots, from_blocks, schedule, to_blocks
+from seqkit.rnn.schedule import Slots, schedule
 from seqkit.rnn.shrink import skipping_idle_rows
-from seqkit.rnn.steps import Step, Steps, scan_steps
+from seqkit.rnn.steps import Step, Steps, entering, scan_steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,84 +50,87 @@ def run(
 ) -> tuple[PyTree, Ragged]:
     """``dynamic_rnn`` on checked arguments. ``initial`` may be None for a ``Cell``."""
     rows, time = x.segment_ids.shape
-    values, ids = _oriented((x.values, x.segment_ids), options.reverse)
-    size = options.remat or tuning.block_steps(rows, time, shrink=options.shrink)
-    blocks = to_blocks(schedule(values, ids, reset, done), max(1, min(size, time)))
+    tuned = tuning.choose(
+        rows, time, shrink=options.shrink, remat=options.remat, unroll=options.unroll
+    )
+    blocks = schedule(x.segment_ids, options.reverse, reset, done, tuned.block)
+    inputs = flatten_slots(x.values)
     if isinstance(cell, Cell):
         # Gradients add up over steps and blocks in the dtype that the weights have here.
         cell, filler = widen(cell), None
-        blank = cell.zero_state(x.num_segments, dtype=values.dtype)
+        blank = cell.zero_state(dtype=inputs.dtype)
     else:
-        filler = _filler(values, ids, initial)
-        blank = jax.tree.map(jnp.zeros_like, initial)
+        filler = _filler(inputs, initial, blocks)
+        blank = zeros((), initial, 1)
 
-    def advance(carry: PyTree, slots: Slots) -> tuple[PyTree, PyTree]:
+    def advance(carry: PyTree, slots: Slots, xs: PyTree) -> tuple[PyTree, PyTree]:
         state, finals = carry
-        steps = _steps(slots, initial, filler)
-        scan: Any = scan_cell if isinstance(cell, Cell) else scan_steps
-        states, ys = scan(cell, state, steps, options.unroll or 1)
+        steps = _steps(slots, xs, initial, filler)
+        if isinstance(cell, Cell):
+            states, ys = scan_cell(cell, state, steps, tuned)
+        else:
+            states, ys = scan_steps(cell, state, steps, tuned.unroll)
         state = jax.tree.map(lambda leaf: leaf[-1], states)
-        finals = put(finals, slots.store, states)
-        return (state, finals), (ys, states if options.with_states else None)
+        finals = _write(finals, slots.store, states)
+        return (state, finals), (ys, states) if options.with_states else ys
 
-    state, ys = _one_step(cell, blank, blocks, initial, filler)
-    outputs = zeros(blocks.padding.shape[1:], (ys, state if options.with_states else None))
-    body = skipping_idle_rows(advance, outputs) if options.shrink else advance
-    if options.remat or options.shrink:
-        body = jax.checkpoint(body, prevent_cse=False)
-    carry = zeros((rows,), state), zeros((x.num_segments,), state)
-    (_, finals), outputs = lax.scan(body, carry, blocks)
+    def one_step() -> tuple[PyTree, PyTree]:
+        slot = zeros((), blocks, 3)
+        now = _steps(slot, take(inputs, slot.at), initial, filler)
+        return cell(entering(blank, now), now.x)
 
-    ys, states = _oriented(from_blocks(outputs, time), options.reverse)
-    ys, states = select(x.mask, ys), select(x.mask if done is None else x.mask & ~done, states)
+    # Beside shapes and dtypes, these say over which shard_map axes the loop's carry varies.
+    state, y = jax.eval_shape(one_step)
+    output = (y, state) if options.with_states else y
+    inner = skipping_idle_rows(advance, output) if options.shrink else advance
+
+    def block(carry: PyTree, slots: Slots) -> tuple[PyTree, None]:
+        """Reads and writes the batch in place, so that it never needs a time-major copy."""
+        states, outputs = inner(carry[0], slots, take(inputs, slots.at, distinct=True))
+        return (states, _write(carry[1], slots.at, outputs)), None
+
+    body = jax.checkpoint(block, prevent_cse=False) if options.remat or options.shrink else block
+    carry = (zeros((rows,), state), zeros((x.num_segments,), state)), zeros((rows * time,), output)
+    ((_, finals), outputs), _ = lax.scan(body, carry, blocks)
+
+    outputs = jax.tree.map(lambda leaf: leaf.reshape(rows, time, *leaf.shape[1:]), outputs)
+    if options.with_states and done is not None:
+        outputs = outputs[0], select(~done, outputs[1])
     if initial is not None:
         finals = select(x.lengths > 0, finals, initial)
-    return finals, x.with_values((ys, states) if options.with_states else ys)
+    return finals, x.with_values(outputs)
 
 
-def _oriented(tree: PyTree, reverse: bool) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.flip(leaf, 1), tree) if reverse else tree
+def _write(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
+    """Fills in entries that still hold zeros. Adding, unlike setting, costs nothing to transpose."""
+
+    def write(leaf: Array, update: Array) -> Array:
+        return put(leaf, index, update, add=is_floating(leaf))
+
+    return jax.tree.map(write, tree, updates)
 
 
-def _filler(values: PyTree, ids: Array, initial: PyTree) -> _Filler:
-    """A copy of the batch's first real step, or ones if it has none.
+def _filler(inputs: PyTree, initial: PyTree, blocks: Slots) -> _Filler:
+    """A copy of a real first step of the batch, or ones if it has none.
 
     Zeros are not safe for every function: with ``w * log(x)``, the zero cotangent at padding
     meets an infinity, and the gradient of ``w`` is NaN. A real step is as safe as the batch.
     """
-    ids = jnp.append(ids, jnp.zeros(1, ids.dtype))
-    slot = jnp.argmax(ids >= 0)
-    step = _Filler(take(initial, ids[slot]), take(flatten_slots(values), slot))
+    at, load = (jnp.append(index, jnp.int32(-1)) for index in (blocks.at, blocks.load))
+    first = jnp.argmax(at >= 0)
 
     def or_ones(leaf: Array) -> Array:
-        floating = jnp.issubdtype(leaf.dtype, jnp.inexact)
-        return jnp.where(slot < len(ids) - 1, lax.stop_gradient(leaf), 1) if floating else leaf
+        return jnp.where(at[first] >= 0, lax.stop_gradient(leaf), 1) if is_floating(leaf) else leaf
 
-    return jax.tree.map(or_ones, step)
-
-
-def _steps(slots: Slots, initial: PyTree, filler: _Filler | None) -> Steps:
-    start = take(initial, slots.load)
-    if filler is None:
-        return Steps(select(~slots.padding, slots.x), slots.fresh, start)
-    spread = jax.tree.map(lambda leaf: lax.broadcast(leaf, slots.padding.shape), filler)
-    start, x = select(~slots.padding, _Filler(start, slots.x), spread)
-    return Steps(x, slots.fresh, start)
+    return jax.tree.map(or_ones, _Filler(take(initial, load[first]), take(inputs, at[first])))
 
 
-def _one_step(
-    cell: Cell | Step, blank: PyTree, blocks: Slots, initial: PyTree, filler: _Filler | None
-) -> tuple[PyTree, PyTree]:
-    """The abstract state and output of one example's step.
-
-    Beside shapes, these say over which ``shard_map`` axes the loop's carry varies.
-    """
-
-    def step() -> tuple[PyTree, PyTree]:
-        now = _steps(jax.tree.map(lambda leaf: zeros((), leaf, 3), blocks), initial, filler)
-        return cell(select(~now.fresh, zeros((), blank, 1), now.start), now.x)
-
-    return jax.eval_shape(step)
+def _steps(slots: Slots, xs: PyTree, initial: PyTree, filler: _Filler | None) -> Steps:
+    start = take(initial, slots.load, distinct=True)
+    if filler is not None:
+        spread = jax.tree.map(lambda leaf: lax.broadcast(leaf, slots.at.shape), filler)
+        start, xs = select(slots.at >= 0, _Filler(start, xs), spread)
+    return Steps(xs, slots.fresh, start)
 
 
 run_compiled = functools.partial(jax.jit, static_argnames="options")(run)

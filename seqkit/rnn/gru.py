@@ -123,4 +123,5 @@ class GRU(Cell):
             r, z = activate(products[0](state, plus=x_rz), gate, gate)
             (n,) = activate(products[1](r * h, plus=x_n), self.activation)
         h = z * h + (1 - z) * n if self.update == "keep" else (1 - z) * h + z * n
-        return h.astype(state.dtype), h.astype(state.dtype)
+        h = h.astype(state.dtype)
+        return h, h

@@ -8,8 +8,9 @@ JAX transposes that into a backward loop with one small product a step, followed
 product for the kernel's gradient. Being a ``custom_jvp``, it can be differentiated again.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,27 +20,42 @@ from jax import Array, lax
 from seqkit._arrays import PyTree, widen
 from seqkit.rnn.cell import Cell, Product, product_with
 from seqkit.rnn.steps import Steps, entering, scan_steps
+from seqkit.rnn.tuning import Tuning
 
 Kernels = tuple[Array, ...]
 
 
-def scan_cell(cell: Cell, state: PyTree, steps: Steps, unroll: int) -> tuple[PyTree, PyTree]:
+def scan_cell(cell: Cell, state: PyTree, steps: Steps, tuning: Tuning) -> tuple[PyTree, PyTree]:
     """Like ``scan_steps``, for a cell."""
     kernels = tuple(kernel.astype(steps.x.dtype) for kernel in cell.recurrent_kernels())
-    projected = _over_slots(cell.project, steps.x)
-    return _scan(unroll, cell, kernels, state, steps._replace(x=projected))
+    steps = steps._replace(x=_over_slots(cell.project, steps.x))
+    states, ys = _scan(tuning, cell, kernels, state, steps)
+    return states, jax.tree.leaves(states)[ys.leaf] if isinstance(ys, _InState) else ys
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _InState:
+    """Stands for an output that is a leaf of the state, so that the loop stores it only once."""
+
+    leaf: int
+
+
+def _step(cell: Cell, state: PyTree, x: PyTree, products: Iterable[Product]) -> PyTree:
+    state, y = cell.step(state, x, *products)
+    return state, next((_InState(i) for i, a in enumerate(jax.tree.leaves(state)) if a is y), y)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scan(
-    unroll: int, cell: Cell, kernels: Kernels, state: PyTree, steps: Steps
+    tuning: Tuning, cell: Cell, kernels: Kernels, state: PyTree, steps: Steps
 ) -> tuple[PyTree, PyTree]:
     products = [product_with(kernel) for kernel in kernels]
-    return scan_steps(lambda state, x: cell.step(state, x, *products), state, steps, unroll)
+    return scan_steps(lambda state, x: _step(cell, state, x, products), state, steps, tuning.unroll)
 
 
 @_scan.defjvp
-def _scan_jvp(unroll: int, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+def _scan_jvp(tuning: Tuning, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     cell, kernels, state, steps = primals
     d_cell, d_kernels, d_state, d_steps = tangents
 
@@ -47,9 +63,11 @@ def _scan_jvp(unroll: int, primals: PyTree, tangents: PyTree) -> tuple[PyTree, P
         state, y, calls = _watch(cell, state, x, [product_with(kernel) for kernel in kernels])
         return state, (y, [call.result for call in calls])
 
-    states, (ys, results) = scan_steps(record, state, steps, unroll)
+    states, (ys, results) = scan_steps(record, state, steps, tuning.unroll)
     carried = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), state, states)
     before = entering(carried, steps)
+    if not tuning.keep_products:
+        _, (_, results) = _over_slots(record, before, steps.x)
 
     def nudges_for(state: PyTree, x: PyTree, d_x: PyTree, results: list[Array]) -> list[Array]:
         """The part of each product's tangent that does not come through the state."""
@@ -65,8 +83,8 @@ def _scan_jvp(unroll: int, primals: PyTree, tangents: PyTree) -> tuple[PyTree, P
     def replay(
         results: list[Array], cell: Cell, state: PyTree, x: PyTree, nudges: list[Array]
     ) -> PyTree:
-        return cell.step(
-            state, x, *map(functools.partial(_replayed, x), transposed, results, nudges)
+        return _step(
+            cell, state, x, map(functools.partial(_replayed, x), transposed, results, nudges)
         )
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -80,7 +98,7 @@ def _scan_jvp(unroll: int, primals: PyTree, tangents: PyTree) -> tuple[PyTree, P
         return d_state, (d_state, d_y)
 
     inputs = before, steps.x, results, d_steps._replace(fresh=steps.fresh), nudges
-    return (states, ys), lax.scan(linear, d_state, inputs, unroll=unroll)[1]
+    return (states, ys), lax.scan(linear, d_state, inputs, unroll=tuning.unroll)[1]
 
 
 class _Call(NamedTuple):
@@ -99,7 +117,7 @@ def _watch(
         calls[k].append(_Call(h, plus, products[k](h, plus)))
         return calls[k][-1].result
 
-    state, y = cell.step(state, x, *(functools.partial(watched, k) for k in range(len(calls))))
+    state, y = _step(cell, state, x, (functools.partial(watched, k) for k in range(len(calls))))
     if any(len(made) != 1 for made in calls):
         raise ValueError(
             f"{type(cell).__name__}.step called its products {[len(c) for c in calls]} times. "

@@ -1,24 +1,21 @@
-"""Turns a batch into what the loop reads, block by block, and its outputs back again."""
+"""Turns segment ids and flags into the loop's instructions, block by block."""
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from seqkit import _layout
-from seqkit._arrays import PyTree
 
 
 class Slots(NamedTuple):
-    """What happens at each slot, in the order of travel. Every leaf has the same leading axes.
+    """What happens at each slot, in the order of travel. Indices are -1 where nothing does.
 
-    Ids are -1 where nothing is to be done. No state is carried over padding: it starts afresh at
-    every slot there, so that nothing can grow in it.
+    No state is carried over padding. It starts afresh at every slot there, so nothing can grow.
     """
 
-    x: PyTree
-    padding: Array
+    at: Array
+    """Where the input is read and the output written, along the flattened rows."""
     fresh: Array
     """Where the carried state is dropped before the step."""
     load: Array
@@ -27,8 +24,13 @@ class Slots(NamedTuple):
     """The id whose final state this step produces."""
 
 
-def schedule(x: PyTree, ids: Array, reset: Array | None, done: Array | None) -> Slots:
-    """Plans a forward pass over ``[rows, time, ...]``."""
+def schedule(
+    ids: Array, reverse: bool, reset: Array | None, done: Array | None, size: int
+) -> Slots:
+    """Plans a pass over ``[rows, time]``, as ``[blocks, size, rows]``."""
+    at = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape), -1)
+    if reverse:
+        ids, at = ids[:, ::-1], at[:, ::-1]
     load = fresh = _layout.starts(ids)
     store = _layout.ends(ids)
     if reset is not None:
@@ -36,29 +38,13 @@ def schedule(x: PyTree, ids: Array, reset: Array | None, done: Array | None) -> 
     if done is not None:
         # A flag on a row's last step wraps round to its first, which is fresh in any case.
         fresh, store = fresh | jnp.roll(done, 1, axis=1), store & ~done
-    padding = ids < 0
-    return Slots(x, padding, fresh | padding, jnp.where(load, ids, -1), jnp.where(store, ids, -1))
+    slots = at, fresh | (ids < 0), jnp.where(load, ids, -1), jnp.where(store, ids, -1)
 
-
-def to_blocks(slots: Slots, size: int) -> Slots:
-    """``[rows, time, ...]`` to ``[blocks, size, rows, ...]``, padding the last block."""
-    rows, time = slots.padding.shape
+    rows, time = ids.shape
     count = max(1, -(-time // size))
 
-    def split(leaf: Array, fill: int | None) -> Array:
-        shape = (rows, count * size - time, *leaf.shape[2:])
-        tail = jnp.zeros(shape, leaf.dtype) if fill is None else jnp.full(shape, fill, leaf.dtype)
-        leaf = jnp.concatenate([leaf, tail], axis=1).swapaxes(0, 1)
-        return leaf.reshape(count, size, *leaf.shape[1:])
+    def to_blocks(leaf: Array, fill: int) -> Array:
+        padded = jnp.pad(leaf.T, ((0, count * size - time), (0, 0)), constant_values=fill)
+        return padded.reshape(count, size, rows)
 
-    x = jax.tree.map(lambda leaf: split(leaf, None), slots.x)
-    return Slots(x, *map(split, slots[1:], (True, True, -1, -1)))
-
-
-def from_blocks(tree: PyTree, time: int) -> PyTree:
-    """``[blocks, size, rows, ...]`` back to ``[rows, time, ...]``."""
-
-    def join(leaf: Array) -> Array:
-        return leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])[:time].swapaxes(0, 1)
-
-    return jax.tree.map(join, tree)
+    return Slots(*map(to_blocks, slots, (-1, True, -1, -1)))

@@ -1,21 +1,42 @@
 """Choices that change the engine's speed and memory, never its results."""
 
+from typing import NamedTuple
+
 from seqkit._platform import on_cpu
 
 _CPU_BLOCK_SLOTS = 1024
 _SHRINK_BLOCK_STEPS = 32
+_ACCELERATOR_UNROLL = 8
 
 
-def block_steps(rows: int, time: int, *, shrink: bool) -> int:
-    """How many steps make a block, spread so that the last block has little padding.
+class Tuning(NamedTuple):
+    block: int
+    """The steps in a block."""
+    unroll: int
+    keep_products: bool
+    """Whether the loop stores each recurrent product, or the backward pass makes them again."""
 
-    A CPU does best when a block's products fit its cache, an accelerator with one large block.
+
+def choose(rows: int, time: int, *, shrink: bool, remat: int | None, unroll: int | None) -> Tuning:
+    """Fills in what the caller left open.
+
+    A CPU is short of arithmetic, so it keeps products, and works in blocks that fit its cache. An
+    accelerator is short of kernel launches, so it unrolls, stores as little as it can in a step,
+    and takes one large block.
     """
-    if shrink:
-        limit = _SHRINK_BLOCK_STEPS
-    elif on_cpu():
-        limit = max(8, _CPU_BLOCK_SLOTS // max(rows, 1))
+    cpu = on_cpu()
+    unroll = unroll or (1 if cpu else _ACCELERATOR_UNROLL)
+    if remat:
+        block = min(remat, time)
+    elif shrink:
+        block = _even(time, _SHRINK_BLOCK_STEPS)
     else:
-        return time
-    count = max(1, -(-time // limit))
-    return -(-time // count)
+        block = _even(time, max(8, _CPU_BLOCK_SLOTS // max(rows, 1))) if cpu else time
+    # A loop that unrolling does not divide would be compiled twice.
+    unroll = max(1, min(unroll, block))
+    return Tuning(max(1, -(-block // unroll)) * unroll, unroll, keep_products=cpu)
+
+
+def _even(time: int, limit: int) -> int:
+    """A block size up to ``limit`` that leaves the last block little padding."""
+    return -(-time // max(1, -(-time // limit)))

@@ -9,6 +9,8 @@ import pytest
 from seqkit.recipes.cli import main
 from tests.helpers import compilations
 
+pytestmark = pytest.mark.usefixtures("with_optax")
+
 SMALL = ["--hidden-dim", "8", "--stacked-num", "1", "--learning-rate", "0.05"]
 
 
