@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from seqkit import _checks
 from seqkit._arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
+from seqkit._platform import on_cpu
 
 Activation: TypeAlias = str | Callable[[Array], Array]
 
@@ -129,11 +130,12 @@ def activation_named(name: str, activation: Activation) -> Callable[[Array], Arr
 def activate(z: Array, *activations: Activation) -> list[Array]:
     """Splits ``z`` into equal blocks, and gives each its own activation.
 
-    Sigmoids and tanhs become one ``tanh`` over all of ``z``. XLA vectorises that loop well, but
-    not one with several: on a CPU this halves the time of an LSTM's forward step.
+    On a CPU, sigmoids and tanhs become one ``tanh`` over all of ``z``. XLA vectorises that loop
+    well, but not one with several, so this halves the time of an LSTM's forward step. On a GPU it
+    would be one kernel more.
     """
     count = len(activations)
-    if not all(name in ("sigmoid", "tanh") for name in activations):
+    if not on_cpu() or not all(name in ("sigmoid", "tanh") for name in activations):
         blocks = zip(activations, jnp.split(z, count), strict=True)
         return [activation_named("activation", name)(block) for name, block in blocks]
     scales = [0.5 if name == "sigmoid" else 1 for name in activations]

@@ -102,7 +102,7 @@ def run(
 
 
 def _write(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
-    """Fills in entries that still hold zeros. Adding, unlike setting, costs nothing to transpose."""
+    """Fills in entries that still hold zeros. Adding, unlike setting, is free to transpose."""
 
     def write(leaf: Array, update: Array) -> Array:
         return put(leaf, index, update, add=is_floating(leaf))

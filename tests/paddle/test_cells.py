@@ -1,4 +1,4 @@
-"""Paddle's recurrent operators. Their inputs are already projected, so the kernels are identities."""
+"""Paddle's recurrent operators. Their inputs come projected, so input kernels are identities."""
 
 import jax
 import jax.numpy as jnp

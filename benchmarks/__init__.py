@@ -1,0 +1,1 @@
+"""Measures seqkit beside its peers: ``python -m benchmarks --help``."""

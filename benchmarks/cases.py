@@ -1,0 +1,198 @@
+"""What is measured. Each suite yields its cases one by one, so that only one is in memory."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import seqkit as sk
+from benchmarks import classifier
+from benchmarks.measure import Case, Side, jax_side, norms
+from benchmarks.reviews import LONGEST, padded, tokens
+
+Reviews = list[np.ndarray]
+CELLS = {"LSTM": sk.LSTM, "GRU": sk.GRU}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+@functools.cache
+def torch_sides() -> Any:
+    """The module of PyTorch peers, or None without a PyTorch that can use this device."""
+    if importlib.util.find_spec("torch") is None:
+        return None
+    module = importlib.import_module("benchmarks.torch_sides")
+    return module if on_cpu() or module.torch.cuda.is_available() else None
+
+
+def _seqkit_sides(params: Any, batches: list[sk.Ragged], train: bool) -> list[Side]:
+    sides = [classifier.seqkit_side("seqkit", params, batches, train)]
+    if not on_cpu():
+        sides.append(
+            classifier.seqkit_side("seqkit bfloat16", params, batches, train, dtype="bfloat16")
+        )
+        sides[-1].tolerance = 5e-2
+    return sides
+
+
+def _torch_sides(name: str, *arguments: Any, **options: Any) -> list[Side]:
+    if torch_sides() is None:
+        return []
+    side = torch_sides().classifier_side
+    halves = [] if on_cpu() else [side(f"{name} float16", *arguments, half=True, **options)]
+    return [side(name, *arguments, **options), *halves]
+
+
+def imdb(reviews: Reviews, cell: str = "LSTM", train: bool = True) -> Iterator[Case]:
+    """Shuffled reviews. seqkit packs 15 rows, about 64 of them, and the peers pad the same ones."""
+    epoch = list(sk.batches(reviews, rows=15, time=LONGEST, seed=0))
+    groups = [[reviews[i] for i in index[index >= 0]] for _, index in epoch]
+    # Sorting gets the whole epoch, and is timed on batches from evenly across its lengths.
+    by_length = sorted(reviews, key=len)
+    middles = np.linspace(0, len(reviews) - 64, 9).astype(int)[1::2]
+    sorted_groups = [by_length[start : start + 64] for start in middles]
+
+    params, timed = classifier.init(CELLS[cell], 128, 128), groups[:2]
+    sides = _seqkit_sides(params, [x for x, _ in epoch[:2]], train)
+    sides[0].compilations = len({jax.typeof(x.values) for x, _ in epoch})
+    sides.append(classifier.flax_side(params, timed, train))
+    shuffled = np.random.default_rng(0).permutation([len(review) for review in reviews])
+    sides[-1].compilations = len({max(shuffled[i : i + 64]) for i in range(0, len(reviews), 64)})
+    sides += _torch_sides("PyTorch padded", params, timed, groups[0], train)
+    sides += _torch_sides("PyTorch sorted", params, sorted_groups, groups[0], train)
+    # On a CPU the backward pass of a PackedSequence takes time quadratic in its length.
+    if not (on_cpu() and train):
+        sides += _torch_sides("PyTorch packed", params, timed, groups[0], train, pack=True)
+    name = f"IMDB {cell} {'training' if train else 'inference'}"
+    yield Case(name, sides, classifier.flops_per_token(params, train))
+
+
+def imdb_variants(reviews: Reviews) -> Iterator[Case]:
+    for cell, train in (("LSTM", False), ("GRU", True), ("GRU", False)):
+        yield from imdb(reviews, cell, train)
+
+
+def _equal_lengths(batch: int, inputs: int, hidden: int) -> Case:
+    rng = np.random.default_rng(0)
+    group, params = (
+        [tokens(rng, 100) for _ in range(batch)],
+        classifier.init(sk.LSTM, inputs, hidden),
+    )
+    sides = _seqkit_sides(params, [sk.Ragged.from_padded(*padded(group))], True)
+    sides.append(classifier.flax_side(params, [group], True))
+    sides += _torch_sides("PyTorch", params, [group], group, True)
+    name = f"100 steps, batch {batch}, inputs {inputs}, hidden {hidden}"
+    return Case(name, sides, classifier.flops_per_token(params, True))
+
+
+def equal(reviews: Reviews) -> Iterator[Case]:
+    yield _equal_lengths(64, 256, 256)
+
+
+def paddle(reviews: Reviews) -> Iterator[Case]:
+    """The sizes of Paddle's published LSTM table. The large ones run on a GPU only."""
+    for batch in (64, 128) if on_cpu() else (64, 128, 256):
+        for hidden in (256,) if on_cpu() else (256, 512, 1280):
+            yield _equal_lengths(batch, 128, hidden)
+
+
+def pooling(reviews: Reviews) -> Iterator[Case]:
+    ends = np.cumsum([len(review) for review in reviews])
+    offsets = np.array([0, *ends[ends < 65_536], 65_536])
+    values = np.random.default_rng(0).normal(size=(65_536, 128)).astype(np.float32)
+    x = sk.Ragged.from_offsets(values, offsets)
+
+    def side(name: str, pool: Any, *arguments: Any) -> Side:
+        gradient = jax.value_and_grad(lambda *arguments: jnp.square(pool(*arguments)).sum())
+        return jax_side(name, gradient, [arguments], len(values), numbers=norms)
+
+    for mode, reduce in (("sum", jax.ops.segment_sum), ("max", jax.ops.segment_max)):
+        peer = functools.partial(reduce, num_segments=x.num_segments, indices_are_sorted=True)
+        sides = [
+            side("seqkit", lambda v, x, mode=mode: sk.pool(x.with_values(v), mode), x.values, x),
+            side("jax.ops", peer, values, x.segment_ids[0]),
+        ]
+        if torch_sides():
+            sides.append(torch_sides().pooling_side(values, np.diff(offsets), mode))
+        yield Case(f"Pooling 65,536 × 128, {mode}", sides)
+
+
+def nce(reviews: Reviews) -> Iterator[Case]:
+    key, noise = jax.random.key(0), sk.LogUniformNoise(100_000)
+    head = sk.OutputHead.init(key, 256, noise.num_classes)
+    call = head, jax.random.normal(key, (1024, 256)), noise.sample(key, 1024), key
+
+    def sampled(head: sk.OutputHead, x: Any, labels: Any, key: Any) -> jax.Array:
+        return head.nce_loss(x, labels, key=key, noise=noise, num_samples=256).mean()
+
+    def full(head: sk.OutputHead, x: Any, labels: Any, key: Any) -> jax.Array:
+        logits = x @ head.weights[0].T + head.bias[None]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    losses = {"seqkit NCE": sampled, "full softmax": full}
+    sides = [jax_side(n, jax.value_and_grad(f, (0, 1)), [call], 1024) for n, f in losses.items()]
+    yield Case("100,000 classes, 1024 examples", sides)
+
+
+def _layer_side(name: str, x: sk.Ragged, **options: Any) -> Side:
+    """Forward plus backward through one LSTM layer of 128."""
+
+    def loss(cell: sk.LSTM, values: jax.Array, x: sk.Ragged) -> jax.Array:
+        _, y = sk.dynamic_rnn(cell, x.with_values(values), **options)
+        return jnp.square(sk.pool(y, "mean")).sum()
+
+    key = jax.random.key(0)
+    call = sk.LSTM.init(key, 128, 128), jax.random.normal(key, (*x.segment_ids.shape, 128)), x
+    gradient, steps = jax.value_and_grad(loss, (0, 1)), int(x.mask.sum())
+    return jax_side(name, gradient, [call], steps, options=sk.compiler_options(), numbers=norms)
+
+
+def shrink(reviews: Reviews) -> Iterator[Case]:
+    chosen = np.random.default_rng(0).permutation(len(reviews))[:64]
+    x = sk.pack([reviews[i] for i in chosen], rows=64, time=LONGEST)
+    sides = [_layer_side("shrink=True", x, shrink=True), _layer_side("shrink=False", x)]
+    yield Case("64 reviews padded to 1024", sides)
+
+
+def remat(reviews: Reviews) -> Iterator[Case]:
+    x = sk.Ragged.from_padded(np.zeros((4, 16_384)))
+    yield Case(
+        "4 rows of 16,384 steps", [_layer_side("remat=64", x, remat=64), _layer_side("no remat", x)]
+    )
+
+
+def scaling(reviews: Reviews) -> Iterator[Case]:
+    """Linear growth shows as a lead of 1, and twelve times the time as a lead of 1.2."""
+
+    def batch(rows: int, time: int, length: int) -> sk.Ragged:
+        return sk.pack([np.zeros(length)] * (rows * time // length), rows=rows, time=time)
+
+    sides = [_layer_side("16 rows × 400 steps, 16 sequences", batch(16, 400, 400))]
+    sides.append(_layer_side("10 × the steps", batch(16, 4000, 4000)))
+    sides.append(_layer_side("10 × the rows", batch(160, 400, 400)))
+    sides.append(_layer_side("10 × the sequences, in longer rows", batch(16, 4000, 400)))
+    for side in sides:
+        side.numbers = None
+    yield Case("Scaling of one layer", sides)
+
+    def packer(name: str, count: int) -> Side:
+        data = [review[: len(review) // 10] for review in reviews] * (count // len(reviews))
+        steps = sum(map(len, data))
+        return Side(name, lambda: list(sk.batches(data, rows=16, time=LONGEST, seed=0)), steps)
+
+    sides = [packer("100,000 sequences", 100_000), packer("1,000,000 sequences", 1_000_000)]
+    yield Case("Scaling of batches", sides)
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (imdb, imdb_variants, equal, paddle, pooling, nce, shrink, remat, scaling)
+}

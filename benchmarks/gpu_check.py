@@ -1,0 +1,150 @@
+"""Compiles the sentiment recipe's training step for an H100, with no GPU present.
+
+It counts the kernels and copies that each recurrent loop launches in a step, and fails if there
+are too many, or if the host would have to read a loop's trip count. Run it with ``make gpu-check``.
+"""
+
+import argparse
+import functools
+import itertools
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import seqkit as sk
+from seqkit.recipes import sentiment, training
+from seqkit.recipes.devices import Devices
+
+ROWS, TIME, HIDDEN = 16, 1024, 256
+
+# Each cell, and the most launches that a step may take forward and backward.
+CELLS: dict[str, tuple[Any, dict[str, Any], tuple[int, int]]] = {
+    "LSTM": (sk.LSTM, {}, (3, 4)),
+    "GRU": (sk.GRU, {}, (3, 4)),
+    "GRU, reset first": (sk.GRU, {"reset_after": False}, (6, 6)),
+}
+
+# The H100 SXM's published figures, under the names that XLA's compiler gives them.
+H100 = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_core_limit": 64 * 1024,
+    "registers_per_block_limit": 64 * 1024,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "l2_cache_size": 50 * 2**20,
+    "device_memory_size": 80 * 10**9,
+    "memory_bandwidth": 3350 * 10**9,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+    **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
+}
+
+
+class Loop(NamedTuple):
+    backward: bool
+    turns: int | None
+    launches: int
+    """In one turn, its condition included."""
+
+    @property
+    def per_step(self) -> float:
+        return self.launches * (self.turns or TIME) / TIME
+
+
+def h100() -> Devices:
+    figures = " ".join(f"{name}: {value}" for name, value in H100.items())
+    config = (
+        f'platform_name: "CUDA" gpu_device_info {{ {figures} }} dnn_version_info {{ major: 9 }}'
+    )
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
+    return Devices(topology.devices)
+
+
+def compile_step(
+    devices: Devices, cell: Any, cell_options: dict[str, Any], dtype: str
+) -> tuple[str, str]:
+    """Returns the compiled program, and XLA's list of what it launches."""
+    options = sentiment.Options(emb_dim=HIDDEN, hidden_dim=HIDDEN, stacked_num=1, dtype=dtype)
+    key, optimizer = jax.random.PRNGKey(0), training.adam(1e-3, 100)
+    params = sentiment.init(key, 1000, 2, options)
+    params["rnn"] = sk.StackedRNN.init(key, HIDDEN, HIDDEN, cell=cell, **cell_options)
+    batch = next(sk.batches([(np.zeros(9, np.int32), 0)] * 64, rows=ROWS, time=TIME, num_shards=1))
+    loss = functools.partial(sentiment.loss, options)
+    step = training.training_step(training.Task(loss, loss, sk.batches, ""), optimizer, devices)
+
+    def placed(tree: Any, sharding: Any) -> Any:
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree
+        )
+
+    state = placed((params, optimizer.init(params), key), devices.whole)
+    with tempfile.TemporaryDirectory() as folder:
+        lowered = step.lower(state, placed((None, batch), devices.split))
+        program = lowered.compile({"xla_dump_to": folder})
+        (listing,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        return program.as_text(), listing.read_text()
+
+
+def loops(program: str, listing: str) -> list[Loop]:
+    """Pairs the program's loops with the listing's, which come in the same order."""
+    headers = [line for line in program.splitlines() if " while(" in line]
+    lines = listing.splitlines()
+    starts = [i for i, line in enumerate(lines) if re.search(r"\d+: kWhile", line)]
+    found = []
+    for header, start in zip(headers, starts, strict=True):
+        thunks = (line for line in lines[start + 1 :] if re.match(r"\s*\d+: k", line))
+        inside = itertools.takewhile(
+            lambda line, at=lines[start]: _indent(line) > _indent(at), thunks
+        )
+        turns = re.search(r'"known_trip_count":\{"n":"(\d+)"', header)
+        launches = sum("kCommandBuffer" not in line for line in inside)
+        found.append(Loop("transpose(" in header, turns and int(turns[1]), launches))
+    return found
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def faults(found: list[Loop], limits: tuple[int, int]) -> list[str]:
+    if any(loop.turns is None for loop in found):
+        return ["a loop's trip count is data"]
+    if [loop.backward for loop in found] != [False, True]:
+        return [f"expected one forward loop and one backward loop, but found {found}"]
+    steps = zip(("forward", "backward"), found, limits, strict=True)
+    return [f"over {limit} {way}" for way, loop, limit in steps if loop.per_step > limit]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
+    devices, failed = h100(), False
+    for dtype, (name, (cell, options, limits)) in itertools.product(
+        parser.parse_args().dtype, CELLS.items()
+    ):
+        found = loops(*compile_step(devices, cell, options, dtype))
+        problems = faults(found, limits)
+        counts = " + ".join(f"{loop.per_step:.2f}" for loop in found)
+        print(
+            f"{name}, {dtype}: {counts} launches a step. {'; '.join(problems) or 'OK'}", flush=True
+        )
+        failed |= bool(problems)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

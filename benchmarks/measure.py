@@ -1,0 +1,136 @@
+"""Checks that the sides of a comparison agree, then times them in turn."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@dataclasses.dataclass
+class Side:
+    """One way of doing a case's work, ready to run.
+
+    Attributes:
+        run: Does ``tokens`` real tokens of work, and returns once it is finished.
+        numbers: Results that every side of the case must share, or None if it computes another.
+        tolerance: The relative error allowed in those.
+        compile_seconds: For one shape.
+        compilations: How many shapes an epoch has.
+    """
+
+    name: str
+    run: Callable[[], Any]
+    tokens: int
+    numbers: Sequence[float] | None = None
+    tolerance: float = 1e-3
+    compile_seconds: float | None = None
+    compilations: int | None = None
+    temp_bytes: int | None = None
+
+
+@dataclasses.dataclass
+class Case:
+    """A piece of work. The first side is the one that the others are compared with."""
+
+    name: str
+    sides: list[Side]
+    flops_per_token: float | None = None
+
+
+def jax_side(
+    name: str,
+    function: Callable[..., Any],
+    calls: Sequence[tuple[Any, ...]],
+    tokens: int,
+    *,
+    options: dict[str, Any] | None = None,
+    numbers: Callable[[Any], Sequence[float]] | None = None,
+) -> Side:
+    """Compiles ``function`` for the arguments of each call. ``numbers`` reads the first result."""
+    calls = [jax.tree.map(_on_device, arguments) for arguments in calls]
+    programs, seconds = {}, []
+    for arguments in calls:
+        if (key := _shapes(arguments)) not in programs:
+            start = time.perf_counter()
+            programs[key] = jax.jit(function, compiler_options=options).lower(*arguments).compile()
+            seconds.append(time.perf_counter() - start)
+    plan = [(programs[_shapes(arguments)], arguments) for arguments in calls]
+
+    def run() -> Any:
+        first, *_ = jax.block_until_ready([program(*arguments) for program, arguments in plan])
+        return first
+
+    return Side(
+        name,
+        run,
+        tokens,
+        numbers=numbers and numbers(plan[0][0](*plan[0][1])),
+        # A GPU multiplies float32 at a lower precision, for every side.
+        tolerance=1e-3 if jax.default_backend() == "cpu" else 1e-2,
+        compile_seconds=statistics.median(seconds),
+        temp_bytes=max(p.memory_analysis().temp_size_in_bytes for p in programs.values()),
+    )
+
+
+def _on_device(leaf: Any) -> jax.Array:
+    return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+
+
+def _shapes(arguments: Any) -> tuple[Any, ...]:
+    return tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
+
+
+def norms(tree: Any) -> list[float]:
+    return [float(np.linalg.norm(np.asarray(leaf, np.float64))) for leaf in jax.tree.leaves(tree)]
+
+
+def measure(case: Case, rounds: int, limit_flops: float) -> list[dict[str, Any]]:
+    """A record for each side. Each round runs every side, so that drift falls on all alike."""
+    first = case.sides[0]
+    for side in case.sides:
+        if side.numbers is not None and first.numbers is not None:
+            message = f"{case.name}: {side.name} does not compute what {first.name} does"
+            np.testing.assert_allclose(side.numbers, first.numbers, side.tolerance, err_msg=message)
+    repeats = [max(1, round(0.25 / _seconds(side.run, 1))) for side in case.sides]
+    times = [
+        [_seconds(s.run, n) for s, n in zip(case.sides, repeats, strict=True)]
+        for _ in range(rounds)
+    ]
+    speeds = np.array([side.tokens for side in case.sides]) / np.array(times)
+    records = []
+    for side, own in zip(case.sides, speeds.T, strict=True):
+        ratios, speed = speeds[:, 0] / own, float(np.median(own))
+        records.append(
+            {
+                "case": case.name,
+                "side": side.name,
+                "tokens_per_second": speed,
+                "lead": float(np.median(ratios)),
+                "lead_range": [float(ratios.min()), float(ratios.max())],
+                "share_of_limit": case.flops_per_token
+                and speed * case.flops_per_token / limit_flops,
+                "compile_seconds": side.compile_seconds,
+                "compilations": side.compilations,
+                "temp_bytes": side.temp_bytes,
+            }
+        )
+    return records
+
+
+def matmul_flops() -> float:
+    """The best rate of a large float32 product: the limit of what this device can do."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = np.ones((size, size), np.float32)
+    side = jax_side("product", jax.numpy.matmul, [(matrix, matrix)], 0)
+    return 2 * size**3 / min(_seconds(side.run, 1) for _ in range(10))
+
+
+def _seconds(run: Callable[[], Any], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats
