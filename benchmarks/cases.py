@@ -142,15 +142,15 @@ def nce(reviews: Reviews) -> Iterator[Case]:
     yield Case("100,000 classes, 1024 examples", sides)
 
 
-def _layer_side(name: str, x: sk.Ragged, **options: Any) -> Side:
-    """Forward plus backward through one LSTM layer of 128."""
+def _layer_side(name: str, x: sk.Ragged, kind: Any = sk.LSTM, **options: Any) -> Side:
+    """Forward plus backward through one layer of 128."""
 
-    def loss(cell: sk.LSTM, values: jax.Array, x: sk.Ragged) -> jax.Array:
+    def loss(cell: sk.Cell, values: jax.Array, x: sk.Ragged) -> jax.Array:
         _, y = sk.dynamic_rnn(cell, x.with_values(values), **options)
         return jnp.square(sk.pool(y, "mean")).sum()
 
     key = jax.random.key(0)
-    call = sk.LSTM.init(key, 128, 128), jax.random.normal(key, (*x.segment_ids.shape, 128)), x
+    call = kind.init(key, 128, 128), jax.random.normal(key, (*x.segment_ids.shape, 128)), x
     gradient, steps = jax.value_and_grad(loss, (0, 1)), int(x.mask.sum())
     return jax_side(name, gradient, [call], steps, options=sk.compiler_options(), numbers=norms)
 
@@ -167,6 +167,15 @@ def remat(reviews: Reviews) -> Iterator[Case]:
     yield Case(
         "4 rows of 16,384 steps", [_layer_side("remat=64", x, remat=64), _layer_side("no remat", x)]
     )
+
+
+def parallel(reviews: Reviews) -> Iterator[Case]:
+    for rows, time in ((16, LONGEST), (1, 16_384)):
+        x = next(sk.batches(reviews, rows=rows, time=time, seed=0))[0]
+        sides = [_layer_side(f"parallel={p}", x, sk.MinGRU, parallel=p) for p in (False, True)]
+        sides.append(_layer_side("GRU", x, sk.GRU))
+        sides[-1].numbers = None
+        yield Case(f"MinGRU, {rows} × {time:,} slots", sides)
 
 
 def scaling(reviews: Reviews) -> Iterator[Case]:
@@ -194,5 +203,16 @@ def scaling(reviews: Reviews) -> Iterator[Case]:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (imdb, imdb_variants, equal, paddle, pooling, nce, shrink, remat, scaling)
+    for suite in (
+        imdb,
+        imdb_variants,
+        equal,
+        paddle,
+        pooling,
+        nce,
+        shrink,
+        remat,
+        parallel,
+        scaling,
+    )
 }

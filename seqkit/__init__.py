@@ -5,6 +5,7 @@ from seqkit.batching import batches
 from seqkit.nesting import nested_from_offsets, nested_to_offsets, pack_nested, unpack_nested
 from seqkit.ops.attention import attend, attention_mask
 from seqkit.ops.check import check
+from seqkit.ops.crf import crf_decode, crf_loss, crf_marginals
 from seqkit.ops.dropout import dropout
 from seqkit.ops.head import OutputHead
 from seqkit.ops.lookup import descend, lookup
@@ -16,17 +17,25 @@ from seqkit.ops.sampled import nce_loss, negative_sampling_loss, sampled_softmax
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
 from seqkit.packing import pack, unpack
 from seqkit.ragged import Ragged
-from seqkit.rnn.dynamic import dynamic_rnn
+from seqkit.rnn.cell import Cell
+from seqkit.rnn.decoding import Decoded, beam_search, greedy_decode, sample_decode
+from seqkit.rnn.dynamic import dynamic_rnn, linear_recurrence
 from seqkit.rnn.gru import GRU
+from seqkit.rnn.linear import MinGRU
 from seqkit.rnn.lstm import LSTM, LSTMState
+from seqkit.rnn.regularise import LayerNorms
 from seqkit.rnn.stacked import StackedRNN
 from seqkit.streams import chunks
 
 __all__ = [
     "GRU",
     "LSTM",
+    "Cell",
+    "Decoded",
     "LSTMState",
+    "LayerNorms",
     "LogUniformNoise",
+    "MinGRU",
     "OutputHead",
     "Ragged",
     "RankTable",
@@ -36,15 +45,21 @@ __all__ = [
     "attend",
     "attention_mask",
     "batches",
+    "beam_search",
     "check",
     "chunks",
     "compiler_options",
     "concatenate",
     "context_conv",
+    "crf_decode",
+    "crf_loss",
+    "crf_marginals",
     "descend",
     "dropout",
     "dynamic_rnn",
     "expand",
+    "greedy_decode",
+    "linear_recurrence",
     "lookup",
     "nce_loss",
     "negative_sampling_loss",
@@ -56,6 +71,7 @@ __all__ = [
     "rank_table",
     "repeat",
     "reverse",
+    "sample_decode",
     "sampled_softmax_loss",
     "shift",
     "slice",

@@ -126,6 +126,26 @@ def zeros(leading: tuple[int, ...], like: PyTree, replacing: int = 0) -> PyTree:
     return jax.tree.map(lambda a: lax.full_like(a, 0, shape=leading + a.shape[replacing:]), like)
 
 
+def varying_axes(tree: PyTree) -> tuple[Any, ...]:
+    """The ``shard_map`` axes over which some leaf differs from device to device."""
+    axes = {axis for leaf in jax.tree.leaves(tree) for axis in jax.typeof(leaf).mat.varying}
+    return tuple(sorted(axes, key=str))
+
+
+def varying_as(tree: PyTree, like: PyTree) -> PyTree:
+    """Marks a tree as varying over the same axes as ``like``.
+
+    JAX sums a shared value's gradient over devices at the place where it starts to vary. Marking
+    it before a loop makes that one sum, and not one in every turn.
+    """
+
+    def mark(leaf: Array) -> Array:
+        missing = tuple(axis for axis in varying_axes(like) if axis not in varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree)
+
+
 def flatten_slots(tree: PyTree) -> PyTree:
     """Merges the first two axes of each leaf."""
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), tree)

@@ -1,33 +1,68 @@
 """The cells' equations as plain loops over one sequence."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import seqkit as sk
 
 
-def lstm_step(cell, state, x):
+def norm(z, gain):
+    return z if gain is None else (z - z.mean()) / jnp.sqrt(z.var() + 1e-5) * gain
+
+
+def lstm_step(cell, state, x, mask=1):
     h, c = state
     p_i, p_f, p_o = (0, 0, 0) if cell.peepholes is None else cell.peepholes
-    i, f, g, o = (x @ cell.input_kernel + h @ cell.recurrent_kernel + cell.bias).reshape(4, -1)
+    g_x, g_h, (g_c, shift) = cell.layer_norm or (None, None, (None, 0))
+    z = norm(x @ cell.input_kernel, g_x) + norm((mask * h) @ cell.recurrent_kernel, g_h) + cell.bias
+    i, f, g, o = z.reshape(4, -1)
     c = jax.nn.sigmoid(f + p_f * c) * c + jax.nn.sigmoid(i + p_i * c) * jnp.tanh(g)
-    h = jax.nn.sigmoid(o + p_o * c) * jnp.tanh(c)
+    h = jax.nn.sigmoid(o + p_o * c) * jnp.tanh(norm(c, g_c) + shift)
     return sk.LSTMState(h, c), h
 
 
-def gru_step(cell, h, x):
-    x_r, x_z, x_n = (x @ cell.input_kernel + cell.bias).reshape(3, -1)
-    w_r, w_z, w_n = jnp.split(cell.recurrent_kernel, 3, axis=1)
-    r, z = jax.nn.sigmoid(x_r + h @ w_r), jax.nn.sigmoid(x_z + h @ w_z)
+def gru_step(cell, h, x, mask=1):
+    gates, candidate = slice(2 * len(h)), slice(2 * len(h), None)
+    g_x, g_h, _ = cell.layer_norm or (None, None, None)
+
+    def of_x(part):
+        return (
+            norm(x @ cell.input_kernel[:, part], g_x if g_x is None else g_x[part])
+            + cell.bias[part]
+        )
+
+    def of_h(h, part):
+        return norm((mask * h) @ cell.recurrent_kernel[:, part], g_h if g_h is None else g_h[part])
+
+    r, z = jax.nn.sigmoid(of_x(gates) + of_h(h, gates)).reshape(2, -1)
     if cell.reset_after:
-        n = jnp.tanh(x_n + r * (h @ w_n + cell.recurrent_bias))
+        n = jnp.tanh(of_x(candidate) + r * (of_h(h, candidate) + cell.recurrent_bias))
     else:
-        n = jnp.tanh(x_n + (r * h) @ w_n)
+        n = jnp.tanh(of_x(candidate) + of_h(r * h, candidate))
     h = z * h + (1 - z) * n if cell.update == "keep" else (1 - z) * h + z * n
     return h, h
 
 
-STEPS = {sk.LSTM: lstm_step, sk.GRU: gru_step}
+def min_gru_step(cell, h, x):
+    z, n = (x @ cell.input_kernel + cell.bias).reshape(2, -1)
+    h = (1 - jax.nn.sigmoid(z)) * h + jax.nn.sigmoid(z) * n
+    return h, h
+
+
+STEPS = {sk.LSTM: lstm_step, sk.GRU: gru_step, sk.MinGRU: min_gru_step}
+
+
+def crf_paths(emissions, transitions, start, end):
+    """Every path of a non-empty sequence, and its score."""
+    steps, tags = emissions.shape
+    paths = np.array(list(itertools.product(range(tags), repeat=steps)))
+    scores = (
+        emissions[np.arange(steps)[None], paths].sum(1) + start[paths[:, 0]] + end[paths[:, -1]]
+    )
+    return paths, scores + transitions[paths[:, :-1], paths[:, 1:]].sum(1)
 
 
 def loop(cell, state, xs, reverse=False, reset=None, done=None):

@@ -1,4 +1,6 @@
+import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.tree_util import Partial
 
 import seqkit as sk
 from tests import reference
@@ -16,6 +19,8 @@ CELLS = {
     "lstm": functools.partial(sk.LSTM.init, KEY),
     "peepholes": functools.partial(sk.LSTM.init, KEY, peepholes=True),
     "gru": functools.partial(sk.GRU.init, KEY),
+    "lstm_layer_norm": functools.partial(sk.LSTM.init, KEY, layer_norm=True),
+    "gru_layer_norm": functools.partial(sk.GRU.init, KEY, layer_norm=True, reset_after=False),
     "gru_reset_before": functools.partial(sk.GRU.init, KEY, reset_after=False),
 }
 
@@ -179,9 +184,10 @@ def test_shrink_really_skips_rows():
 
 
 @pytest.mark.parametrize("kind", CELLS)
-def test_only_the_recurrent_product_stays_in_the_loop(kind):
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_only_the_recurrent_product_stays_in_the_loop(kind, rate):
     cell, x = CELLS[kind](3, 2), random_batch([4, 4])
-    traced = jax.jit(gradient()).trace(cell, x.values, x)
+    traced = jax.jit(gradient(recurrent_dropout=rate, key=KEY)).trace(cell, x.values, x)
     found = [inside for e, inside in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
     in_loop = [inside for inside in found if inside.count("scan") == 2]
     assert len(in_loop) == 2 * len(cell.recurrent_kernels())
@@ -197,6 +203,67 @@ def test_half_precision_keeps_c_and_weight_gradients_in_float32(dtype):
     assert state.h.dtype == y.values.dtype == dtype
     grads = jax.grad(lambda cell: sk.dynamic_rnn(cell, x)[0].c.sum())(cell)
     assert grads.recurrent_kernel.dtype == jnp.float32
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "gru_layer_norm"])
+def test_recurrent_dropout_has_one_mask_for_each_sequence(kind):
+    """Of the 8 possible masks, exactly one explains each sequence, and they are not all alike."""
+    cell = randomised(CELLS[kind](3, 3))
+    steps = random_batch([5]).values[0]
+    x, start = sk.pack([steps] * 6, rows=1), randomised(cell.zero_state())
+    initial = jax.tree.map(lambda a: jnp.stack([a] * 6), start)
+    _, y = sk.dynamic_rnn(cell, x, initial_state=initial, recurrent_dropout=0.5, key=KEY)
+
+    def with_mask(mask):
+        step = functools.partial(reference.STEPS[type(cell)], cell, mask=mask)
+        return jax.lax.scan(step, start, steps)[1]
+
+    candidates = jax.vmap(with_mask)(jnp.array(list(itertools.product([0.0, 2.0], repeat=3))))
+    matches = np.array([np.abs(candidates - s[None]).max((1, 2)) < 1e-4 for s in sk.unpack(y)])
+    assert matches.any(axis=1).all()
+    assert len(set(matches.argmax(axis=1))) > 1
+    assert_close(sk.dynamic_rnn(cell, x, recurrent_dropout=0.5), sk.dynamic_rnn(cell, x), 0)
+
+
+def test_a_users_cell_gets_the_same_results_whatever_it_adds_to_its_product():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Leaky(sk.Cell):
+        input_kernel: jax.Array
+        recurrent_kernel: jax.Array
+        bias: jax.Array
+        leak: jax.Array
+
+        def step(self, h, projected, recurrent):
+            h = jnp.tanh(recurrent(h * projected, plus=projected + self.leak * h))
+            return h, 2 * h
+
+    cell = randomised(Leaky(jnp.zeros((3, 2)), jnp.zeros((2, 2)), jnp.zeros(2), jnp.zeros(2)))
+    x = random_batch([4, 2], rows=1)
+
+    def by_steps(cell, values, x):
+        return gradient(initial_state=jnp.zeros((2, 2)))(Partial(Leaky.__call__, cell), values, x)
+
+    assert_close(jax.jit(gradient())(cell, x.values, x), jax.jit(by_steps)(cell, x.values, x))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_parallel_and_stepwise_min_gru_agree_at_16384_steps(reverse):
+    cell = randomised(sk.MinGRU.init(KEY, 3, 2))
+    cell = dataclasses.replace(cell, bias=cell.bias.at[0].set(-8))
+    x = random_batch([16384, 9000, 0, 7000])
+    got, want = (
+        jax.jit(gradient(parallel=p, reverse=reverse))(cell, x.values, x) for p in (True, False)
+    )
+    assert_close(got, want, 2e-4)
+
+
+def test_linear_recurrence_with_resets_and_initial_states():
+    b = sk.pack([[1.0, 2.0, 3.0, 4.0], [], [5.0]], rows=1)
+    ones = b.with_values(jnp.ones((1, 5)))
+    for flags in ({"reset": [[0, 0, 1, 0, 0]]}, {"done": [[0, 1, 0, 0, 0]]}):
+        state, y = sk.linear_recurrence(ones, b, initial_state=10, **flags)
+        assert (state.tolist(), lists(y)) == ([7, 10, 15], [[11, 13, 3, 7], [], [15]])
 
 
 def test_stacked_dropout_is_between_layers_and_needs_a_key():
@@ -216,6 +283,7 @@ def test_a_third_alternating_layer_runs_forward_again():
 
 
 LSTM, GRU, X = CELLS["lstm"](3, 2), CELLS["gru"](3, 2), random_batch([2, 1])
+MIN_GRU = sk.MinGRU.init(KEY, 3, 2)
 H, BOTH = jnp.zeros((2, 2)), sk.StackedRNN.init(KEY, 3, 2, direction="bidirectional")
 
 
@@ -232,6 +300,10 @@ H, BOTH = jnp.zeros((2, 2)), sk.StackedRNN.init(KEY, 3, 2, direction="bidirectio
         (lambda: sk.dynamic_rnn(lambda h, x: h, X, initial_state=0), "Return a pair"),
         (lambda: sk.dynamic_rnn(sk.LSTM, X), "class.*init"),
         (lambda: sk.dynamic_rnn(LSTM, X, kernel="fused"), 'kernel="scan"'),
+        (lambda: sk.dynamic_rnn(LSTM, X, parallel=True), "not linear"),
+        (lambda: sk.dynamic_rnn(MIN_GRU, X, parallel=True, remat=2), "there is no loop"),
+        (lambda: sk.dynamic_rnn(MIN_GRU, X, recurrent_dropout=0.1), "no recurrent product"),
+        (lambda: sk.linear_recurrence(random_batch([2, 1], 2), X), r"a has steps \(2,\)"),
         (lambda: sk.dynamic_rnn(LSTM, X, remat=True), "remat is True"),
         (lambda: sk.dynamic_rnn(LSTM, X, unroll=0), "unroll is 0"),
         (lambda: LSTM(LSTM.zero_state(2), X.values[0]), "vmap"),

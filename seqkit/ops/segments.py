@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit import _layout
+from seqkit import _layout, _platform
 from seqkit._arrays import PyTree, flatten_slots, select, take
-from seqkit._platform import on_cpu
 
 
 def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    if not on_cpu():
+    if not _platform.on_cpu():
         return _scanned(jnp.add, values, ids, num_segments)
     return jax.ops.segment_sum(flatten_slots(values), ids.ravel(), num_segments)
 
@@ -23,7 +22,7 @@ def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
 def segment_argmax(values: Array, ids: Array, num_segments: int) -> Array:
     """The earliest flat slot that holds each maximum. A NaN counts as the maximum."""
     slots = lax.broadcasted_iota(jnp.int32, flatten_slots(values).shape, 0)
-    if not on_cpu():
+    if not _platform.on_cpu():
         return _scanned(_larger, (values, slots.reshape(values.shape)), ids, num_segments)[1]
     values, ids = flatten_slots(values), ids.ravel()
     largest = take(jax.ops.segment_max(values, ids, num_segments), ids)

@@ -5,11 +5,11 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from seqkit.recipes import lm, report, sentiment
+from seqkit.recipes import lm, report, sentiment, tag
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import add_flags
 
-RECIPES = {"sentiment": sentiment, "lm": lm}
+RECIPES = {"sentiment": sentiment, "lm": lm, "tag": tag}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     name = next(name for name in metrics if name.startswith("test_"))
     print(f"{name.replace('_', ' ')} {metrics[name]:.4f} (epoch {metrics['best_epoch']})")
+    if "continuation" in metrics:
+        print(metrics["continuation"])
     return 0
 
 

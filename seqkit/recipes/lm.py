@@ -42,6 +42,11 @@ class Options(RunOptions):
     learning_rate: float = option(6e-3, "the peak, for AdamW", POSITIVE)
     weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
     dropout: float = option(0.3, "on embeddings and on each layer's outputs", SHARE)
+    prompt: str | None = option(None, "a text for the trained model to continue")
+    max_words: int = option(30, "the longest continuation", POSITIVE)
+    temperature: float = option(0.8, "for sampling it; 0 takes the likeliest word", NOT_NEGATIVE)
+    top_k: int = option(40, "sample among this many likeliest words", POSITIVE)
+    beam_size: int | None = option(None, "continue by beam search, not by sampling", POSITIVE)
 
 
 def init(key: Array, unigram: Array, options: Options) -> PyTree:
@@ -104,8 +109,36 @@ def run(options: Options) -> training.Result:
     optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
     result = training.fit(task, params, optimizer, options.epochs, options)
     result.metrics["words"] = len(vocabulary)
+    if options.prompt is not None:
+        text = continuation(result.params, vocabulary, options.prompt, options)
+        result.metrics["continuation"] = text
     report.write_metrics(options, result.metrics)
     return result
+
+
+def continuation(params: PyTree, vocabulary: Vocabulary, prompt: str, options: Options) -> str:
+    """The prompt, and the words with which the model would finish its line. None is ``<unk>``."""
+    words = TOKENIZERS[options.tokenizer](prompt)
+    ids, head = vocabulary.encode([END, *words]), params["head"].tie(params["embedding"])
+    if unknown := [word for word, i in zip(words, ids[1:], strict=True) if i == 0]:
+        report.log(options, f"The model does not know these words: {' '.join(unknown)}")
+
+    def step(state: PyTree, token: Array) -> tuple[PyTree, Array]:
+        state, y = params["rnn"].step(state, params["embedding"][token].astype(options.dtype))
+        return state, head.logits(y).at[0].set(-jnp.inf)
+
+    state, _ = features(params, None, sk.pack([ids[:-1]]), options)
+    limits: dict[str, Any] = {"max_length": options.max_words, "end": int(ids[0])}
+    if options.beam_size:
+        found = sk.beam_search(
+            step, state, ids[-1], beam_size=options.beam_size, length_penalty=1.0, **limits
+        )
+    elif options.temperature == 0:
+        found = sk.greedy_decode(step, state, ids[-1], **limits)
+    else:
+        limits.update(temperature=options.temperature, top_k=options.top_k)
+        found = sk.sample_decode(step, state, ids[-1], key=jax.random.key(options.seed), **limits)
+    return " ".join([*words, *(vocabulary.tokens[i] for i in sk.unpack(found.tokens)[0])])
 
 
 def _loss(

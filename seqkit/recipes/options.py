@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from seqkit.recipes.errors import InputError
 from seqkit.rnn.gru import GRU
+from seqkit.rnn.linear import MinGRU
 from seqkit.rnn.lstm import LSTM
 
-CELLS = {"lstm": LSTM, "gru": GRU}
+CELLS = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU}
 
 
 class Limit(NamedTuple):

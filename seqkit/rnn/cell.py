@@ -10,9 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit import _checks
+from seqkit import _checks, _platform
 from seqkit._arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
-from seqkit._platform import on_cpu
 
 Activation: TypeAlias = str | Callable[[Array], Array]
 
@@ -58,7 +57,7 @@ class Cell(abc.ABC):
 
     def project(self, x: Array) -> PyTree:
         """The part of a step that needs no state, for one input ``[input_size]``."""
-        return widen(x @ self.input_kernel.astype(x.dtype)) + self.bias.astype(wide(x.dtype))
+        return product_with(self.input_kernel.astype(x.dtype))(x, self.bias.astype(wide(x.dtype)))
 
     def recurrent_kernels(self) -> tuple[Array, ...]:
         """The matrices that multiply the state. ``step`` gets a product for each."""
@@ -77,8 +76,17 @@ class Cell(abc.ABC):
         dtype = compute_dtype(self, x, "x")
         _checks.shape("x", x, (self.input_size,), "one example (vmap maps a batch), [input_size]")
         state = conform_state("state", state, self.zero_state(dtype=dtype))
-        products = [product_with(k.astype(dtype)) for k in self.recurrent_kernels()]
-        return self.step(state, self.project(jnp.asarray(x, dtype)), *products)
+        return plain_step(self, state, jnp.asarray(x, dtype))
+
+
+def plain_step(cell: Cell, state: PyTree, x: PyTree) -> tuple[PyTree, Array]:
+    products = [product_with(k.astype(input_dtype(x))) for k in cell.recurrent_kernels()]
+    return cell.step(state, cell.project(x), *products)
+
+
+def input_dtype(x: PyTree) -> np.dtype:
+    """The dtype of a cell's input, which comes first if a dropout mask travels with it."""
+    return jax.tree.leaves(x)[0].dtype
 
 
 def product_with(kernel: Array) -> Product:
@@ -135,7 +143,7 @@ def activate(z: Array, *activations: Activation) -> list[Array]:
     would be one kernel more.
     """
     count = len(activations)
-    if not on_cpu() or not all(name in ("sigmoid", "tanh") for name in activations):
+    if not _platform.on_cpu() or not all(name in ("sigmoid", "tanh") for name in activations):
         blocks = zip(activations, jnp.split(z, count), strict=True)
         return [activation_named("activation", name)(block) for name, block in blocks]
     scales = [0.5 if name == "sigmoid" else 1 for name in activations]

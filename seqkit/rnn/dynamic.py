@@ -1,4 +1,4 @@
-"""``dynamic_rnn``: the public door to the scan engine, where its arguments are checked."""
+"""The public doors to the engines, where their arguments are checked."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit import _checks
-from seqkit._arrays import PyTree, common_dtype, is_concrete, zeros
-from seqkit.ragged import Ragged, require_ragged
-from seqkit.rnn import engine
+from seqkit import _checks, _platform
+from seqkit._arrays import PyTree, align, common_dtype, is_concrete, wide, zeros
+from seqkit.ragged import Ragged, laid_out_like, require_ragged
+from seqkit.rnn import engine, linear
 from seqkit.rnn.cell import Cell, compute_dtype, conform_state
+from seqkit.rnn.regularise import with_recurrent_dropout
 from seqkit.rnn.steps import Step
 
 Kernel = Literal["auto", "scan", "fused"]
@@ -31,6 +32,9 @@ def dynamic_rnn(
     with_states: bool = False,
     remat: int | None = None,
     unroll: int | None = None,
+    parallel: bool | None = None,
+    recurrent_dropout: float = 0.0,
+    key: Array | None = None,
 ) -> tuple[PyTree, Ragged]:
     """Runs a cell along every sequence of a batch. For each sequence ``i``, it computes::
 
@@ -54,7 +58,13 @@ def dynamic_rnn(
         with_states: Makes the output's values a pair: the outputs, and each step's new state.
         remat: Keeps only one state in this many steps for the backward pass, and computes the
             rest again. Any ``time`` works.
-        unroll: How many steps XLA compiles into one turn of the loop.
+        unroll: How many steps XLA compiles into one turn of the loop. By default 1 on a
+            CPU, and 8 elsewhere.
+        parallel: Runs a ``MinGRU`` by ``lax.associative_scan``, not step by step. That is the
+            default on an accelerator, unless ``shrink``, ``remat`` or ``unroll`` is given.
+        recurrent_dropout: The share of the state to drop as it enters each recurrent product,
+            with one mask for each sequence. It needs a ``Cell``.
+        key: Turns that dropout on. Leave it out to evaluate.
 
     Returns:
         The final states ``[num_segments, ...]``, and the outputs, laid out like ``x`` and zero
@@ -77,10 +87,87 @@ def dynamic_rnn(
         with_states=bool(with_states),
     )
     flags = _flags("reset", reset, x), _flags("done", done, x)
-    if isinstance(cell, Cell):
-        x, initial_state = _cell_arguments(cell, x, initial_state)
-        return engine.run_compiled(cell, x, initial_state, *flags, options)
-    return engine.run(cell, x, _function_state(cell, x, initial_state), *flags, options)
+    _check_dropout(cell, recurrent_dropout)
+    parallel = _is_parallel(cell, parallel, options)
+    if not isinstance(cell, Cell):
+        return engine.run(cell, x, _function_state(cell, x, initial_state), *flags, options)
+    x, initial_state = _cell_arguments(cell, x, initial_state)
+    if parallel:
+        return linear.run_cell(cell, x, initial_state, *flags, options.reverse, options.with_states)
+    if recurrent_dropout and key is not None:
+        cell, x = with_recurrent_dropout(cell, x, float(recurrent_dropout), key)
+    return engine.run_compiled(cell, x, initial_state, *flags, options)
+
+
+def linear_recurrence(
+    a: Ragged,
+    b: Ragged,
+    *,
+    initial_state: ArrayLike | None = None,
+    reverse: bool = False,
+    reset: ArrayLike | None = None,
+    done: ArrayLike | None = None,
+) -> tuple[Array, Ragged]:
+    """Computes ``h = a[t] * h + b[t]`` along every sequence, in parallel over time.
+
+    It multiplies runs of ``a`` together, so their product must stay finite, as it does for decays.
+    The options, and what is returned, are as in ``dynamic_rnn``. The final state is float32 or
+    wider.
+
+    Args:
+        a: ``[rows, time, ...]``, with the lengths of ``b``. Its step may be a scalar, or have
+            axes of size 1.
+        b: ``[rows, time, ...]``. The outputs are laid out like it.
+
+    Examples:
+        >>> rewards = sk.pack([[1.0, 0.0, 4.0], [2.0]], rows=1)
+        >>> discount = rewards.with_values(jnp.full((1, 4), 0.5))
+        >>> sk.linear_recurrence(discount, rewards, reverse=True)[1].values.tolist()
+        [[2.0, 2.0, 4.0, 2.0]]
+    """
+    decay = _checks.array("a.values", laid_out_like("a", a, "b", b).values)
+    values = _checks.array("b.values", b.values)
+    _checks.floats("a or b", (decay, values))
+    _check_combination(reverse, reset, done)
+    decay = align(decay, values) if decay.ndim == 2 else decay
+    if decay.ndim != values.ndim or any(
+        n not in (1, m) for n, m in zip(decay.shape, values.shape, strict=True)
+    ):
+        raise ValueError(f"a has steps {decay.shape[2:]}. Pass scalars, or b's {values.shape[2:]}.")
+    dtype = common_dtype(decay, values)
+    initial: Any = initial_state
+    if initial is not None:
+        zero = jnp.zeros((b.num_segments, *values.shape[2:]), wide(dtype))
+        initial = _checks.array("initial_state", initial)
+        initial = (
+            jnp.full_like(zero, initial) if initial.ndim == 0 else jnp.asarray(initial, zero.dtype)
+        )
+        _checks.shape("initial_state", initial, zero.shape, "[num_segments, ...]")
+    x = b.with_values((decay.astype(wide(dtype)), values.astype(wide(dtype))))
+    flags = _flags("reset", reset, b), _flags("done", done, b)
+    finals, states = linear.run(x, initial, *flags, bool(reverse))
+    return finals, b.with_values(states.astype(dtype))
+
+
+def _is_parallel(cell: object, parallel: bool | None, options: engine.Options) -> bool:
+    possible = isinstance(cell, linear.LinearCell)
+    stepwise = options.shrink or options.remat or options.unroll
+    if parallel and not possible:
+        raise ValueError("parallel is True, but the cell is not linear in its state. Use a MinGRU.")
+    if parallel and stepwise:
+        raise ValueError(
+            "parallel is True, so there is no loop. Leave out shrink, remat and unroll."
+        )
+    return possible and not stepwise and not _platform.on_cpu() if parallel is None else parallel
+
+
+def _check_dropout(cell: object, rate: float) -> None:
+    _checks.rate("recurrent_dropout", rate)
+    if rate and (not isinstance(cell, Cell) or isinstance(cell, linear.LinearCell)):
+        raise ValueError(
+            f"recurrent_dropout is {rate}, but a {type(cell).__name__} has no recurrent product "
+            "that seqkit can see. Pass 0, or use an LSTM, a GRU or your own sk.Cell."
+        )
 
 
 def _check_kernel(kernel: str) -> None:

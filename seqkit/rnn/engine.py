@@ -12,10 +12,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._arrays import PyTree, flatten_slots, is_floating, put, select, take, widen, zeros
+from seqkit._arrays import (
+    PyTree,
+    flatten_slots,
+    is_floating,
+    put,
+    select,
+    take,
+    varying_as,
+    widen,
+    zeros,
+)
 from seqkit.ragged import Ragged
 from seqkit.rnn import tuning
-from seqkit.rnn.cell import Cell
+from seqkit.rnn.cell import Cell, input_dtype, plain_step
 from seqkit.rnn.hoist import scan_cell
 from seqkit.rnn.schedule import Slots, schedule
 from seqkit.rnn.shrink import skipping_idle_rows
@@ -58,7 +68,7 @@ def run(
     if isinstance(cell, Cell):
         # Gradients add up over steps and blocks in the dtype that the weights have here.
         cell, filler = widen(cell), None
-        blank = cell.zero_state(dtype=inputs.dtype)
+        blank = cell.zero_state(dtype=input_dtype(inputs))
     else:
         filler = _filler(inputs, initial, blocks)
         blank = zeros((), initial, 1)
@@ -77,10 +87,13 @@ def run(
     def one_step() -> tuple[PyTree, PyTree]:
         slot = zeros((), blocks, 3)
         now = _steps(slot, take(inputs, slot.at), initial, filler)
-        return cell(entering(blank, now), now.x)
+        step = functools.partial(plain_step, cell) if isinstance(cell, Cell) else cell
+        return step(entering(blank, now), now.x)
 
     # Beside shapes and dtypes, these say over which shard_map axes the loop's carry varies.
     state, y = jax.eval_shape(one_step)
+    inputs, initial = varying_as((inputs, initial), state)
+    cell = varying_as(cell, state) if isinstance(cell, Cell) else cell
     output = (y, state) if options.with_states else y
     inner = skipping_idle_rows(advance, output) if options.shrink else advance
 

@@ -21,6 +21,7 @@ from seqkit.rnn.cell import (
     check_gates,
     init_kernels,
 )
+from seqkit.rnn.regularise import LayerNorms, check_norms, normalised, project_normalised
 
 Update = Literal["keep", "replace"]
 
@@ -48,6 +49,8 @@ class GRU(Cell):
         activation: Likewise, for the candidate ``n``.
         reset_after: Whether ``r`` acts after the recurrent product or before it.
         update: Whether ``z`` is the share of the state to "keep" or to "replace".
+        layer_norm: If given, each product is normalised before its bias is added: the columns of
+            ``r`` and ``z`` together, and those of ``n`` on their own.
 
     Examples:
         >>> cell = sk.GRU.init(jax.random.key(0), 3, 8)
@@ -64,6 +67,7 @@ class GRU(Cell):
     activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
     reset_after: bool = dataclasses.field(default=True, metadata={"static": True})
     update: Update = dataclasses.field(default="keep", metadata={"static": True})
+    layer_norm: LayerNorms | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("gate_activation", "activation"):
@@ -81,16 +85,28 @@ class GRU(Cell):
         activation: Activation = "tanh",
         reset_after: bool = True,
         update: Update = "keep",
+        layer_norm: bool = False,
         dtype: DTypeLike = jnp.float32,
     ) -> GRU:
         """A new cell with an orthogonal recurrent kernel and zero biases."""
         kernels = init_kernels(key, input_size, hidden_size, 3, dtype)
         bias = jnp.zeros(3 * hidden_size, dtype)
         second = jnp.zeros(hidden_size, dtype) if reset_after else None
-        return cls(*kernels, bias, second, gate_activation, activation, reset_after, update)
+        norms = LayerNorms(jnp.ones_like(bias), jnp.ones_like(bias)) if layer_norm else None
+        return cls(
+            *kernels,
+            bias,
+            second,
+            gate_activation,
+            activation,
+            reset_after,
+            update,
+            layer_norm=norms,
+        )
 
     def check(self) -> None:
         check_gates(self, 3)
+        check_norms(self, self.layer_norm, memory=False)
         if self.recurrent_bias is None:
             return
         if not self.reset_after:
@@ -101,8 +117,11 @@ class GRU(Cell):
         _checks.shape("recurrent_bias", self.recurrent_bias, (self.hidden_size,), "[hidden]")
 
     def project(self, x: Array) -> PyTree:
-        projected = super().project(x)
-        return projected if self.reset_after else jnp.split(projected, [2 * self.hidden_size])
+        norms, split = self.layer_norm, [2 * self.hidden_size]
+        projected = (
+            super().project(x) if norms is None else project_normalised(self, x, norms.input, split)
+        )
+        return projected if self.reset_after else jnp.split(projected, split)
 
     def recurrent_kernels(self) -> tuple[Array, ...]:
         if self.reset_after:
@@ -111,17 +130,26 @@ class GRU(Cell):
 
     def step(self, state: Array, projected: PyTree, *products: Product) -> tuple[Array, Array]:
         h, gate, split = widen(state), self.gate_activation, [2 * self.hidden_size]
+        gains = None if self.layer_norm is None else jnp.split(self.layer_norm.recurrent, split)
+
+        def add(k: int, h: Array, x: Array) -> Array:
+            return (
+                products[k](h, plus=x)
+                if gains is None
+                else x + normalised(products[k](h), gains[k])
+            )
+
         if self.reset_after:
             x_rz, x_n = jnp.split(projected, split)
-            h_rz, h_n = jnp.split(products[0](state), split)
+            parts = jnp.split(products[0](state), split)
+            h_rz, h_n = parts if gains is None else map(normalised, parts, gains)
             if self.recurrent_bias is not None:
                 h_n += self.recurrent_bias.astype(h.dtype)
             r, z = activate(x_rz + h_rz, gate, gate)
             (n,) = activate(x_n + r * h_n, self.activation)
         else:
-            x_rz, x_n = projected
-            r, z = activate(products[0](state, plus=x_rz), gate, gate)
-            (n,) = activate(products[1](r * h, plus=x_n), self.activation)
+            r, z = activate(add(0, state, projected[0]), gate, gate)
+            (n,) = activate(add(1, r * h, projected[1]), self.activation)
         h = z * h + (1 - z) * n if self.update == "keep" else (1 - z) * h + z * n
         h = h.astype(state.dtype)
         return h, h

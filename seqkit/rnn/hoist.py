@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._arrays import PyTree, widen
-from seqkit.rnn.cell import Cell, Product, product_with
+from seqkit.rnn.cell import Cell, Product, input_dtype, product_with
 from seqkit.rnn.steps import Steps, entering, scan_steps
 from seqkit.rnn.tuning import Tuning
 
@@ -27,7 +27,7 @@ Kernels = tuple[Array, ...]
 
 def scan_cell(cell: Cell, state: PyTree, steps: Steps, tuning: Tuning) -> tuple[PyTree, PyTree]:
     """Like ``scan_steps``, for a cell."""
-    kernels = tuple(kernel.astype(steps.x.dtype) for kernel in cell.recurrent_kernels())
+    kernels = tuple(kernel.astype(input_dtype(steps.x)) for kernel in cell.recurrent_kernels())
     steps = steps._replace(x=_over_slots(cell.project, steps.x))
     states, ys = _scan(tuning, cell, kernels, state, steps)
     return states, jax.tree.leaves(states)[ys.leaf] if isinstance(ys, _InState) else ys

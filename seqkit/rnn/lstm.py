@@ -21,6 +21,7 @@ from seqkit.rnn.cell import (
     check_gates,
     init_kernels,
 )
+from seqkit.rnn.regularise import LayerNorms, check_norms, normalised, project_normalised
 
 
 class LSTMState(NamedTuple):
@@ -49,6 +50,8 @@ class LSTM(Cell):
         gate_activation: A function, or "sigmoid", "tanh", "relu" or "identity".
         activation: Likewise, for the candidate ``g``.
         cell_activation: Likewise, for the memory on its way out.
+        layer_norm: If given, each of the two products is normalised before the bias is added,
+            and so is ``c`` before ``cell_activation``.
 
     Examples:
         >>> cell = sk.LSTM.init(jax.random.key(0), 3, 8)
@@ -64,6 +67,7 @@ class LSTM(Cell):
     gate_activation: Activation = dataclasses.field(default="sigmoid", metadata={"static": True})
     activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
     cell_activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
+    layer_norm: LayerNorms | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("gate_activation", "activation", "cell_activation"):
@@ -77,6 +81,7 @@ class LSTM(Cell):
         hidden_size: int,
         *,
         peepholes: bool = False,
+        layer_norm: bool = False,
         forget_bias: float = 1.0,
         gate_activation: Activation = "sigmoid",
         activation: Activation = "tanh",
@@ -87,10 +92,15 @@ class LSTM(Cell):
         kernels = init_kernels(key, input_size, hidden_size, 4, dtype)
         bias = jnp.repeat(jnp.array([0, forget_bias, 0, 0], dtype), hidden_size)
         peeps = jnp.zeros((3, hidden_size), dtype) if peepholes else None
-        return cls(*kernels, bias, peeps, gate_activation, activation, cell_activation)
+        memory = jnp.stack([jnp.ones(hidden_size, dtype), jnp.zeros(hidden_size, dtype)])
+        norms = LayerNorms(jnp.ones_like(bias), jnp.ones_like(bias), memory) if layer_norm else None
+        return cls(
+            *kernels, bias, peeps, gate_activation, activation, cell_activation, layer_norm=norms
+        )
 
     def check(self) -> None:
         check_gates(self, 4)
+        check_norms(self, self.layer_norm, memory=True)
         if self.peepholes is not None:
             _checks.shape("peepholes", self.peepholes, (3, self.hidden_size), "[3, hidden]")
 
@@ -98,10 +108,18 @@ class LSTM(Cell):
         h = super().zero_state(*batch, dtype=dtype)
         return LSTMState(h, h.astype(wide(h.dtype)))
 
+    def project(self, x: Array) -> Array:
+        norms = self.layer_norm
+        return super().project(x) if norms is None else project_normalised(self, x, norms.input)
+
     def step(
         self, state: LSTMState, projected: Array, *products: Product
     ) -> tuple[LSTMState, Array]:
-        z, gate = products[0](state.h, plus=projected), self.gate_activation
+        gate, norms = self.gate_activation, self.layer_norm
+        if norms is None:
+            z = products[0](state.h, plus=projected)
+        else:
+            z = projected + normalised(products[0](state.h), norms.recurrent)
         if self.peepholes is None:
             i, f, g, o = activate(z, gate, gate, self.activation, gate)
             c = f * state.c + i * g
@@ -111,5 +129,8 @@ class LSTM(Cell):
             i, f, g = activate(z, gate, gate, self.activation)
             c = f * state.c + i * g
             (o,) = activate(z_o + p_o * c, gate)
-        h = (o * activate(c, self.cell_activation)[0]).astype(state.h.dtype)
+        shown = c
+        if norms is not None and norms.memory is not None:
+            shown = normalised(c, norms.memory[0]) + norms.memory[1].astype(c.dtype)
+        h = (o * activate(shown, self.cell_activation)[0]).astype(state.h.dtype)
         return LSTMState(h, c), h

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._arrays import PyTree, put, zeros
+from seqkit._arrays import PyTree, put, varying_axes, zeros
 from seqkit.ops.rank import rank_table
 from seqkit.ragged import Ragged
 from seqkit.rnn.schedule import Slots
@@ -48,6 +48,8 @@ def skipping_idle_rows(advance: Block, output: PyTree) -> Block:
         counts = sorted({0, *(max(count, min(rows, _FEWEST_ROWS)) for count in halved)})
         table = rank_table(Ragged.from_padded(real, real.sum(axis=1, dtype=jnp.int32)))
         branch = (jnp.array(counts, jnp.int32) < table.live[0]).sum()
+        # A branch may hold a sum over devices, which would hang unless they all take it.
+        branch = lax.pmax(branch, axes) if (axes := varying_axes(branch)) else branch
         branches = [functools.partial(on_rows, count) for count in counts]
         return lax.switch(branch, branches, table.index, carry, slots, xs)
 

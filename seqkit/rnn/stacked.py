@@ -21,6 +21,7 @@ from seqkit.rnn.lstm import LSTM
 
 Direction = Literal["forward", "bidirectional", "alternating"]
 DIRECTIONS = ("forward", "bidirectional", "alternating")
+_OPTIONS = ("reset", "done", "shrink", "kernel", "remat", "unroll", "parallel")
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +35,7 @@ class StackedRNN:
         direction: "forward"; "bidirectional", which joins both directions' outputs; or
             "alternating", where every second layer runs in reverse, as in Paddle's book model.
         dropout: The share of each layer's outputs to drop before the next layer.
+        recurrent_dropout: The share of each cell's state to drop, as in ``dynamic_rnn``.
 
     Examples:
         >>> rnn = sk.StackedRNN.init(jax.random.key(0), 3, 8, direction="bidirectional")
@@ -45,10 +47,12 @@ class StackedRNN:
     cells: Sequence[Cell]
     direction: Direction = dataclasses.field(default="forward", metadata={"static": True})
     dropout: float = dataclasses.field(default=0.0, metadata={"static": True})
+    recurrent_dropout: float = dataclasses.field(default=0.0, metadata={"static": True})
 
     def __post_init__(self) -> None:
         _checks.choice("direction", self.direction, DIRECTIONS)
         _checks.rate("dropout", self.dropout)
+        _checks.rate("recurrent_dropout", self.recurrent_dropout)
 
     @classmethod
     def init(
@@ -61,6 +65,7 @@ class StackedRNN:
         cell: Any = LSTM,
         direction: Direction = "forward",
         dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
         **cell_options: Any,
     ) -> StackedRNN:
         """A new stack of ``cell``, a class such as ``sk.GRU`` whose ``init`` takes the options."""
@@ -72,7 +77,7 @@ class StackedRNN:
         cells = (
             cell.init(k, n, hidden_size, **cell_options) for k, n in zip(keys, sizes, strict=True)
         )
-        return cls(tuple(cells), direction, dropout)
+        return cls(tuple(cells), direction, dropout, recurrent_dropout)
 
     @property
     def num_layers(self) -> int:
@@ -104,8 +109,8 @@ class StackedRNN:
             x: The inputs, ``[rows, time, input_size]``.
             initial_state: A state ``[num_segments, ...]`` for each cell. Zeros by default.
             key: Turns dropout on. Leave it out to evaluate.
-            **options: ``reset``, ``done``, ``shrink``, ``kernel``, ``remat`` or ``unroll``, as
-                in ``dynamic_rnn``. Only a forward stack takes ``reset`` or ``done``.
+            **options: ``reset``, ``done``, ``shrink``, ``kernel``, ``remat``, ``unroll`` or
+                ``parallel``, as in ``dynamic_rnn``. Only a forward stack takes the first two.
 
         Returns:
             Each cell's final state, and the top layer's outputs ``[rows, time, output_size]``.
@@ -119,6 +124,9 @@ class StackedRNN:
             outputs = []
             for i in range(layer * self._width, (layer + 1) * self._width):
                 reverse = self.direction != "forward" and i % 2 == 1
+                if key is not None and self.recurrent_dropout:
+                    own = jax.random.fold_in(key, self.num_layers + i)
+                    options.update(recurrent_dropout=self.recurrent_dropout, key=own)
                 states[i], y = dynamic_rnn(
                     self.cells[i], x, initial_state=states[i], reverse=reverse, **options
                 )
@@ -149,7 +157,7 @@ class StackedRNN:
 
     def _check_options(self, options: dict[str, Any]) -> None:
         for name, value in options.items():
-            _checks.choice("option", name, ("reset", "done", "shrink", "kernel", "remat", "unroll"))
+            _checks.choice("option", name, _OPTIONS)
             if name in ("reset", "done") and value is not None:
                 self._require_forward(name)
 

@@ -133,6 +133,39 @@ def softmax_among(true, noise, hit):
     return jnp.log(jnp.exp(true) + jnp.where(hit, 0, jnp.exp(noise)).sum(axis=1)) - true
 
 
+def crf(params, x):
+    labels = x.with_values(jnp.where(x.mask, token_ids(x.values), 99)).to_row()
+    return sk.crf_loss(x, labels, **params), sk.crf_marginals(x, **params)
+
+
+def plain_crf(params, s, i):
+    if not len(s):
+        return jnp.zeros(()), s
+    paths, scores = reference.crf_paths(s, **params)
+    log_probs = jax.nn.log_softmax(scores)
+    loss = -jnp.where((paths.astype("int32") == token_ids(s)[None]).all(1), log_probs, 0).sum()
+    return loss, jnp.einsum(
+        "p,ptk->tk", jnp.exp(log_probs), jax.nn.one_hot(paths, WIDTH, dtype=s.dtype)
+    )
+
+
+def linear(initial, x):
+    gates = x.with_values(0.5 * x.values[..., 0])
+    return sk.linear_recurrence(gates, x, initial_state=initial, reverse=True)
+
+
+def plain_linear(initial, s, i):
+    return reference.loop(lambda h, x: (0.5 * x[0] * h + x,) * 2, initial[i], s, reverse=True)
+
+
+def dropping(rnn, x):
+    return rnn(x, key=KEY)
+
+
+MIN_GRU = sk.MinGRU.init(KEY, WIDTH, HIDDEN)
+CRF = {"transitions": weights(WIDTH, WIDTH), "start": weights(WIDTH), "end": weights(WIDTH, seed=2)}
+DROPPING = sk.StackedRNN.init(KEY, WIDTH, HIDDEN, num_layers=2, dropout=0.2, recurrent_dropout=0.2)
+
 OPERATIONS = {
     "pool_sum": pooling("sum", lambda s: s.sum(0)),
     "pool_mean": pooling("mean", lambda s: s.mean(0)),
@@ -175,6 +208,13 @@ OPERATIONS = {
     "gru_reset": recurrent(gru(), flags="reset"),
     "gru_paddle_reverse": recurrent(gru(reset_after=False, update="replace"), reverse=True),
     "gru_shrink": recurrent(gru(), shrink=True, remat=4),
+    "lstm_layer_norm": recurrent(sk.LSTM.init(KEY, WIDTH, 4, layer_norm=True)),
+    "gru_layer_norm": recurrent(sk.GRU.init(KEY, WIDTH, 4, layer_norm=True)),
+    "recurrent_dropout": Operation(dropping, None, randomised(DROPPING)),
+    "min_gru": recurrent(MIN_GRU, parallel=False, reverse=True),
+    "min_gru_parallel_done": recurrent(MIN_GRU, parallel=True, flags="done"),
+    "linear_recurrence": Operation(linear, plain_linear, weights(SEGMENTS, WIDTH)),
+    "crf": Operation(crf, plain_crf, CRF),
     "function": function(),
     "function_reverse": function(reverse=True, remat=4),
     "bidirectional": stacked(direction="bidirectional", cell=sk.GRU),

@@ -81,6 +81,33 @@ def test_lm_carries_state_across_chunks(text, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "how", ["--temperature 0", "--temperature 0.1", "--beam-size 2 --cell mingru"]
+)
+def test_lm_continues_a_prompt(text, capsys, how):
+    assert main([*text, "--epochs", "3", "--prompt", "one two", *how.split()]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == "one two three four five"
+
+
+def test_the_tagger_tags_unseen_words_by_their_spelling(tmp_path):
+    rng = np.random.default_rng(0)
+    for name in ("train", "test"):
+        lines = []
+        for length in rng.integers(1, 6, 200):
+            lines += ["# text", "1-2" + "\t_" * 9]
+            for i, ending in enumerate(rng.choice(["ly", "ing"], length), 1):
+                word = "".join(rng.choice(list("abcdefh"), rng.integers(3, 9))) + ending
+                lines.append(f"{i}\t{word}\t_\t{ending.upper()}" + "\t_" * 6)
+            lines.append("")
+        (tmp_path / name).write_text("\n".join(lines))
+    files = [f"--{name}={tmp_path / name}" for name in ("train", "test", "out")]
+    sizes = "--emb-dim 4 --char-dim 8 --word-len 8 --batch-size 8 --epochs 2"
+    with compilations() as compiled:
+        assert main(["tag", *files, *SMALL, *sizes.split()]) == 0
+    assert metrics(tmp_path)["test_accuracy"] > 0.95
+    assert compiled.count("jit(training_step)") == 1
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("sentiment --train missing.csv --test missing.csv", "missing.csv: No such file"),
@@ -88,6 +115,8 @@ def test_lm_carries_state_across_chunks(text, tmp_path):
         ("sentiment --epochs 0", "--epochs is 0"),
         ("sentiment --dropout 1", "--dropout is 1.0"),
         (f"sentiment --out {__file__}", "cannot be written to"),
+        ("tag", "needs --train and --test"),
+        ("lm --process-id 0", "go together"),
         ("lm --train missing.txt", "missing.txt: No such file"),
     ],
 )

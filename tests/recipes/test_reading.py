@@ -8,6 +8,7 @@ import pytest
 
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.reading.columns import Columns
+from seqkit.recipes.reading.conllu import read_conllu
 from seqkit.recipes.reading.labelled import read_labelled
 from seqkit.recipes.reading.splits import read_splits
 from seqkit.recipes.text import Vocabulary, tokenize
@@ -190,3 +191,26 @@ def test_the_vocabulary_is_by_frequency_with_unknown_first():
     vocabulary = Vocabulary.count([["b", "a", "<unk>"], ["a", "c", "b", "a"]], size=3)
     assert vocabulary.tokens == ["<unk>", "a", "b"]
     assert vocabulary.encode(["b", "c", "a"]).tolist() == [2, 0, 1]
+
+
+def word(number, tag="NOUN"):
+    return f"{number}\tform\t_\t{tag}" + "\t_" * 6 + "\n"
+
+
+def test_conllu_skips_comments_ranges_and_empty_nodes(save):
+    text = "# one\n" + word("1-2", "_") + word(1) + word(2, "VERB") + word("2.1") + "\n" + word(1)
+    assert [s.tags for s in read_conllu(save(text), "upos")] == [["NOUN", "VERB"], ["NOUN"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# nothing\n", "holds no sentences"),
+        (word(1) + "2 form NOUN\n", "line 2: has 1 fields"),
+        (word(1) + word(3), "line 2: the word's number is '3', not 2"),
+        (word(1, "_"), "line 1: has no UPOS tag"),
+    ],
+)
+def test_broken_conllu(save, text, message):
+    with pytest.raises(InputError, match=message):
+        read_conllu(save(text), "upos")

@@ -1,0 +1,193 @@
+"""Tag words with a character and word BiLSTM-CRF, trained on CoNLL-U files."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import seqkit as sk
+from seqkit._arrays import PyTree
+from seqkit.batching import Epoch
+from seqkit.recipes import devices, report, training
+from seqkit.recipes.errors import InputError
+from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
+from seqkit.recipes.reading.conllu import COLUMNS, Sentence, read_conllu
+from seqkit.recipes.text import Vocabulary
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    train: Path | None = option(None, "a CoNLL-U file (required)")
+    test: Path | None = option(None, "scored once, with the best epoch's weights (required)")
+    dev: Path | None = option(None, "picks the epoch (default: a tenth of --train, held out)")
+    column: str = option("upos", "the tags to learn", choices=COLUMNS)
+    cell: str = option("lstm", "the recurrent cell", choices=CELLS)
+    stacked_num: int = option(1, "layers over the words", POSITIVE)
+    emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
+    char_dim: int = option(64, "the width of the character layer, in each direction", POSITIVE)
+    hidden_dim: int = option(96, "the width of a word layer, in each direction", POSITIVE)
+    word_len: int = option(20, "a longer word is spelled by its two ends alone", POSITIVE)
+    batch_size: int = option(32, "about how many sentences are packed into a step", POSITIVE)
+    epochs: int = option(6, "passes over the data", POSITIVE)
+    learning_rate: float = option(8e-3, "the peak, for AdamW", POSITIVE)
+    weight_decay: float = option(0.05, "for AdamW", NOT_NEGATIVE)
+    dropout: float = option(0.3, "on the word layers' inputs and outputs", SHARE)
+    word_dropout: float = option(0.2, "the share of word embeddings to hide in training", SHARE)
+
+
+def init(key: Array, words: int, characters: int, tags: int, options: Options) -> PyTree:
+    """The tagger's parameters."""
+    keys = jax.random.split(key, 4)
+    layers = functools.partial(
+        sk.StackedRNN.init, cell=CELLS[options.cell], direction="bidirectional"
+    )
+    spelling = layers(keys[0], options.char_dim // 2 + 1, options.char_dim)
+    width = options.emb_dim + spelling.output_size
+    context = layers(
+        keys[1], width, options.hidden_dim, num_layers=options.stacked_num, dropout=options.dropout
+    )
+    zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
+    return {
+        # <unk> is never seen in training, so it stays zero, which is what word dropout leaves.
+        "words": (0.1 * jax.random.normal(keys[2], (words, options.emb_dim), jnp.float32))
+        .at[0]
+        .set(0),
+        "characters": jax.random.normal(
+            keys[3], (characters, spelling.cells[0].input_size), jnp.float32
+        ),
+        "spelling": spelling,
+        "context": context,
+        "kernel": zeros((context.output_size, tags)),
+        "crf": {"transitions": zeros((tags, tags)), "start": zeros(tags), "end": zeros(tags)},
+    }
+
+
+def emissions(
+    params: PyTree, batch: PyTree, options: Options, key: Array | None = None
+) -> sk.Ragged:
+    """Each word's tag scores. A key turns dropout on."""
+    keys = [None] * 4 if key is None else list(jax.random.split(key, 4))
+
+    def drop(x: sk.Ragged, rate: float, key: Array | None) -> sk.Ragged:
+        return x if key is None else sk.dropout(x, rate, key=key)
+
+    def cast(x: sk.Ragged) -> sk.Ragged:
+        return x.with_values(x.values.astype(options.dtype))
+
+    sentences, words = batch["characters"]
+    _, spelled = params["spelling"](cast(sk.lookup(params["characters"], words)))
+    spelled = sk.lookup(sk.pool(spelled, "max"), sentences)
+    # Fields with equal lengths and sizes share a layout, so their values line up.
+    known = sk.lookup(params["words"], batch["words"])
+    kept = drop(
+        known.with_values(jnp.ones_like(known.values[..., :1])), options.word_dropout, keys[0]
+    )
+    known = cast(known.with_values(known.values * kept.values))
+    x = sentences.with_values(jnp.concatenate([known.values, spelled.values], axis=-1))
+    _, y = params["context"](drop(x, options.dropout, keys[1]), key=keys[2])
+    return y.with_values(
+        drop(y, options.dropout, keys[3]).values.astype(jnp.float32) @ params["kernel"]
+    )
+
+
+def run(options: Options) -> training.Result:
+    """Trains a tagger, and scores the epoch that did best on dev data on the test set."""
+    devices.connect(options)
+    report.prepare_folder(options)
+    splits = _splits(options)
+    train = splits["train"]
+    words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)
+    characters = Vocabulary.count((word for s in train for word in s.words), size=10_000)
+    tags = sorted({tag for sentence in train for tag in sentence.tags})
+    data = {
+        name: [_encode(sentence, words, characters, tags, options) for sentence in sentences]
+        for name, sentences in splits.items()
+    }
+    shape = _batch_shape(data, options)
+    sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.items())
+    report.log(options, f"Sentences: {sizes}. Words: {len(words):,}. Tags: {len(tags)}.")
+
+    def batches(split: str, seed: int | None, **shares: Any) -> Epoch[Any]:
+        return sk.batches(data[split], **shape, seed=seed, **shares)
+
+    task = training.Task(
+        functools.partial(_loss, options), functools.partial(_hits, options), batches, "accuracy"
+    )
+    steps = len(batches("train", options.seed)) * options.epochs
+    params = init(jax.random.key(options.seed), len(words), len(characters), len(tags), options)
+    optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
+    result = training.fit(task, params, optimizer, options.epochs, options)
+    result.metrics["tags"] = tags
+    report.write_metrics(options, result.metrics)
+    return result
+
+
+def _loss(options: Options, params: PyTree, carry: None, batch: PyTree, key: Array) -> PyTree:
+    fields, _ = batch
+    losses = sk.crf_loss(emissions(params, fields, options, key), fields["tags"], **params["crf"])
+    count = fields["tags"].mask.sum()
+    return training.Tally(losses.sum(), count, count), carry
+
+
+def _hits(options: Options, params: PyTree, carry: None, batch: PyTree) -> PyTree:
+    fields, _ = batch
+    path, tags = sk.crf_decode(emissions(params, fields, options), **params["crf"]), fields["tags"]
+    count = tags.mask.sum()
+    return training.Tally((path.values == tags.values).sum(where=tags.mask), count, count), carry
+
+
+def _splits(options: Options) -> dict[str, list[Sentence]]:
+    if options.train is None or options.test is None:
+        raise InputError("tag needs --train and --test. Pass a CoNLL-U file as each.")
+    read = functools.partial(read_conllu, column=options.column, encoding=options.encoding)
+    train = read(options.train)
+    if options.dev is not None:
+        return {"train": train, "dev": read(options.dev), "test": read(options.test)}
+    if len(train) < 2:
+        raise InputError("has too few sentences to hold any out. Pass --dev.", options.train)
+    rest = [sentence for i, sentence in enumerate(train) if i % 10 != 1]
+    return {"train": rest, "dev": train[1::10], "test": read(options.test)}
+
+
+def _encode(
+    sentence: Sentence, words: Vocabulary, characters: Vocabulary, tags: list[str], options: Options
+) -> dict[str, Any]:
+    """A tag that training never saw gets an id that is never predicted, so it counts as a miss."""
+    head = options.word_len // 2
+
+    def ends(word: str) -> str:
+        return (
+            word if len(word) <= options.word_len else word[:head] + word[head - options.word_len :]
+        )
+
+    return {
+        "characters": [characters.encode(ends(word)) for word in sentence.words],
+        "words": words.encode([word.lower() for word in sentence.words]),
+        "tags": np.array(
+            [tags.index(t) if t in tags else len(tags) for t in sentence.tags], np.int32
+        ),
+    }
+
+
+def _batch_shape(data: dict[str, list[Any]], options: Options) -> dict[str, Any]:
+    """One shape for all splits, in which each device has room for the longest sentence."""
+    everything = [example for examples in data.values() for example in examples]
+    time, letters = max(len(example["tags"]) for example in everything), 2 * options.word_len
+    spelled = [sum(map(len, example["characters"])) for example in everything]
+    rows = max(1, round(options.batch_size * np.mean([len(e["tags"]) for e in everything]) / time))
+    letter_rows = (
+        int(1.05 * rows * time * sum(spelled) / sum(len(e["tags"]) for e in everything) / letters)
+        + 1
+    )
+    # Best fit leaves every row but one at least half full.
+    letter_rows = max(letter_rows, jax.device_count() * (2 * max(spelled) // letters + 1))
+    return {
+        "rows": {"characters": [rows, letter_rows], "words": rows, "tags": rows},
+        "time": {"characters": [time, letters], "words": time, "tags": time},
+        "num_segments": 3 * options.batch_size,
+    }

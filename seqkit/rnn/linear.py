@@ -1,0 +1,129 @@
+"""Recurrences that are linear in their state, and so can run in parallel over time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from seqkit import _checks
+from seqkit._arrays import PyTree, flatten_slots, put, select, take, widen, zeros
+from seqkit.ragged import Ragged
+from seqkit.rnn.cell import Cell, Product, activate, init_kernels
+from seqkit.rnn.schedule import schedule
+
+
+class LinearCell(Cell):
+    """A cell whose step is ``h = a * h + b``, where ``project`` makes ``a`` and ``b`` of the input.
+
+    Its state adds up over many steps, so it is float32 or wider.
+    """
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Array:
+        return widen(super().zero_state(*batch, dtype=dtype))
+
+    def recurrent_kernels(self) -> tuple[Array, ...]:
+        return ()
+
+    def step(self, state: Array, projected: PyTree, *products: Product) -> tuple[Array, Array]:
+        a, b = projected
+        h = widen(a) * state + widen(b)
+        return h, h.astype(b.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class MinGRU(LinearCell):
+    """The minimal GRU of Feng et al. (arXiv:2410.01201), whose gate does not read the state::
+
+        z, n = split(x @ input_kernel + bias)
+        h = (1 - sigmoid(z)) * h + sigmoid(z) * n
+
+    Attributes:
+        input_kernel: ``[inputs, 2 * hidden]``.
+        bias: ``[2 * hidden]``.
+
+    Examples:
+        >>> cell = sk.MinGRU.init(jax.random.key(0), 3, 8)
+        >>> sk.dynamic_rnn(cell, sk.pack([np.ones((5, 3))]), parallel=True)[0].shape
+        (1, 8)
+    """
+
+    input_kernel: Array
+    bias: Array
+
+    @classmethod
+    def init(
+        cls, key: Array, input_size: int, hidden_size: int, *, dtype: DTypeLike = jnp.float32
+    ) -> MinGRU:
+        """A new cell with a Glorot-uniform kernel and a zero bias."""
+        kernel, _ = init_kernels(key, input_size, hidden_size, 2, dtype)
+        return cls(kernel, jnp.zeros(2 * hidden_size, dtype))
+
+    @property
+    def hidden_size(self) -> int:
+        return self.input_kernel.shape[-1] // 2
+
+    def check(self) -> None:
+        width = 2 * self.hidden_size
+        _checks.shape(
+            "input_kernel",
+            self.input_kernel,
+            (len(self.input_kernel), width),
+            "[inputs, 2 * hidden]",
+        )
+        _checks.shape("bias", self.bias, (width,), "[2 * hidden]")
+
+    def project(self, x: Array) -> tuple[Array, Array]:
+        z, n = jnp.split(super().project(x), 2)
+        (z,) = activate(z, "sigmoid")
+        return 1 - z, (z * n).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("reverse", "with_states"))
+def run_cell(
+    cell: LinearCell,
+    x: Ragged,
+    initial: Array | None,
+    reset: Array | None,
+    done: Array | None,
+    reverse: bool,
+    with_states: bool,
+) -> tuple[Array, Ragged]:
+    """``dynamic_rnn`` in parallel over time, on checked arguments."""
+    a, b = jax.vmap(jax.vmap(cell.project))(select(x.mask, x.values))
+    finals, states = run(x.with_values((a, b)), initial, reset, done, reverse)
+    ys = states.astype(b.dtype)
+    return finals, x.with_values(
+        (ys, states if done is None else select(~done, states)) if with_states else ys
+    )
+
+
+@functools.partial(jax.jit, static_argnames="reverse")
+def run(
+    x: Ragged, initial: Array | None, reset: Array | None, done: Array | None, reverse: bool
+) -> tuple[Array, Array]:
+    """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""
+    time = x.segment_ids.shape[1]
+    slots = schedule(x.segment_ids, reverse, reset, done, max(time, 1))
+    at, fresh, load, store = (leaf[0] for leaf in slots)
+    a, b = widen(take(flatten_slots(x.values), at, distinct=True))
+    if initial is not None:
+        b += select(load >= 0, a) * take(initial, load, distinct=True)
+
+    def join(earlier: PyTree, later: PyTree) -> PyTree:
+        # Selecting before multiplying keeps a NaN out of the gradients too.
+        a, b = select(~later[0], earlier[1:])
+        through = select(~later[0], later[1])
+        return earlier[0] | later[0], through * a, through * b + later[2]
+
+    states = lax.associative_scan(join, (fresh, a, b))[2]
+    finals = put(zeros((x.num_segments,), states, 2), store, states, add=True)
+    if initial is not None:
+        finals = select(x.lengths > 0, finals, initial)
+    states = states[:time].swapaxes(0, 1)
+    return finals, select(x.mask, states[:, ::-1] if reverse else states)

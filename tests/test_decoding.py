@@ -1,0 +1,117 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+
+import seqkit as sk
+from tests.helpers import assert_close, lists, randomised
+
+KEY, END, START = jax.random.key(0), 0, jnp.array([1, 2])
+RNN = randomised(sk.StackedRNN.init(KEY, 3, 3, num_layers=2), scale=1)
+STATE = randomised(RNN.zero_state(2), 1)
+
+
+@jax.jit
+def step(state, token):
+    state, y = RNN.step(state, jax.nn.one_hot(token, 3, dtype=jnp.float32))
+    return state, 3 * y
+
+
+def score(example, tokens):
+    state, total = jax.tree.map(lambda a: a[example], STATE), 0.0
+    for previous, token in itertools.pairwise([int(START[example]), *tokens]):
+        state, logits = step(state, previous)
+        total += float(jax.nn.log_softmax(logits)[token])
+    return total
+
+
+def with_end(found):
+    return [s + [END] * bool(f) for s, f in zip(lists(found.tokens), found.finished, strict=True)]
+
+
+def test_greedy_takes_the_likeliest_token_until_the_end():
+    found = jax.jit(lambda s: sk.greedy_decode(step, s, START, max_length=4, end=END))(STATE)
+    for i, got in enumerate(with_end(found)):
+        want = []
+        while len(want) < 4 and END not in want:
+            want.append(max(range(3), key=lambda token: score(i, [*want, token])))
+        assert got == want
+        assert found.scores[i] == pytest.approx(score(i, want), abs=1e-5)
+
+
+@pytest.mark.parametrize("penalty", [0.0, 1.0])
+def test_a_wide_beam_equals_exhaustive_search(penalty):
+    options = {"beam_size": 16, "max_length": 4, "length_penalty": penalty, "num_results": 5}
+    found = jax.jit(lambda s: sk.beam_search(step, s, START, end=END, **options))(STATE)
+    bodies = [list(s) for n in range(5) for s in itertools.product([1, 2], repeat=n)]
+    everything = [s + [END] * (len(s) < 4) for s in bodies]
+    for i in range(2):
+        ranked = sorted(((score(i, s) / len(s) ** penalty, s) for s in everything), reverse=True)
+        assert with_end(found)[5 * i : 5 * i + 5] == [s for _, s in ranked[:5]]
+        assert_close(found.scores[5 * i : 5 * i + 5], np.array([value for value, _ in ranked[:5]]))
+
+
+def test_results_that_do_not_exist_are_unused_ids():
+    found = sk.beam_search(step, STATE, START, beam_size=4, max_length=1, num_results=4)
+    assert found.tokens.segment_mask.tolist() == [True, True, True, False] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [({}, [1, 3, 6]), ({"temperature": 0.5}, [1, 9, 36]), ({"top_k": 2}, [0, 3, 6])],
+)
+def test_samples_follow_the_distribution(options, weights):
+    logits = jnp.log(jnp.array([0.1, 0.3, 0.6]))
+    draw = functools.partial(
+        sk.sample_decode, lambda s, _: (s, logits), (), max_length=2, **options
+    )
+    found = jax.jit(draw)(jnp.zeros(20_000, int), key=KEY)
+    tokens, probs = np.asarray(found.tokens.values), np.divide(weights, sum(weights))
+    pairs = np.bincount(3 * tokens[:, 0] + tokens[:, 1], minlength=9) / len(tokens)
+    np.testing.assert_allclose(pairs, np.outer(probs, probs).ravel(), atol=0.01)
+    assert_close(found.scores, logits[tokens].sum(1))
+
+
+SEARCHES = [
+    sk.greedy_decode,
+    functools.partial(sk.beam_search, beam_size=2),
+    functools.partial(sk.sample_decode, key=KEY, top_k=1),
+]
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_nan_stays_in_its_example_and_shard_map_works(search):
+    def run(state, start):
+        found = search(step, state, start, max_length=3, end=END)
+        return found.tokens.values, found.scores
+
+    split = PartitionSpec("data")
+    mesh = Mesh(jax.devices("cpu")[:2], "data")
+    mapped = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split))
+    want = jax.jit(run)(STATE, START)
+    assert_close(mapped(STATE, START), want)
+    tokens, scores = jax.jit(run)(jax.tree.map(lambda a: a.at[0].set(jnp.nan), STATE), START)
+    assert np.isnan(scores[0])
+    assert_close((tokens[1], scores[1]), (want[0][1], want[1][1]))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sk.greedy_decode(step, STATE, START, max_length=2, end=3), "end is 3"),
+        (lambda: sk.greedy_decode(step, STATE, [1], max_length=2), r"start has shape \(1,\)"),
+        (lambda: sk.greedy_decode(step, STATE, 1, max_length=0), "max_length is 0"),
+        (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, temperature=0), "greedy"),
+        (
+            lambda: sk.beam_search(step, STATE, 1, beam_size=1, max_length=2, num_results=2),
+            "at most",
+        ),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
