@@ -16,6 +16,7 @@ import jax
 
 from benchmarks import cases, measure, report
 from benchmarks.reviews import reviews
+from seqkit.recipes.heap import keep_heap
 
 
 def hardware() -> str:
@@ -33,7 +34,13 @@ def main() -> None:
     parser.add_argument("--imdb", type=Path, help="take lengths from this training set, not a fit")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each side (default: 5)")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")
+    parser.add_argument(
+        "--default-heap", action="store_true", help="leave glibc's allocator as it is"
+    )
     arguments = parser.parse_args()
+    if not arguments.default_heap:
+        keep_heap()
+    jax.config.update("jax_num_cpu_devices", cases.DEVICES)
     arguments.out.mkdir(parents=True, exist_ok=True)
     if cases.torch_sides() is None:
         print("No PyTorch for this device, so it is left out: install '.[bench]'.", file=sys.stderr)
@@ -44,6 +51,7 @@ def main() -> None:
         "hardware": hardware(),
         "versions": {name: importlib.metadata.version(name) for name in packages},
         "lengths": "IMDB" if arguments.imdb else "a fit to IMDB",
+        "kept_heap": not arguments.default_heap,
         "limit_gflops": limit / 1e9,
         "records": [],
     }

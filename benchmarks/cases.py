@@ -17,6 +17,8 @@ from benchmarks.measure import Case, Side, jax_side, norms
 from benchmarks.reviews import LONGEST, padded, tokens
 
 Reviews = list[np.ndarray]
+ROWS = 14  # They hold 63 reviews on average.
+DEVICES = 2
 CELLS = {"LSTM": sk.LSTM, "GRU": sk.GRU}
 
 
@@ -35,6 +37,10 @@ def torch_sides() -> Any:
 
 def _seqkit_sides(params: Any, batches: list[sk.Ragged], train: bool) -> list[Side]:
     sides = [classifier.seqkit_side("seqkit", params, batches, train)]
+    if on_cpu() and train:
+        sides.append(
+            classifier.seqkit_side(f"seqkit, {DEVICES} devices", params, batches, train, DEVICES)
+        )
     if not on_cpu():
         sides.append(
             classifier.seqkit_side("seqkit bfloat16", params, batches, train, dtype="bfloat16")
@@ -52,8 +58,8 @@ def _torch_sides(name: str, *arguments: Any, **options: Any) -> list[Side]:
 
 
 def imdb(reviews: Reviews, cell: str = "LSTM", train: bool = True) -> Iterator[Case]:
-    """Shuffled reviews. seqkit packs 15 rows, about 64 of them, and the peers pad the same ones."""
-    epoch = list(sk.batches(reviews, rows=15, time=LONGEST, seed=0))
+    """Shuffled reviews. seqkit packs them, and the peers pad the same ones."""
+    epoch = list(sk.batches(reviews, rows=ROWS, time=LONGEST, seed=0))
     groups = [[reviews[i] for i in index[index >= 0]] for _, index in epoch]
     # Sorting gets the whole epoch, and is timed on batches from evenly across its lengths.
     by_length = sorted(reviews, key=len)
@@ -88,6 +94,8 @@ def _equal_lengths(batch: int, inputs: int, hidden: int) -> Case:
     )
     sides = _seqkit_sides(params, [sk.Ragged.from_padded(*padded(group))], True)
     sides.append(classifier.flax_side(params, [group], True))
+    if on_cpu():
+        sides.append(classifier.flax_side(params, [group], True, DEVICES))
     sides += _torch_sides("PyTorch", params, [group], group, True)
     name = f"100 steps, batch {batch}, inputs {inputs}, hidden {hidden}"
     return Case(name, sides, classifier.flops_per_token(params, True))
@@ -99,7 +107,7 @@ def equal(reviews: Reviews) -> Iterator[Case]:
 
 def paddle(reviews: Reviews) -> Iterator[Case]:
     """The sizes of Paddle's published LSTM table. The large ones run on a GPU only."""
-    for batch in (64, 128) if on_cpu() else (64, 128, 256):
+    for batch in (64,) if on_cpu() else (64, 128, 256):
         for hidden in (256,) if on_cpu() else (256, 512, 1280):
             yield _equal_lengths(batch, 128, hidden)
 
@@ -112,12 +120,15 @@ def pooling(reviews: Reviews) -> Iterator[Case]:
 
     def side(name: str, pool: Any, *arguments: Any) -> Side:
         gradient = jax.value_and_grad(lambda *arguments: jnp.square(pool(*arguments)).sum())
-        return jax_side(name, gradient, [arguments], len(values), numbers=norms)
+        return jax_side(name, jax.jit(gradient), [arguments], len(values), numbers=norms)
+
+    def ours(mode: Any, values: jax.Array, layout: sk.Ragged) -> jax.Array:
+        return sk.pool(layout.with_values(values[None]), mode)
 
     for mode, reduce in (("sum", jax.ops.segment_sum), ("max", jax.ops.segment_max)):
         peer = functools.partial(reduce, num_segments=x.num_segments, indices_are_sorted=True)
         sides = [
-            side("seqkit", lambda v, x, mode=mode: sk.pool(x.with_values(v), mode), x.values, x),
+            side("seqkit", functools.partial(ours, mode), values, x.with_values(None)),
             side("jax.ops", peer, values, x.segment_ids[0]),
         ]
         if torch_sides():
@@ -138,7 +149,9 @@ def nce(reviews: Reviews) -> Iterator[Case]:
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     losses = {"seqkit NCE": sampled, "full softmax": full}
-    sides = [jax_side(n, jax.value_and_grad(f, (0, 1)), [call], 1024) for n, f in losses.items()]
+    sides = [
+        jax_side(n, jax.jit(jax.value_and_grad(f, (0, 1))), [call], 1024) for n, f in losses.items()
+    ]
     yield Case("100,000 classes, 1024 examples", sides)
 
 
@@ -151,8 +164,8 @@ def _layer_side(name: str, x: sk.Ragged, kind: Any = sk.LSTM, **options: Any) ->
 
     key = jax.random.key(0)
     call = kind.init(key, 128, 128), jax.random.normal(key, (*x.segment_ids.shape, 128)), x
-    gradient, steps = jax.value_and_grad(loss, (0, 1)), int(x.mask.sum())
-    return jax_side(name, gradient, [call], steps, options=sk.compiler_options(), numbers=norms)
+    gradient = jax.jit(jax.value_and_grad(loss, (0, 1)), compiler_options=sk.compiler_options())
+    return jax_side(name, gradient, [call], int(x.mask.sum()), numbers=norms)
 
 
 def shrink(reviews: Reviews) -> Iterator[Case]:

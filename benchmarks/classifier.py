@@ -4,6 +4,7 @@ A training step is the loss and the gradient of every weight, with no optimiser,
 the same for all. The label is always 1.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from flax import nnx
 import seqkit as sk
 from benchmarks.measure import Side, jax_side, norms
 from benchmarks.reviews import WORDS, padded
+from seqkit.recipes.devices import AXIS, Devices
 
 LAYERS = 2
 Batches = Sequence[list[np.ndarray]]
@@ -38,38 +40,57 @@ def count(batches: Batches) -> int:
     return sum(len(sequence) for batch in batches for sequence in batch)
 
 
-def seqkit_loss(params: Any, x: sk.Ragged, dtype: Any = jnp.float32, **options: Any) -> jax.Array:
+def seqkit_losses(
+    params: Any, x: sk.Ragged, dtype: Any = jnp.float32
+) -> tuple[jax.Array, jax.Array]:
+    """The summed loss, and the number of sequences."""
     x = sk.lookup(params["embedding"], x)
-    _, y = params["rnn"](x.with_values(x.values.astype(dtype)), **options)
+    _, y = params["rnn"](x.with_values(x.values.astype(dtype)))
     logits = sk.pool(y, "mean").astype(jnp.float32) @ params["output"]
-    return jax.nn.softplus(-logits).mean(where=x.segment_mask)
+    return jax.nn.softplus(-logits).sum(where=x.segment_mask), x.segment_mask.sum()
 
 
 def seqkit_side(
-    name: str, params: Any, batches: Sequence[sk.Ragged], train: bool, **options: Any
+    name: str,
+    params: Any,
+    batches: Sequence[sk.Ragged],
+    train: bool,
+    devices: int = 1,
+    **options: Any,
 ) -> Side:
-    def loss(params: Any, x: sk.Ragged) -> jax.Array:
-        return seqkit_loss(params, x, **options)
+    def shards(x: sk.Ragged) -> sk.Ragged:
+        values, ids = (
+            np.asarray(a).reshape(devices, -1, a.shape[1]) for a in (x.values, x.segment_ids)
+        )
+        own = (
+            sk.Ragged(v, i, np.isin(np.arange(x.num_segments), i))
+            for v, i in zip(values, ids, strict=True)
+        )
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *own)
 
     tokens = sum(int(x.mask.sum()) for x in batches)
-    return _side(name, loss, [(params, x) for x in batches], tokens, train)
+    losses = functools.partial(seqkit_losses, **options)
+    return _side(name, losses, params, [shards(x) for x in batches], tokens, train, devices)
 
 
-def flax_side(params: Any, batches: Batches, train: bool) -> Side:
+def flax_side(params: Any, batches: Batches, train: bool, devices: int = 1) -> Side:
     """``nnx.RNN`` over Flax's fused cells, on batches padded to their longest sequence."""
     unroll = 1 if jax.default_backend() == "cpu" else 8
     layers = nnx.List(nnx.RNN(_flax_cell(cell), unroll=unroll) for cell in params["rnn"].cells)
+    structure, weights, rest = nnx.split(layers, nnx.Param, ...)
 
-    def loss(params: Any, ids: jax.Array, lengths: jax.Array) -> jax.Array:
+    def losses(params: Any, batch: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, int]:
+        ids, lengths = batch
         x = params["embedding"][ids]
         for layer in nnx.merge(structure, params["rnn"], rest, copy=True):
             x = layer(x, initial_carry=_flax_carry(layer.cell, len(ids)))
         real = jnp.arange(ids.shape[1])[None] < lengths[:, None]
-        return jax.nn.softplus(-x.mean(axis=1, where=real[..., None]) @ params["output"]).mean()
+        logits = x.mean(axis=1, where=real[..., None]) @ params["output"]
+        return jax.nn.softplus(-logits).sum(), len(ids)
 
-    structure, weights, rest = nnx.split(layers, nnx.Param, ...)
-    calls = [({**params, "rnn": weights}, *padded(batch)) for batch in batches]
-    return _side("Flax", loss, calls, count(batches), train)
+    shards = [tuple(np.stack(np.split(a, devices)) for a in padded(batch)) for batch in batches]
+    name = "Flax" if devices == 1 else f"Flax, {devices} devices"
+    return _side(name, losses, {**params, "rnn": weights}, shards, count(batches), train, devices)
 
 
 def _flax_cell(cell: sk.LSTM | sk.GRU) -> Any:
@@ -86,10 +107,29 @@ def _flax_carry(cell: Any, batch: int) -> Any:
     return zeros if isinstance(cell, nnx.GRUCell) else (zeros, zeros)
 
 
-def _side(name: str, loss: Callable[..., Any], calls: Any, tokens: int, train: bool) -> Side:
-    def numbers(result: Any) -> list[float]:
-        """The loss, and the size of the gradient that has come through every layer."""
-        return norms((result[0], result[1]["embedding"]) if train else result)
+def _side(
+    name: str,
+    losses: Callable[..., Any],
+    params: Any,
+    batches: Any,
+    tokens: int,
+    train: bool,
+    devices: int,
+) -> Side:
+    """``batches`` have a leading axis over the devices, as in the recipes' own training step."""
 
-    function = jax.value_and_grad(loss) if train else loss
-    return jax_side(name, function, calls, tokens, options=sk.compiler_options(), numbers=numbers)
+    def step(params: Any, batch: Any) -> Any:
+        if train:
+            (total, number), grads = jax.value_and_grad(losses, has_aux=True)(params, batch)
+        else:
+            (total, number), grads = losses(params, batch), {}
+        return jax.lax.psum((total, number, grads), AXIS), None
+
+    def numbers(result: Any) -> list[float]:
+        """The mean loss, and the size of the gradient that has come through every layer."""
+        total, number, grads = result[0]
+        return [size / int(number) for size in norms((total, grads.get("embedding")))]
+
+    mesh = Devices(jax.devices()[:devices])
+    calls = [(mesh.replicate(params), batch) for batch in mesh.prefetch(batches)]
+    return jax_side(name, mesh.compile(step), calls, tokens, numbers=numbers)

@@ -43,20 +43,19 @@ class Case:
 
 def jax_side(
     name: str,
-    function: Callable[..., Any],
+    function: Any,
     calls: Sequence[tuple[Any, ...]],
     tokens: int,
     *,
-    options: dict[str, Any] | None = None,
     numbers: Callable[[Any], Sequence[float]] | None = None,
 ) -> Side:
-    """Compiles ``function`` for the arguments of each call. ``numbers`` reads the first result."""
+    """Compiles a jitted function for each call's shapes. ``numbers`` reads the first result."""
     calls = [jax.tree.map(_on_device, arguments) for arguments in calls]
     programs, seconds = {}, []
     for arguments in calls:
         if (key := _shapes(arguments)) not in programs:
             start = time.perf_counter()
-            programs[key] = jax.jit(function, compiler_options=options).lower(*arguments).compile()
+            programs[key] = function.lower(*arguments).compile()
             seconds.append(time.perf_counter() - start)
     plan = [(programs[_shapes(arguments)], arguments) for arguments in calls]
 
@@ -125,7 +124,7 @@ def matmul_flops() -> float:
     """The best rate of a large float32 product: the limit of what this device can do."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = np.ones((size, size), np.float32)
-    side = jax_side("product", jax.numpy.matmul, [(matrix, matrix)], 0)
+    side = jax_side("product", jax.jit(jax.numpy.matmul), [(matrix, matrix)], 0)
     return 2 * size**3 / min(_seconds(side.run, 1) for _ in range(10))
 
 

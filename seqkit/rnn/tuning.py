@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from seqkit import _platform
 
-_CPU_BLOCK_SLOTS = 1024
+_CPU_BLOCK_SLOTS = 2048
 _SHRINK_BLOCK_STEPS = 32
 _ACCELERATOR_UNROLL = 8
 
@@ -38,5 +38,7 @@ def choose(rows: int, time: int, *, shrink: bool, remat: int | None, unroll: int
 
 
 def _even(time: int, limit: int) -> int:
-    """A block size up to ``limit`` that leaves the last block little padding."""
-    return -(-time // max(1, -(-time // limit)))
+    """The block size, from half of ``limit`` up to it, that pads the last block least."""
+    if time <= limit:
+        return time
+    return min(range(limit, limit // 2, -1), key=lambda size: -time % size)
