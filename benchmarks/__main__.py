@@ -4,9 +4,11 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
+import math
 import os
 import platform
 import sys
+import time
 from pathlib import Path
 
 # JAX would otherwise take most of a GPU's memory before PyTorch gets any.
@@ -37,7 +39,10 @@ def main() -> None:
     parser.add_argument(
         "--default-heap", action="store_true", help="leave glibc's allocator as it is"
     )
-    arguments = parser.parse_args()
+    parser.add_argument(
+        "--minutes", type=float, help="start no suite after this (default: 7 on a GPU)"
+    )
+    arguments, start = parser.parse_args(), time.monotonic()
     if not arguments.default_heap:
         keep_heap()
     jax.config.update("jax_num_cpu_devices", cases.DEVICES)
@@ -57,7 +62,11 @@ def main() -> None:
     }
     table = [f"{hardware()}. A large product runs at {limit / 1e9:,.0f} GFLOPS.\n", report.HEADER]
     print(*table, sep="\n")
+    minutes = arguments.minutes or (math.inf if cases.on_cpu() else 7)
     for suite in arguments.only:
+        if time.monotonic() - start > 60 * minutes:
+            print(f"Out of time, so {suite} is left out. Run it with --only {suite}.")
+            continue
         for case in cases.SUITES[suite](data):
             records = measure.measure(case, arguments.rounds, limit)
             results["records"] += records

@@ -17,7 +17,7 @@ from benchmarks.measure import Case, Side, jax_side, norms
 from benchmarks.reviews import LONGEST, padded, tokens
 
 Reviews = list[np.ndarray]
-ROWS = 14  # They hold 63 reviews on average.
+ROWS = 16  # They hold about 70 reviews.
 DEVICES = 2
 CELLS = {"LSTM": sk.LSTM, "GRU": sk.GRU}
 
@@ -74,7 +74,7 @@ def imdb(reviews: Reviews, cell: str = "LSTM", train: bool = True) -> Iterator[C
     sides[-1].compilations = len({max(shuffled[i : i + 64]) for i in range(0, len(reviews), 64)})
     sides += _torch_sides("PyTorch padded", params, timed, groups[0], train)
     sides += _torch_sides("PyTorch sorted", params, sorted_groups, groups[0], train)
-    # On a CPU the backward pass of a PackedSequence takes time quadratic in its length.
+    # On a CPU, training on a PackedSequence is so slow that it would double the benchmark's time.
     if not (on_cpu() and train):
         sides += _torch_sides("PyTorch packed", params, timed, groups[0], train, pack=True)
     name = f"IMDB {cell} {'training' if train else 'inference'}"
@@ -86,14 +86,18 @@ def imdb_variants(reviews: Reviews) -> Iterator[Case]:
         yield from imdb(reviews, cell, train)
 
 
-def _equal_lengths(batch: int, inputs: int, hidden: int) -> Case:
+def _equal_lengths(batch: int, inputs: int, hidden: int, every_side: bool = True) -> Case:
+    """Without ``every_side``, only one program is compiled: seqkit's, in float32."""
     rng = np.random.default_rng(0)
     group, params = (
         [tokens(rng, 100) for _ in range(batch)],
         classifier.init(sk.LSTM, inputs, hidden),
     )
-    sides = _seqkit_sides(params, [sk.Ragged.from_padded(*padded(group))], True)
-    sides.append(classifier.flax_side(params, [group], True))
+    packed = [sk.Ragged.from_padded(*padded(group))]
+    if every_side:
+        sides = [*_seqkit_sides(params, packed, True), classifier.flax_side(params, [group], True)]
+    else:
+        sides = [classifier.seqkit_side("seqkit", params, packed, True)]
     if on_cpu():
         sides.append(classifier.flax_side(params, [group], True, DEVICES))
     sides += _torch_sides("PyTorch", params, [group], group, True)
@@ -109,7 +113,7 @@ def paddle(reviews: Reviews) -> Iterator[Case]:
     """The sizes of Paddle's published LSTM table. The large ones run on a GPU only."""
     for batch in (64,) if on_cpu() else (64, 128, 256):
         for hidden in (256,) if on_cpu() else (256, 512, 1280):
-            yield _equal_lengths(batch, 128, hidden)
+            yield _equal_lengths(batch, 128, hidden, every_side=on_cpu())
 
 
 def pooling(reviews: Reviews) -> Iterator[Case]:

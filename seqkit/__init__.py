@@ -19,10 +19,11 @@ from seqkit.packing import pack, unpack
 from seqkit.ragged import Ragged
 from seqkit.rnn.cell import Cell
 from seqkit.rnn.decoding import Decoded, beam_search, greedy_decode, sample_decode
-from seqkit.rnn.dynamic import dynamic_rnn, linear_recurrence
+from seqkit.rnn.dynamic import dynamic_rnn
 from seqkit.rnn.gru import GRU
-from seqkit.rnn.linear import MinGRU
+from seqkit.rnn.linear import linear_recurrence
 from seqkit.rnn.lstm import LSTM, LSTMState
+from seqkit.rnn.mingru import MinGRU
 from seqkit.rnn.regularise import LayerNorms
 from seqkit.rnn.stacked import StackedRNN
 from seqkit.streams import chunks

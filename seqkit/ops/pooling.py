@@ -42,13 +42,17 @@ def pool(x: Ragged, mode: Mode, *, empty: ArrayLike = 0) -> PyTree:
     _checks.choice("mode", mode, MODES)
     for leaf in jax.tree.leaves(x.values):
         _checks.filler("empty", empty, leaf, exact=mode not in ("mean", "sqrt"))
-    return _pool(x, mode, jnp.asarray(empty))
+    # A sum of nothing is already zero, and finding the lengths takes a tenth of the time.
+    is_zero = mode == "sum" and isinstance(empty, int | float) and empty == 0
+    return _pool(x, mode, None if is_zero else jnp.asarray(empty))
 
 
 @functools.partial(jax.jit, static_argnames="mode")
-def _pool(x: Ragged, mode: Mode, empty: Array) -> PyTree:
+def _pool(x: Ragged, mode: Mode, empty: Array | None) -> PyTree:
     def one(leaf: Array) -> Array:
         result = (_summed if mode in ("sum", "mean", "sqrt") else _picked)(x, leaf, mode)
+        if empty is None:
+            return result
         otherwise = jnp.broadcast_to(empty.astype(result.dtype), result.shape)
         return jnp.where(align(x.lengths > 0, result), result, otherwise)
 

@@ -1,6 +1,6 @@
 """Reductions over each sequence, from ``[rows, time, ...]`` to ``[num_segments, ...]``.
 
-Padding is left out, whatever it holds. What an empty sequence gets is for the caller to replace.
+Padding is left out, whatever it holds. An empty sequence sums to zero, and has no valid argmax.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from seqkit.recipes.reading.corpus import read_corpus
 from seqkit.recipes.text import UNKNOWN, Vocabulary, tokenize
 
 END = "<eos>"
-TOKENIZERS = {"spaces": str.split, "words": tokenize}
+TOKENIZERS: dict[str, Callable[[str], list[str]]] = {"spaces": str.split, "words": tokenize}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

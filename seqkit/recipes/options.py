@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from seqkit.recipes.errors import InputError
 from seqkit.rnn.gru import GRU
-from seqkit.rnn.linear import MinGRU
 from seqkit.rnn.lstm import LSTM
+from seqkit.rnn.mingru import MinGRU
 
 CELLS = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU}
 

@@ -1,7 +1,7 @@
 """The base of cells whose matrix products ``dynamic_rnn`` can take out of the loop."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import jax
@@ -53,7 +53,8 @@ class Cell(abc.ABC):
 
     def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> PyTree:
         """Zeros ``[*batch, hidden]``, for inputs of ``dtype`` (by default the weights')."""
-        return jnp.zeros((*batch, self.hidden_size), dtype or self.input_kernel.dtype)
+        dtype = jnp.result_type(self.input_kernel) if dtype is None else dtype
+        return jnp.zeros((*batch, self.hidden_size), dtype)
 
     def project(self, x: Array) -> PyTree:
         """The part of a step that needs no state, for one input ``[input_size]``."""
@@ -147,12 +148,20 @@ def activate(z: Array, *activations: Activation) -> list[Array]:
         blocks = zip(activations, jnp.split(z, count), strict=True)
         return [activation_named("activation", name)(block) for name, block in blocks]
     scales = [0.5 if name == "sigmoid" else 1 for name in activations]
-    blocks = zip(
-        scales,
-        jnp.split(jnp.tanh(z * np.repeat(scales, len(z) // count).astype(z.dtype)), count),
-        strict=True,
-    )
-    return [block if scale == 1 else 0.5 * block + 0.5 for scale, block in blocks]
+    squashed = jnp.tanh(z * np.repeat(scales, len(z) // count).astype(z.dtype))
+    scaled = zip(scales, jnp.split(squashed, count), strict=True)
+    return [block if scale == 1 else 0.5 * block + 0.5 for scale, block in scaled]
+
+
+def settled(*gates: Array) -> Sequence[Array]:
+    """Has a CPU finish computing gates of one size before it uses them.
+
+    XLA would fuse their ``tanh`` into the state's update, and not vectorise the result. It fuses
+    nothing across a concatenation. This halves the time of a GRU's forward step.
+    """
+    if not _platform.on_cpu():
+        return gates
+    return jnp.split(jax.lax.optimization_barrier(jnp.concatenate(gates)), len(gates))
 
 
 def check_gates(cell: Cell, gates: int) -> None:

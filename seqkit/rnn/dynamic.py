@@ -1,20 +1,17 @@
-"""The public doors to the engines, where their arguments are checked."""
+"""``dynamic_rnn``: checks its options, and hands the work to the right engine."""
 
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit import _checks, _platform
-from seqkit._arrays import PyTree, align, common_dtype, is_concrete, wide, zeros
-from seqkit.ragged import Ragged, laid_out_like, require_ragged
-from seqkit.rnn import engine, linear
-from seqkit.rnn.cell import Cell, compute_dtype, conform_state
+from seqkit._arrays import PyTree
+from seqkit.ragged import Ragged, require_ragged
+from seqkit.rnn import arguments, engine, linear
+from seqkit.rnn.cell import Cell
 from seqkit.rnn.regularise import with_recurrent_dropout
-from seqkit.rnn.steps import Step
 
 Kernel = Literal["auto", "scan", "fused"]
 
@@ -78,7 +75,7 @@ def dynamic_rnn(
     """
     require_ragged("x", x)
     _check_kernel(kernel)
-    _check_combination(reverse, reset, done)
+    flags = arguments.stream_flags(x, reverse, reset, done)
     options = engine.Options(
         reverse=bool(reverse),
         shrink=bool(shrink),
@@ -86,67 +83,16 @@ def dynamic_rnn(
         unroll=None if unroll is None else _checks.integer("unroll", unroll),
         with_states=bool(with_states),
     )
-    flags = _flags("reset", reset, x), _flags("done", done, x)
     _check_dropout(cell, recurrent_dropout)
     parallel = _is_parallel(cell, parallel, options)
     if not isinstance(cell, Cell):
-        return engine.run(cell, x, _function_state(cell, x, initial_state), *flags, options)
-    x, initial_state = _cell_arguments(cell, x, initial_state)
-    if parallel:
+        return engine.run(cell, x, arguments.for_function(cell, x, initial_state), *flags, options)
+    x, initial_state = arguments.for_cell(cell, x, initial_state)
+    if parallel and isinstance(cell, linear.LinearCell):
         return linear.run_cell(cell, x, initial_state, *flags, options.reverse, options.with_states)
     if recurrent_dropout and key is not None:
         cell, x = with_recurrent_dropout(cell, x, float(recurrent_dropout), key)
     return engine.run_compiled(cell, x, initial_state, *flags, options)
-
-
-def linear_recurrence(
-    a: Ragged,
-    b: Ragged,
-    *,
-    initial_state: ArrayLike | None = None,
-    reverse: bool = False,
-    reset: ArrayLike | None = None,
-    done: ArrayLike | None = None,
-) -> tuple[Array, Ragged]:
-    """Computes ``h = a[t] * h + b[t]`` along every sequence, in parallel over time.
-
-    It multiplies runs of ``a`` together, so their product must stay finite, as it does for decays.
-    The options, and what is returned, are as in ``dynamic_rnn``. The final state is float32 or
-    wider.
-
-    Args:
-        a: ``[rows, time, ...]``, with the lengths of ``b``. Its step may be a scalar, or have
-            axes of size 1.
-        b: ``[rows, time, ...]``. The outputs are laid out like it.
-
-    Examples:
-        >>> rewards = sk.pack([[1.0, 0.0, 4.0], [2.0]], rows=1)
-        >>> discount = rewards.with_values(jnp.full((1, 4), 0.5))
-        >>> sk.linear_recurrence(discount, rewards, reverse=True)[1].values.tolist()
-        [[2.0, 2.0, 4.0, 2.0]]
-    """
-    decay = _checks.array("a.values", laid_out_like("a", a, "b", b).values)
-    values = _checks.array("b.values", b.values)
-    _checks.floats("a or b", (decay, values))
-    _check_combination(reverse, reset, done)
-    decay = align(decay, values) if decay.ndim == 2 else decay
-    if decay.ndim != values.ndim or any(
-        n not in (1, m) for n, m in zip(decay.shape, values.shape, strict=True)
-    ):
-        raise ValueError(f"a has steps {decay.shape[2:]}. Pass scalars, or b's {values.shape[2:]}.")
-    dtype = common_dtype(decay, values)
-    initial: Any = initial_state
-    if initial is not None:
-        zero = jnp.zeros((b.num_segments, *values.shape[2:]), wide(dtype))
-        initial = _checks.array("initial_state", initial)
-        initial = (
-            jnp.full_like(zero, initial) if initial.ndim == 0 else jnp.asarray(initial, zero.dtype)
-        )
-        _checks.shape("initial_state", initial, zero.shape, "[num_segments, ...]")
-    x = b.with_values((decay.astype(wide(dtype)), values.astype(wide(dtype))))
-    flags = _flags("reset", reset, b), _flags("done", done, b)
-    finals, states = linear.run(x, initial, *flags, bool(reverse))
-    return finals, b.with_values(states.astype(dtype))
 
 
 def _is_parallel(cell: object, parallel: bool | None, options: engine.Options) -> bool:
@@ -174,82 +120,3 @@ def _check_kernel(kernel: str) -> None:
     _checks.choice("kernel", kernel, ("auto", "scan", "fused"))
     if kernel == "fused":
         raise ValueError('kernel is "fused", but this version has none. Pass kernel="scan".')
-
-
-def _check_combination(reverse: bool, reset: ArrayLike | None, done: ArrayLike | None) -> None:
-    if not is_concrete(reverse):
-        raise TypeError("reverse is traced, but it shapes the loop. Pass True or False.")
-    if reset is not None and done is not None:
-        raise ValueError(
-            "Both reset and done were given, but they mark the same boundaries, one step apart. "
-            "Pass reset to flag first steps, or done to flag last steps."
-        )
-    if reverse and (reset is not None or done is not None):
-        raise ValueError(
-            f"{'done' if reset is None else 'reset'} was given with reverse=True, but a stream "
-            "runs forward only. To reverse episodes, make each a sequence of its own."
-        )
-
-
-def _flags(name: str, flags: Any, x: Ragged) -> Array | None:
-    if flags is None:
-        return None
-    flags = _checks.array(name, flags)
-    _checks.shape(name, flags, x.segment_ids.shape, "[rows, time]")
-    if flags.dtype != bool and is_concrete((flags, x.segment_ids)):
-        with jax.ensure_compile_time_eval():
-            flags = jnp.where(x.mask, flags, 0)  # Padding may hold anything.
-    return jnp.asarray(_checks.flags(name, flags))
-
-
-def _cell_arguments(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyTree]:
-    dtype = compute_dtype(cell, x.values, "x.values")
-    expected = (*x.segment_ids.shape, cell.input_size)
-    _checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
-    if initial is not None:
-        zero = cell.zero_state(x.num_segments, dtype=dtype)
-        initial = conform_state("initial_state", initial, zero)
-    return x.with_values(x.values.astype(dtype)), initial
-
-
-def _function_state(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
-    """Checks a function's initial state, and promotes it to the dtypes that the function makes."""
-    if isinstance(cell, type):
-        raise TypeError(f"cell is the class {cell.__name__}. Make a cell with its init.")
-    if not callable(cell):
-        raise TypeError(f"cell is a {type(cell).__name__}. Pass a cell or a function (state, x).")
-    if initial is None:
-        raise ValueError(
-            "initial_state is None, but only a built-in cell has a default. "
-            f"Pass [num_segments, ...] with num_segments={x.num_segments}."
-        )
-
-    def for_each_sequence(leaf: Any) -> Array:
-        return jnp.broadcast_to(leaf, jnp.shape(leaf) or (x.num_segments,))
-
-    initial = jax.tree.map(for_each_sequence, _checks.arrays("initial_state", initial))
-    _checks.leading("initial_state", initial, (x.num_segments,), "num_segments")
-
-    one = jax.eval_shape(lambda: zeros((), initial, 1))
-    result = jax.eval_shape(lambda: cell(zeros((), initial, 1), zeros((), x.values, 2)))
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"cell returned {_describe(result)}. Return a pair, (state, y).")
-    if _describe(result[0]) != _describe(one):
-        raise TypeError(
-            f"cell turned a state of {_describe(one)} into {_describe(result[0])}. Keep its "
-            "structure and shapes, and give initial_state a leading num_segments axis."
-        )
-    return jax.tree.map(_promoted, initial, result[0])
-
-
-def _promoted(leaf: Array, made: Array) -> Array:
-    if leaf.dtype != made.dtype and common_dtype(leaf, made) != made.dtype:
-        raise TypeError(
-            f"cell turned a {leaf.dtype} state into {made.dtype}. "
-            "Cast initial_state, or the cell's result, so that they agree."
-        )
-    return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf.astype(made.dtype)
-
-
-def _describe(tree: PyTree) -> str:
-    return repr(jax.tree.map(lambda leaf: f"shape {leaf.shape}", tree)).replace("'", "")

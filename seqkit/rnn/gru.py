@@ -20,6 +20,7 @@ from seqkit.rnn.cell import (
     activation_named,
     check_gates,
     init_kernels,
+    settled,
 )
 from seqkit.rnn.regularise import LayerNorms, check_norms, normalised, project_normalised
 
@@ -150,6 +151,7 @@ class GRU(Cell):
         else:
             r, z = activate(add(0, state, projected[0]), gate, gate)
             (n,) = activate(add(1, r * h, projected[1]), self.activation)
+        z, n = settled(z, n)
         h = z * h + (1 - z) * n if self.update == "keep" else (1 - z) * h + z * n
         h = h.astype(state.dtype)
         return h, h

@@ -1,20 +1,79 @@
 """Recurrences that are linear in their state, and so can run in parallel over time."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from seqkit import _checks
-from seqkit._arrays import PyTree, flatten_slots, put, select, take, widen, zeros
-from seqkit.ragged import Ragged
-from seqkit.rnn.cell import Cell, Product, activate, init_kernels
+from seqkit._arrays import (
+    PyTree,
+    align,
+    common_dtype,
+    flatten_slots,
+    put,
+    select,
+    take,
+    wide,
+    widen,
+    zeros,
+)
+from seqkit.ragged import Ragged, laid_out_like
+from seqkit.rnn.arguments import stream_flags
+from seqkit.rnn.cell import Cell, Product
 from seqkit.rnn.schedule import schedule
+
+
+def linear_recurrence(
+    a: Ragged,
+    b: Ragged,
+    *,
+    initial_state: ArrayLike | None = None,
+    reverse: bool = False,
+    reset: ArrayLike | None = None,
+    done: ArrayLike | None = None,
+) -> tuple[Array, Ragged]:
+    """Computes ``h = a[t] * h + b[t]`` along every sequence, in parallel over time.
+
+    It multiplies runs of ``a`` together, so their product must stay finite, as it does for decays.
+    The options, and what is returned, are as in ``dynamic_rnn``. The final state is float32 or
+    wider.
+
+    Args:
+        a: ``[rows, time, ...]``, with the lengths of ``b``. Its step may be a scalar, or have
+            axes of size 1.
+        b: ``[rows, time, ...]``. The outputs are laid out like it.
+
+    Examples:
+        >>> rewards = sk.pack([[1.0, 0.0, 4.0], [2.0]], rows=1)
+        >>> discount = rewards.with_values(jnp.full((1, 4), 0.5))
+        >>> sk.linear_recurrence(discount, rewards, reverse=True)[1].values.tolist()
+        [[2.0, 2.0, 4.0, 2.0]]
+    """
+    decay = _checks.array("a.values", laid_out_like("a", a, "b", b).values)
+    values = _checks.array("b.values", b.values)
+    _checks.floats("a or b", (decay, values))
+    decay = align(decay, values) if decay.ndim == 2 else decay
+    if decay.ndim != values.ndim or any(
+        n not in (1, m) for n, m in zip(decay.shape, values.shape, strict=True)
+    ):
+        raise ValueError(f"a has steps {decay.shape[2:]}. Pass scalars, or b's {values.shape[2:]}.")
+    dtype = common_dtype(decay, values)
+    initial: Any = initial_state
+    if initial is not None:
+        zero = jnp.zeros((b.num_segments, *values.shape[2:]), wide(dtype))
+        initial = _checks.array("initial_state", initial)
+        initial = (
+            jnp.full_like(zero, initial) if initial.ndim == 0 else jnp.asarray(initial, zero.dtype)
+        )
+        _checks.shape("initial_state", initial, zero.shape, "[num_segments, ...]")
+    x = b.with_values((decay.astype(wide(dtype)), values.astype(wide(dtype))))
+    flags = stream_flags(b, reverse, reset, done)
+    finals, states = _run(x, initial, *flags, bool(reverse))
+    return finals, b.with_values(states.astype(dtype))
 
 
 class LinearCell(Cell):
@@ -35,55 +94,6 @@ class LinearCell(Cell):
         return h, h.astype(b.dtype)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class MinGRU(LinearCell):
-    """The minimal GRU of Feng et al. (arXiv:2410.01201), whose gate does not read the state::
-
-        z, n = split(x @ input_kernel + bias)
-        h = (1 - sigmoid(z)) * h + sigmoid(z) * n
-
-    Attributes:
-        input_kernel: ``[inputs, 2 * hidden]``.
-        bias: ``[2 * hidden]``.
-
-    Examples:
-        >>> cell = sk.MinGRU.init(jax.random.key(0), 3, 8)
-        >>> sk.dynamic_rnn(cell, sk.pack([np.ones((5, 3))]), parallel=True)[0].shape
-        (1, 8)
-    """
-
-    input_kernel: Array
-    bias: Array
-
-    @classmethod
-    def init(
-        cls, key: Array, input_size: int, hidden_size: int, *, dtype: DTypeLike = jnp.float32
-    ) -> MinGRU:
-        """A new cell with a Glorot-uniform kernel and a zero bias."""
-        kernel, _ = init_kernels(key, input_size, hidden_size, 2, dtype)
-        return cls(kernel, jnp.zeros(2 * hidden_size, dtype))
-
-    @property
-    def hidden_size(self) -> int:
-        return self.input_kernel.shape[-1] // 2
-
-    def check(self) -> None:
-        width = 2 * self.hidden_size
-        _checks.shape(
-            "input_kernel",
-            self.input_kernel,
-            (len(self.input_kernel), width),
-            "[inputs, 2 * hidden]",
-        )
-        _checks.shape("bias", self.bias, (width,), "[2 * hidden]")
-
-    def project(self, x: Array) -> tuple[Array, Array]:
-        z, n = jnp.split(super().project(x), 2)
-        (z,) = activate(z, "sigmoid")
-        return 1 - z, (z * n).astype(x.dtype)
-
-
 @functools.partial(jax.jit, static_argnames=("reverse", "with_states"))
 def run_cell(
     cell: LinearCell,
@@ -96,15 +106,14 @@ def run_cell(
 ) -> tuple[Array, Ragged]:
     """``dynamic_rnn`` in parallel over time, on checked arguments."""
     a, b = jax.vmap(jax.vmap(cell.project))(select(x.mask, x.values))
-    finals, states = run(x.with_values((a, b)), initial, reset, done, reverse)
+    finals, states = _run(x.with_values((a, b)), initial, reset, done, reverse)
     ys = states.astype(b.dtype)
-    return finals, x.with_values(
-        (ys, states if done is None else select(~done, states)) if with_states else ys
-    )
+    states = states if done is None else select(~done, states)
+    return finals, x.with_values((ys, states) if with_states else ys)
 
 
 @functools.partial(jax.jit, static_argnames="reverse")
-def run(
+def _run(
     x: Ragged, initial: Array | None, reset: Array | None, done: Array | None, reverse: bool
 ) -> tuple[Array, Array]:
     """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""

@@ -20,6 +20,7 @@ from seqkit.rnn.cell import (
     activation_named,
     check_gates,
     init_kernels,
+    settled,
 )
 from seqkit.rnn.regularise import LayerNorms, check_norms, normalised, project_normalised
 
@@ -126,7 +127,7 @@ class LSTM(Cell):
         else:
             (z_i, z_f, z_g, z_o), (p_i, p_f, p_o) = jnp.split(z, 4), self.peepholes.astype(z.dtype)
             z = jnp.concatenate([z_i + p_i * state.c, z_f + p_f * state.c, z_g])
-            i, f, g = activate(z, gate, gate, self.activation)
+            i, f, g = settled(*activate(z, gate, gate, self.activation))
             c = f * state.c + i * g
             (o,) = activate(z_o + p_o * c, gate)
         shown = c

@@ -1,0 +1,63 @@
+"""The minimal GRU."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from seqkit import _checks
+from seqkit.rnn.cell import activate, init_kernels
+from seqkit.rnn.linear import LinearCell
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class MinGRU(LinearCell):
+    """The minimal GRU of Feng et al. (arXiv:2410.01201), whose gate does not read the state::
+
+        z, n = split(x @ input_kernel + bias)
+        h = (1 - sigmoid(z)) * h + sigmoid(z) * n
+
+    Attributes:
+        input_kernel: ``[inputs, 2 * hidden]``.
+        bias: ``[2 * hidden]``.
+
+    Examples:
+        >>> cell = sk.MinGRU.init(jax.random.key(0), 3, 8)
+        >>> sk.dynamic_rnn(cell, sk.pack([np.ones((5, 3))]), parallel=True)[0].shape
+        (1, 8)
+    """
+
+    input_kernel: Array
+    bias: Array
+
+    @classmethod
+    def init(
+        cls, key: Array, input_size: int, hidden_size: int, *, dtype: DTypeLike = jnp.float32
+    ) -> MinGRU:
+        """A new cell with a Glorot-uniform kernel and a zero bias."""
+        kernel, _ = init_kernels(key, input_size, hidden_size, 2, dtype)
+        return cls(kernel, jnp.zeros(2 * hidden_size, dtype))
+
+    @property
+    def hidden_size(self) -> int:
+        return self.input_kernel.shape[-1] // 2
+
+    def check(self) -> None:
+        width = 2 * self.hidden_size
+        _checks.shape(
+            "input_kernel",
+            self.input_kernel,
+            (len(self.input_kernel), width),
+            "[inputs, 2 * hidden]",
+        )
+        _checks.shape("bias", self.bias, (width,), "[2 * hidden]")
+
+    def project(self, x: Array) -> tuple[Array, Array]:
+        z, n = jnp.split(super().project(x), 2)
+        (z,) = activate(z, "sigmoid")
+        return 1 - z, (z * n).astype(x.dtype)
