@@ -40,7 +40,7 @@ class Options(RunOptions):
     seq_len: int = option(32, "the steps of a chunk, through which gradients flow", POSITIVE)
     batch_size: int = option(32, "how many stretches of the text are read side by side", POSITIVE)
     epochs: int = option(6, "passes over the text", POSITIVE)
-    learning_rate: float = option(6e-3, "the peak, for AdamW", POSITIVE)
+    learning_rate: float = option(4e-3, "the peak, for AdamW", POSITIVE)
     weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
     dropout: float = option(0.3, "on embeddings and on each layer's outputs", SHARE)
     prompt: str | None = option(None, "a text for the trained model to continue")
