@@ -85,7 +85,7 @@ def test_quoted_line_breaks_long_texts_and_empty_texts(save, delimiter):
 def test_numbers_as_labels_agree_across_formats(save):
     texts = (
         "label,text\n1.0,a\n+1,b\nTRUE,c\n",
-        '{"label": 1, "text": ""}\n{"label": true, "text": ""}',
+        '{"label": 1, "text": "a"}\n{"label": true, "text": ""}',
     )
     labels = [[item.label for item in read_labelled(save(text))] for text in texts]
     assert labels == [["1", "1", "true"], ["1", "true"]]
@@ -101,6 +101,7 @@ def test_named_columns_and_encoding(save):
     [
         ("", ": holds no examples"),
         ("label,text\n", ": holds no examples"),
+        ("label,text\n1,\n0, \n", ": every text is empty"),
         ("label,text\n1,a\n0,b, c\n", "line 3: has 3 fields, not 2"),
         ("label\ttext\n1\ta\nb\n", "line 3: has 1 fields, not 2"),
         ('label,text\n1,a\n0,"b\n1,c\n', "line 3: a quoted field does not end"),

@@ -28,6 +28,8 @@ def read_labelled(
         examples = list((_read_json if is_json else read_table)(path, lines, columns or Columns()))
     if not examples:
         raise InputError("holds no examples. Each needs a text and a label.", path)
+    if not any(item.text.strip() for item in examples):
+        raise InputError("every text is empty. Name the right column with --text-column.", path)
     return examples
 
 
