@@ -80,18 +80,18 @@ def test_training_recovers_a_known_distribution(name):
     truth = jnp.array([[0.5, 0.3, 0.1, 0.05, 0.05], [0.05, 0.1, 0.15, 0.3, 0.4]])
     noise, contexts = sk.LogUniformNoise(5), jnp.arange(512) % 2
     head = sk.OutputHead.init(KEY, 2, 5)
-    optimizer = optax.adam(optax.linear_schedule(0.1, 0, 600))
+    optimizer = optax.adam(optax.linear_schedule(0.03, 0, 2000))
 
     def step(state, key):
         head, moments = state
         first, second = jax.random.split(key)
         labels = jax.random.categorical(first, jnp.log(truth)[contexts])
-        options = {"key": second, "noise": noise, "num_samples": 200}
+        options = {"key": second, "noise": noise, "num_samples": 500}
         grads = jax.grad(lambda h: getattr(h, name)(jnp.eye(2)[contexts], labels, **options).mean())
         updates, moments = optimizer.update(grads(head), moments)
         return (optax.apply_updates(head, updates), moments), None
 
-    (head, _), _ = jax.lax.scan(step, (head, optimizer.init(head)), jax.random.split(KEY, 600))
+    (head, _), _ = jax.lax.scan(step, (head, optimizer.init(head)), jax.random.split(KEY, 2000))
     if name == "nce_loss":
         np.testing.assert_allclose(jnp.exp(head.logits(jnp.eye(2))), truth, atol=0.02)
     else:
