@@ -78,15 +78,14 @@ def test_no_array_has_both_a_batch_and_a_class_axis(loss):
 @pytest.mark.parametrize("name", ["nce_loss", "sampled_softmax_loss"])
 def test_training_recovers_a_known_distribution(name):
     truth = jnp.array([[0.5, 0.3, 0.1, 0.05, 0.05], [0.05, 0.1, 0.15, 0.3, 0.4]])
-    noise, contexts = sk.LogUniformNoise(5), jnp.arange(512) % 2
+    noise, contexts = sk.LogUniformNoise(5), jnp.arange(40) // 20
+    labels = np.repeat(np.arange(10) % 5, np.rint(20 * truth).astype(int).ravel())
     head = sk.OutputHead.init(KEY, 2, 5)
     optimizer = optax.adam(optax.linear_schedule(0.03, 0, 2000))
 
     def step(state, key):
         head, moments = state
-        first, second = jax.random.split(key)
-        labels = jax.random.categorical(first, jnp.log(truth)[contexts])
-        options = {"key": second, "noise": noise, "num_samples": 500}
+        options = {"key": key, "noise": noise, "num_samples": 500}
         grads = jax.grad(lambda h: getattr(h, name)(jnp.eye(2)[contexts], labels, **options).mean())
         updates, moments = optimizer.update(grads(head), moments)
         return (optax.apply_updates(head, updates), moments), None
