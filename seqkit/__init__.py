@@ -1,7 +1,13 @@
 """Variable-length sequences for JAX: packed batches, pooling and recurrent networks."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from seqkit import interop
 from seqkit._platform import compiler_options
+from seqkit._storage import CheckpointError
 from seqkit.batching import batches
+from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.nesting import nested_from_offsets, nested_to_offsets, pack_nested, unpack_nested
 from seqkit.ops.attention import attend, attention_mask
 from seqkit.ops.check import check
@@ -28,10 +34,15 @@ from seqkit.rnn.regularise import LayerNorms
 from seqkit.rnn.stacked import StackedRNN
 from seqkit.streams import chunks
 
+if TYPE_CHECKING:
+    from seqkit import recipes
+
 __all__ = [
     "GRU",
     "LSTM",
     "Cell",
+    "Checkpoint",
+    "CheckpointError",
     "Decoded",
     "LSTMState",
     "LayerNorms",
@@ -60,6 +71,7 @@ __all__ = [
     "dynamic_rnn",
     "expand",
     "greedy_decode",
+    "interop",
     "linear_recurrence",
     "lookup",
     "nce_loss",
@@ -70,13 +82,23 @@ __all__ = [
     "pack_nested",
     "pool",
     "rank_table",
+    "recipes",
     "repeat",
+    "restore",
     "reverse",
     "sample_decode",
     "sampled_softmax_loss",
+    "save",
     "shift",
     "slice",
     "softmax",
     "unpack",
     "unpack_nested",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the recipes on first use, since they bring in Optax."""
+    if name == "recipes":
+        return importlib.import_module("seqkit.recipes")
+    raise AttributeError(f"module 'seqkit' has no attribute {name!r}")

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit import _checks, _formats, _layout
+from seqkit import _checks, _display, _formats, _layout
 from seqkit._arrays import PyTree, flatten_slots, is_concrete, poison, select, take
 
 _FIELDS = ("values", "segment_ids", "segment_mask")
@@ -32,9 +32,11 @@ class Ragged:
         segment_mask: bool ``[num_segments]``. Which ids are in use. An empty sequence is in use.
 
     Examples:
-        >>> x = sk.Ragged([[5, 6, 7, 0]], [[0, 0, 2, -1]], [True, True, True, False])
-        >>> x.lengths.tolist()
-        [2, 0, 1, 0]
+        >>> sk.Ragged([[5, 6, 7, 0]], [[0, 0, 2, -1]], [True, True, True, False])
+        Ragged: 3 sequences (4 ids) of int32, in 1 row of 4, 75% full
+          0: [5, 6]
+          1: []
+          2: [7]
     """
 
     values: PyTree
@@ -55,6 +57,12 @@ class Ragged:
             _layout.validate(np.asarray(ids).astype(np.int64), np.asarray(in_use))
         leaves = jax.tree.map(jnp.asarray, (values, ids.astype(np.int32), in_use))
         self.__dict__.update(zip(_FIELDS, leaves, strict=True))
+
+    def __repr__(self) -> str:
+        return _display.as_text(self)
+
+    def _repr_html_(self) -> str | None:
+        return _display.as_html(self)
 
     @staticmethod
     def from_padded(

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from seqkit import _checks
 from seqkit._arrays import as_index, multiply_dtype, select, widen
+from seqkit._summary import layer_repr
 from seqkit.ops import sampled
 from seqkit.ops.candidates import Arrays, as_tuple, check_layer
 from seqkit.ops.noise import Noise
@@ -41,6 +42,8 @@ class OutputHead:
 
     weights: tuple[Array | None, ...]
     bias: Array | None = None
+
+    __repr__ = layer_repr
 
     @classmethod
     def init(

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from seqkit import _checks
 from seqkit._arrays import is_concrete
+from seqkit._summary import layer_repr
 
 Shape = int | Sequence[int]
 
@@ -106,6 +107,8 @@ class UnigramNoise:
     log_probs: Array
     keep: Array
     alias: Array
+
+    __repr__ = layer_repr
 
     @classmethod
     def from_counts(

@@ -1,1 +1,10 @@
-"""Complete training programs: what ``python -m seqkit`` runs."""
+"""Complete training programs: what ``python -m seqkit`` runs, for use from Python."""
+
+from seqkit.recipes.catalogue import load, train
+from seqkit.recipes.errors import InputError
+from seqkit.recipes.lm import LanguageModel
+from seqkit.recipes.sentiment import Classifier
+from seqkit.recipes.tag import Tagger
+from seqkit.recipes.training import Result
+
+__all__ = ["Classifier", "InputError", "LanguageModel", "Result", "Tagger", "load", "train"]

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,21 @@ from jax import Array
 
 import seqkit as sk
 from seqkit._arrays import PyTree
-from seqkit.recipes import devices, report, training
-from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
+from seqkit.checkpoint import Checkpoint
+from seqkit.recipes import devices, loop, report, runs, training
+from seqkit.recipes.options import (
+    CELLS,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SHARE,
+    RunOptions,
+    data_option,
+    option,
+    use_option,
+)
 from seqkit.recipes.reading.corpus import read_corpus
+from seqkit.recipes.reading.downloads import data_files
 from seqkit.recipes.text import UNKNOWN, Vocabulary, tokenize
 
 END = "<eos>"
@@ -25,9 +37,10 @@ TOKENIZERS: dict[str, Callable[[str], list[str]]] = {"spaces": str.split, "words
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    train: Path | None = option(None, "text, a sentence a line (default: embedded reviews)")
-    dev: Path | None = option(None, "picks the epoch (default: a twentieth of --train, held out)")
-    test: Path | None = option(None, "scored once (default: another twentieth of --train)")
+    data: str | None = data_option("a public data set to download", choices=("ptb",))
+    train: Path | None = data_option("text, a sentence a line (default: embedded reviews)")
+    dev: Path | None = data_option("picks the epoch (default: a twentieth of --train, held out)")
+    test: Path | None = data_option("scored once (default: another twentieth of --train)")
     tokenizer: str = option(
         "spaces", "split at spaces, or lower-case and split off punctuation", choices=TOKENIZERS
     )
@@ -43,11 +56,14 @@ class Options(RunOptions):
     learning_rate: float = option(4e-3, "the peak, for AdamW", POSITIVE)
     weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
     dropout: float = option(0.3, "on embeddings and on each layer's outputs", SHARE)
-    prompt: str | None = option(None, "a text for the trained model to continue")
-    max_words: int = option(30, "the longest continuation", POSITIVE)
-    temperature: float = option(0.8, "for sampling it; 0 takes the likeliest word", NOT_NEGATIVE)
-    top_k: int = option(40, "sample among this many likeliest words", POSITIVE)
-    beam_size: int | None = option(None, "continue by beam search, not by sampling", POSITIVE)
+    prompt: str | None = use_option(None, "a text for the trained model to continue")
+    max_words: int = use_option(30, "the longest continuation", POSITIVE)
+    temperature: float = use_option(
+        0.8, "for sampling it; 0 takes the likeliest word", NOT_NEGATIVE
+    )
+    top_k: int = use_option(40, "sample among this many likeliest words", POSITIVE)
+    sample_seed: int = use_option(0, "for sampling it", SEED)
+    beam_size: int | None = use_option(None, "continue by beam search, not by sampling", POSITIVE)
 
 
 def init(key: Array, unigram: Array, options: Options) -> PyTree:
@@ -75,18 +91,49 @@ def features(
     x = sk.lookup(params["embedding"], tokens)
     x = x.with_values(x.values.astype(options.dtype))
     if key is None:
-        state, y = params["rnn"](x, initial_state=state)
+        state, y = params["rnn"](x, initial_state=state, kernel=options.kernel)
         return state, y.values
     below, between, above = jax.random.split(key, 3)
     x = sk.dropout(x, options.dropout, key=below)
-    state, y = params["rnn"](x, initial_state=state, key=between)
+    state, y = params["rnn"](x, initial_state=state, key=between, kernel=options.kernel)
     return state, sk.dropout(y, options.dropout, key=above).values
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageModel:
+    """What the lm recipe trains.
+
+    Attributes:
+        params: The weights.
+        vocabulary: Its ``tokens`` lists the words by id.
+        options: Those it was trained with.
+    """
+
+    params: PyTree = dataclasses.field(repr=False)
+    vocabulary: Vocabulary
+    options: Options = dataclasses.field(repr=False)
+
+    @classmethod
+    def restore(cls, saved: Checkpoint, options: Options) -> Self:
+        words = saved.metadata["model"]["vocabulary"]
+        like = jax.eval_shape(lambda: init(jax.random.key(0), jnp.zeros(len(words)), options))
+        return cls(saved.restore(like, item="best"), Vocabulary(words), options)
+
+    def complete(self, prompt: str, **options: Any) -> str:
+        """The prompt, and the words with which the model would finish its line.
+
+        Args:
+            prompt: The start of a line.
+            **options: ``max_words``, ``temperature``, ``top_k``, ``beam_size`` or ``sample_seed``.
+        """
+        chosen = dataclasses.replace(self.options, **options)
+        return _continuation(self.params, self.vocabulary, prompt, chosen)
 
 
 def run(options: Options) -> training.Result:
     """Trains a language model, and reports its perplexity by the full softmax."""
     devices.connect(options)
-    report.prepare_folder(options)
+    runs.prepare_folder(options)
     streams, vocabulary = _streams(options)
     counts = np.bincount(streams["train"], minlength=len(vocabulary)).clip(1)
     unigram = sk.UnigramNoise.from_counts(counts).log_probs
@@ -108,17 +155,18 @@ def run(options: Options) -> training.Result:
     )
     steps = len(chunks("train", None)) * options.epochs
     optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
-    result = training.fit(task, params, optimizer, options.epochs, options)
-    result.metrics["words"] = len(vocabulary)
+    saving = runs.Run("lm", options, {"vocabulary": vocabulary.tokens}, streams)
+    params, metrics = loop.fit(task, params, optimizer, options.epochs, saving)
+    model = LanguageModel(params, vocabulary, options)
+    metrics["words"] = len(vocabulary)
     if options.prompt is not None:
-        text = continuation(result.params, vocabulary, options.prompt, options)
-        result.metrics["continuation"] = text
-    report.write_metrics(options, result.metrics)
-    return result
+        metrics["continuation"] = model.complete(options.prompt)
+    saving.finish(metrics)
+    return training.Result(model, metrics)
 
 
-def continuation(params: PyTree, vocabulary: Vocabulary, prompt: str, options: Options) -> str:
-    """The prompt, and the words with which the model would finish its line. None is ``<unk>``."""
+def _continuation(params: PyTree, vocabulary: Vocabulary, prompt: str, options: Options) -> str:
+    """Never says ``<unk>``."""
     words = TOKENIZERS[options.tokenizer](prompt)
     ids, head = vocabulary.encode([END, *words]), params["head"].tie(params["embedding"])
     if unknown := [word for word, i in zip(words, ids[1:], strict=True) if i == 0]:
@@ -138,7 +186,9 @@ def continuation(params: PyTree, vocabulary: Vocabulary, prompt: str, options: O
         found = sk.greedy_decode(step, state, ids[-1], **limits)
     else:
         limits.update(temperature=options.temperature, top_k=options.top_k)
-        found = sk.sample_decode(step, state, ids[-1], key=jax.random.key(options.seed), **limits)
+        found = sk.sample_decode(
+            step, state, ids[-1], key=jax.random.key(options.sample_seed), **limits
+        )
     return " ".join([*words, *(vocabulary.tokens[i] for i in sk.unpack(found.tokens)[0])])
 
 
@@ -174,7 +224,8 @@ def _exact_loss(options: Options, params: PyTree, state: PyTree, chunk: sk.Ragge
 
 def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:
     """Each split as one run of ids, with ``<eos>`` before its first line and after every line."""
-    lines = read_corpus(options.train, options.dev, options.test, options.encoding)
+    files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
+    lines = read_corpus(*files, options.encoding)
     split = TOKENIZERS[options.tokenizer]
     words = {
         name: [END, *(word for line in text for word in (*split(line), END))]

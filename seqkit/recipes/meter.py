@@ -3,6 +3,7 @@
 import collections
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -19,12 +20,24 @@ _STEPS_IN_FLIGHT = 2
 class Meter:
     """Reads each step's tally a few steps late, so that the device never waits for the host."""
 
-    def __init__(self, steps: int, title: str, options: RunOptions, *, shows_loss: bool = True):
+    def __init__(
+        self,
+        steps: int,
+        title: str,
+        options: RunOptions,
+        *,
+        shows_loss: bool = True,
+        done: int = 0,
+        sums: Sequence[float] = (0, 0, 0),
+    ) -> None:
+        """``done`` and ``sums`` are where an interrupted epoch had got to."""
         hidden = report.is_silent(options)
-        self._bar = tqdm(total=steps, desc=title, leave=False, disable=hidden, mininterval=0.5)
+        self._bar = tqdm(
+            total=steps, initial=done, desc=title, leave=False, disable=hidden, mininterval=0.5
+        )
         self._shows_loss = shows_loss
         self._pending: collections.deque[Any] = collections.deque()
-        self._sums = np.zeros(3)
+        self.sums, self._earlier_tokens = np.array(sums, float), sums[2]
         self._start = self._end = 0.0
 
     def __enter__(self) -> Self:
@@ -37,12 +50,12 @@ class Meter:
 
     @property
     def mean(self) -> float:
-        return float(self._sums[0] / max(self._sums[1], 1))
+        return float(self.sums[0] / max(self.sums[1], 1))
 
     @property
     def speed(self) -> float:
         """Real tokens a second, counted from the launch of the first step, after compilation."""
-        return float(self._sums[2] / max(self._end - self._start, 1e-9))
+        return float((self.sums[2] - self._earlier_tokens) / max(self._end - self._start, 1e-9))
 
     def add(self, tally: Any) -> None:
         self._start = self._start or time.perf_counter()
@@ -51,7 +64,7 @@ class Meter:
 
     def drain(self, keep: int = 0) -> None:
         while len(self._pending) > keep:
-            self._sums += jax.device_get(self._pending.popleft())
+            self.sums += jax.device_get(self._pending.popleft())
             self._end = time.perf_counter()
             if not math.isfinite(self.mean):
                 raise InputError(

@@ -2,13 +2,17 @@
 
 import argparse
 import dataclasses
+import functools
 import math
+import numbers
+import os
 import typing
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from seqkit.recipes.errors import InputError
+from seqkit.rnn.dynamic import KERNELS, Kernel
 from seqkit.rnn.gru import GRU
 from seqkit.rnn.lstm import LSTM
 from seqkit.rnn.mingru import MinGRU
@@ -27,43 +31,81 @@ SHARE = Limit(lambda value: 0 <= value < 1, "a number from 0 up to, but not incl
 SEED = Limit(lambda value: 0 <= value < 2**31, "a whole number from 0 to 2147483647")
 
 
+# What an option is about. A run saves the first two kinds, and keeps the first for good.
+Role = Literal["model", "data", "use"]
+
+
 def option(
-    default: Any, help: str, limit: Limit | None = None, *, choices: Collection[str] | None = None
+    default: Any,
+    help: str,
+    limit: Limit | None = None,
+    *,
+    choices: Collection[str] | None = None,
+    role: Role = "model",
 ) -> Any:
     """A dataclass field that is also a command-line flag."""
     if choices is not None:
         limit = Limit(choices.__contains__, "one of " + ", ".join(choices))
-    metadata = {"help": help, "limit": limit, "choices": choices}
+    metadata = {"help": help, "limit": limit, "choices": choices, "role": role}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+data_option = functools.partial(option, None, role="data")
+use_option = functools.partial(option, role="use")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunOptions:
     """What every recipe takes."""
 
-    out: Path | None = option(None, "a folder for metrics.json and any profile")
-    encoding: str | None = option(None, "of the input files, if not UTF-8 or UTF-16")
+    out: Path | None = use_option(None, "a folder for the model, metrics.json and any profile")
+    resume: bool = use_option(False, "go on from the last save in --out, with its options")
+    overwrite: bool = use_option(False, "replace a run that is in --out")
+    save_every: int = use_option(1000, "steps between saves within an epoch", POSITIVE)
+    encoding: str | None = data_option("of the input files, if not UTF-8 or UTF-16")
     dtype: str = option(
         "float32",
         "to multiply in; weights stay float32",
         choices=("float32", "bfloat16", "float16"),
     )
     seed: int = option(0, "for the weights, the order of the data and dropout", SEED)
-    profile: str | None = option(
+    kernel: Kernel = use_option("auto", "what runs the recurrent layers", choices=KERNELS)
+    profile: str | None = use_option(
         None, "profile with cProfile, or take a JAX trace", choices=("python", "device")
     )
-    quiet: bool = option(False, "print nothing but the result")
-    coordinator: str | None = option(None, "HOST:PORT of process 0, to train in several processes")
-    num_processes: int | None = option(None, "how many processes there are", POSITIVE)
-    process_id: int | None = option(None, "which process this is, from 0", NOT_NEGATIVE)
+    quiet: bool = use_option(False, "print nothing but the result")
+    coordinator: str | None = use_option(
+        None, "HOST:PORT of process 0, to train in several processes"
+    )
+    num_processes: int | None = use_option(None, "how many processes there are", POSITIVE)
+    process_id: int | None = use_option(None, "which process this is, from 0", NOT_NEGATIVE)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, limit = getattr(self, field.name), field.metadata["limit"]
-            if value is not None and limit and not limit.allows(value):
-                raise InputError(f"{_flag(field.name)} is {value!r}. Pass {limit.wanted}.")
-            if value is not None and _value_type(field) is Path:
-                object.__setattr__(self, field.name, Path(value))
+            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+        if self.resume and self.overwrite:
+            raise InputError("--resume keeps a run and --overwrite replaces it. Pass only one.")
+        if self.resume and self.out is None:
+            raise InputError("--resume needs the run's folder. Pass it as --out.")
+
+    def of_role(self, role: Role) -> dict[str, Any]:
+        """Those options' values, as JSON."""
+        names = (f.name for f in dataclasses.fields(self) if f.metadata["role"] == role)
+        values = {name: getattr(self, name) for name in names}
+        return {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    """The value as the field's own type. Python callers, unlike argparse, can pass any other."""
+    if value is None and field.default is None:
+        return None
+    kind, limit = _value_type(field), field.metadata["limit"]
+    accepted, wanted = _ACCEPTED[kind]
+    if not isinstance(value, accepted):
+        raise InputError(f"{flag(field.name)} is {value!r}. Pass {wanted}.")
+    if limit and not limit.allows(value):
+        raise InputError(f"{flag(field.name)} is {value!r}. Pass {limit.wanted}.")
+    return kind(value)
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> None:
@@ -72,12 +114,11 @@ def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> Non
     for field in sorted(dataclasses.fields(options), key=lambda field: field.name in shared):
         kind, help = _value_type(field), field.metadata["help"]
         if kind is bool:
-            parser.add_argument(_flag(field.name), action="store_true", help=help)
+            parser.add_argument(flag(field.name), action="store_true", help=help)
             continue
         parser.add_argument(
-            _flag(field.name),
+            flag(field.name),
             type=kind,
-            default=field.default,
             choices=field.metadata["choices"],
             metavar=None if field.metadata["choices"] else _METAVARS[kind],
             help=help if field.default is None else f"{help} (default: {field.default})",
@@ -87,10 +128,17 @@ def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> Non
         parser.add_argument(alias, action="store_const", dest="profile", const=profile, help=help)
 
 
+_ACCEPTED: dict[type, tuple[Any, str]] = {
+    bool: (bool, "True or False"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    str: (str, "a string"),
+    Path: (str | os.PathLike, "a path"),
+}
 _METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

@@ -1,19 +1,15 @@
-"""What a run leaves behind: its log, its metrics and its profile."""
+"""A run's log and its profile."""
 
 import contextlib
 import cProfile
-import json
 import pstats
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 from tqdm.auto import tqdm
 
-from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions
 
 
@@ -24,24 +20,6 @@ def is_silent(options: RunOptions) -> bool:
 def log(options: RunOptions, message: str) -> None:
     if not is_silent(options):
         tqdm.write(message, file=sys.stderr)
-
-
-def prepare_folder(options: RunOptions) -> None:
-    """Makes sure, before any training, that the results will have somewhere to go."""
-    if options.out is None:
-        return
-    try:
-        options.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=options.out).close()
-    except OSError as error:
-        problem = f"cannot be written to ({error.strerror}). Pass another folder as --out."
-        raise InputError(problem, options.out) from None
-
-
-def write_metrics(options: RunOptions, metrics: dict[str, Any]) -> None:
-    if options.out is not None and not options.process_id:
-        record = {**metrics, "options": vars(options)}
-        (options.out / "metrics.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
 
 
 @contextlib.contextmanager

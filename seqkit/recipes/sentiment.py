@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,21 @@ from jax import Array
 import seqkit as sk
 from seqkit._arrays import PyTree
 from seqkit.batching import Epoch
+from seqkit.checkpoint import Checkpoint
 from seqkit.ops.pooling import MODES, Mode
-from seqkit.recipes import devices, report, training
-from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
+from seqkit.recipes import devices, loop, report, runs, training
+from seqkit.recipes.options import (
+    CELLS,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    RunOptions,
+    data_option,
+    option,
+)
+from seqkit.recipes.predictions import Labelled, Labels, many, roomy
 from seqkit.recipes.reading.columns import Columns
+from seqkit.recipes.reading.downloads import data_files
 from seqkit.recipes.reading.splits import read_splits
 from seqkit.recipes.text import Vocabulary, tokenize
 from seqkit.rnn.stacked import DIRECTIONS, Direction
@@ -26,13 +38,14 @@ from seqkit.rnn.stacked import DIRECTIONS, Direction
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    train: Path | None = option(
-        None, "CSV, TSV or JSON Lines, or an aclImdb folder or archive (default: embedded reviews)"
+    data: str | None = data_option("a public data set to download", choices=("imdb",))
+    train: Path | None = data_option(
+        "CSV, TSV or JSON, or an aclImdb folder or archive (default: embedded reviews)"
     )
-    test: Path | None = option(None, "scored once, with the best epoch's weights")
-    dev: Path | None = option(None, "picks the epoch (default: a tenth of --train, held out)")
-    text_column: str | None = option(None, "the text's column or key, if it is not found")
-    label_column: str | None = option(None, "the label's column or key, if it is not found")
+    test: Path | None = data_option("scored once, with the best epoch's weights")
+    dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
+    text_column: str | None = data_option("the text's column or key, if it is not found")
+    label_column: str | None = data_option("the label's column or key, if it is not found")
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
     stacked_num: int = option(2, "layers", POSITIVE)
     emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
@@ -77,19 +90,68 @@ def logits(params: PyTree, tokens: sk.Ragged, options: Options, key: Array | Non
             x.with_values(jnp.ones_like(x.values[..., :1])), options.word_dropout, key=words
         )
         x = sk.dropout(x.with_values(x.values * kept.values), options.dropout, key=units)
-    _, y = params["rnn"](x.with_values(x.values.astype(options.dtype)))
+    _, y = params["rnn"](x.with_values(x.values.astype(options.dtype)), kernel=options.kernel)
     pooled = sk.pool(y, options.pooling).astype(jnp.float32)
     return pooled @ params["kernel"] + params["bias"][None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """What the sentiment recipe trains.
+
+    Attributes:
+        params: The weights.
+        vocabulary: Its ``tokens`` lists the words by id.
+        classes: The labels by id.
+        options: Those it was trained with.
+    """
+
+    params: PyTree = dataclasses.field(repr=False)
+    vocabulary: Vocabulary
+    classes: list[str]
+    options: Options = dataclasses.field(repr=False)
+
+    @classmethod
+    def restore(cls, saved: Checkpoint, options: Options) -> Self:
+        words, classes = (saved.metadata["model"][name] for name in ("vocabulary", "classes"))
+        like = jax.eval_shape(lambda: init(jax.random.key(0), len(words), len(classes), options))
+        return cls(saved.restore(like, item="best"), Vocabulary(words), classes, options)
+
+    def predict(self, texts: Iterable[str]) -> Labels:
+        """For each text: its ``text``, likeliest ``label`` and every class's ``probabilities``.
+
+        As in training, a text is cropped to ``seq_len`` tokens. The list shows as a table in a
+        notebook, and has a ``to_csv(file)``.
+        """
+        texts, limit = many("texts", texts, str), self.options.seq_len
+        ids = [self.vocabulary.encode(tokenize(text)) for text in texts]
+        _report_cropping(ids, self.options)
+        found = np.zeros((len(texts), len(self.classes)))
+        time = min(limit, roomy(max(map(len, ids), default=0)))
+        shape = {"rows": min(roomy(len(ids), 1), 16), "time": time, "num_segments": 128}
+        for x, index in sk.batches(ids, **shape, too_long="truncate") if ids else ():
+            chances = np.asarray(_probabilities(self.params, x, self.options))
+            found[index[index >= 0]] = chances[index >= 0]
+        return Labels(
+            Labelled(
+                text, self.classes[p.argmax()], dict(zip(self.classes, p.tolist(), strict=True))
+            )
+            for text, p in zip(texts, found, strict=True)
+        )
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _probabilities(params: PyTree, tokens: sk.Ragged, options: Options) -> Array:
+    return jax.nn.softmax(logits(params, tokens, options))
 
 
 def run(options: Options) -> training.Result:
     """Trains a classifier, and scores the epoch that did best on dev data on the test set."""
     devices.connect(options)
-    report.prepare_folder(options)
+    runs.prepare_folder(options)
     columns = Columns(options.text_column, options.label_column)
-    splits, classes = read_splits(
-        options.train, options.dev, options.test, columns, options.encoding, options.seed
-    )
+    files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
+    splits, classes = read_splits(*files, columns, options.encoding, options.seed)
     texts = {name: [tokenize(item.text) for item in items] for name, items in splits.items()}
     vocabulary = Vocabulary.count(texts["train"], size=options.vocab_size)
     data = {
@@ -114,10 +176,13 @@ def run(options: Options) -> training.Result:
     optimizer = training.adam(
         options.learning_rate, steps * epochs, weight_decay=options.weight_decay
     )
-    result = training.fit(task, params, optimizer, epochs, options)
-    result.metrics["classes"] = classes
-    report.write_metrics(options, result.metrics)
-    return result
+    saving = runs.Run(
+        "sentiment", options, {"vocabulary": vocabulary.tokens, "classes": classes}, data
+    )
+    params, metrics = loop.fit(task, params, optimizer, epochs, saving)
+    metrics["classes"] = classes
+    saving.finish(metrics)
+    return training.Result(Classifier(params, vocabulary, classes, options), metrics)
 
 
 def loss(options: Options, params: PyTree, carry: None, batch: PyTree, key: Array) -> PyTree:
@@ -158,6 +223,9 @@ def _describe(
     shares = ", ".join(f"{name!r} ({n:,})" for name, n in zip(classes, counts, strict=True))
     report.log(options, f"Texts: {sizes}. Words: {len(vocabulary):,}. Classes: {shares}.")
     report.log(options, f"Each step packs {shape['rows']} rows of {shape['time']} tokens.")
-    cropped = sum(len(t) > options.seq_len for examples in data.values() for t, _ in examples)
-    if cropped:
+    _report_cropping([ids for examples in data.values() for ids, _ in examples], options)
+
+
+def _report_cropping(texts: list[np.ndarray], options: Options) -> None:
+    if cropped := sum(len(ids) > options.seq_len for ids in texts):
         report.log(options, f"{cropped:,} texts are cropped to --seq-len {options.seq_len}.")

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +14,28 @@ from jax import Array
 import seqkit as sk
 from seqkit._arrays import PyTree
 from seqkit.batching import Epoch
-from seqkit.recipes import devices, report, training
+from seqkit.checkpoint import Checkpoint
+from seqkit.recipes import devices, loop, report, runs, training
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.options import CELLS, NOT_NEGATIVE, POSITIVE, SHARE, RunOptions, option
+from seqkit.recipes.options import (
+    CELLS,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    RunOptions,
+    data_option,
+    option,
+)
+from seqkit.recipes.predictions import Tagged, Tags, many, roomy
 from seqkit.recipes.reading.conllu import COLUMNS, Sentence, read_conllu
-from seqkit.recipes.text import Vocabulary
+from seqkit.recipes.text import Vocabulary, split_words
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    train: Path | None = option(None, "a CoNLL-U file (required)")
-    test: Path | None = option(None, "scored once, with the best epoch's weights (required)")
-    dev: Path | None = option(None, "picks the epoch (default: a tenth of --train, held out)")
+    train: Path | None = data_option("a CoNLL-U file (required)")
+    test: Path | None = data_option("scored once, with the best epoch's weights (required)")
+    dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
     column: str = option("upos", "the tags to learn", choices=COLUMNS)
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
     stacked_num: int = option(1, "layers over the words", POSITIVE)
@@ -80,7 +91,9 @@ def emissions(
         return x.with_values(x.values.astype(options.dtype))
 
     sentences, words = batch["characters"]
-    _, spelled = params["spelling"](cast(sk.lookup(params["characters"], words)))
+    _, spelled = params["spelling"](
+        cast(sk.lookup(params["characters"], words)), kernel=options.kernel
+    )
     spelled = sk.lookup(sk.pool(spelled, "max"), sentences)
     # Fields with equal lengths and sizes share a layout, so their values line up.
     known = sk.lookup(params["words"], batch["words"])
@@ -89,23 +102,81 @@ def emissions(
     )
     known = cast(known.with_values(known.values * kept.values))
     x = sentences.with_values(jnp.concatenate([known.values, spelled.values], axis=-1))
-    _, y = params["context"](drop(x, options.dropout, keys[1]), key=keys[2])
+    _, y = params["context"](drop(x, options.dropout, keys[1]), key=keys[2], kernel=options.kernel)
     return y.with_values(
         drop(y, options.dropout, keys[3]).values.astype(jnp.float32) @ params["kernel"]
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class Tagger:
+    """What the tag recipe trains.
+
+    Attributes:
+        params: The weights.
+        words: Its ``tokens`` lists the lower-cased words by id.
+        characters: Likewise, for their spelling.
+        tags: The tags by id.
+        options: Those it was trained with.
+    """
+
+    params: PyTree = dataclasses.field(repr=False)
+    words: Vocabulary
+    characters: Vocabulary
+    tags: list[str]
+    options: Options = dataclasses.field(repr=False)
+
+    @classmethod
+    def restore(cls, saved: Checkpoint, options: Options) -> Self:
+        words, letters, tags = (saved.metadata["model"][k] for k in ("words", "characters", "tags"))
+        sizes = len(words), len(letters), len(tags)
+        like = jax.eval_shape(lambda: init(jax.random.key(0), *sizes, options))
+        params = saved.restore(like, item="best")
+        return cls(params, Vocabulary(words), Vocabulary(letters), tags, options)
+
+    def predict(self, sentences: Iterable[str | Sequence[str]]) -> Tags:
+        """For each sentence, a string or a list of words: its ``words`` and their ``tags``.
+
+        The list shows as a table in a notebook, and has a ``to_csv(file)``.
+        """
+        given = many("sentences", sentences, str | list | tuple)
+        split = [split_words(s) if isinstance(s, str) else many("words", s, str) for s in given]
+        found = Tags(Tagged(words, []) for words in split)
+        filled = [sentence for sentence in found if sentence.words]
+        data = [_encode(s.words, self.words, self.characters, self.options) for s in filled]
+        time = roomy(max(map(len, split), default=0))
+        rows = min(roomy(len(data), 1), max(1, 512 // time))
+        # A row of letters holds two words or more.
+        shape: dict[str, Any] = {
+            "rows": {"characters": [rows, max(time, rows * time // 4)], "words": rows},
+            "time": {"characters": [time, 2 * self.options.word_len], "words": time},
+        }
+        for batch, index in sk.batches(data, **shape, num_segments=64) if data else ():
+            paths = sk.unpack(_best_paths(self.params, batch, self.options))
+            for i, path in zip(index[index >= 0], paths, strict=True):
+                filled[i].tags.extend(self.tags[tag] for tag in path)
+        return found
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _best_paths(params: PyTree, batch: PyTree, options: Options) -> sk.Ragged:
+    return sk.crf_decode(emissions(params, batch, options), **params["crf"])
+
+
 def run(options: Options) -> training.Result:
     """Trains a tagger, and scores the epoch that did best on dev data on the test set."""
     devices.connect(options)
-    report.prepare_folder(options)
+    runs.prepare_folder(options)
     splits = _splits(options)
     train = splits["train"]
     words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)
     characters = Vocabulary.count((word for s in train for word in s.words), size=10_000)
     tags = sorted({tag for sentence in train for tag in sentence.tags})
     data = {
-        name: [_encode(sentence, words, characters, tags, options) for sentence in sentences]
+        name: [
+            {**_encode(s.words, words, characters, options), "tags": _tag_ids(s.tags, tags)}
+            for s in sentences
+        ]
         for name, sentences in splits.items()
     }
     shape = _batch_shape(data, options)
@@ -121,10 +192,12 @@ def run(options: Options) -> training.Result:
     steps = len(batches("train", options.seed)) * options.epochs
     params = init(jax.random.key(options.seed), len(words), len(characters), len(tags), options)
     optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
-    result = training.fit(task, params, optimizer, options.epochs, options)
-    result.metrics["tags"] = tags
-    report.write_metrics(options, result.metrics)
-    return result
+    known = {"words": words.tokens, "characters": characters.tokens, "tags": tags}
+    saving = runs.Run("tag", options, known, data)
+    params, metrics = loop.fit(task, params, optimizer, options.epochs, saving)
+    metrics["tags"] = tags
+    saving.finish(metrics)
+    return training.Result(Tagger(params, words, characters, tags, options), metrics)
 
 
 def _loss(options: Options, params: PyTree, carry: None, batch: PyTree, key: Array) -> PyTree:
@@ -136,7 +209,7 @@ def _loss(options: Options, params: PyTree, carry: None, batch: PyTree, key: Arr
 
 def _hits(options: Options, params: PyTree, carry: None, batch: PyTree) -> PyTree:
     fields, _ = batch
-    path, tags = sk.crf_decode(emissions(params, fields, options), **params["crf"]), fields["tags"]
+    path, tags = _best_paths(params, fields, options), fields["tags"]
     count = tags.mask.sum()
     return training.Tally((path.values == tags.values).sum(where=tags.mask), count, count), carry
 
@@ -155,9 +228,8 @@ def _splits(options: Options) -> dict[str, list[Sentence]]:
 
 
 def _encode(
-    sentence: Sentence, words: Vocabulary, characters: Vocabulary, tags: list[str], options: Options
+    sentence: list[str], words: Vocabulary, characters: Vocabulary, options: Options
 ) -> dict[str, Any]:
-    """A tag that training never saw gets an id that is never predicted, so it counts as a miss."""
     head = options.word_len // 2
 
     def ends(word: str) -> str:
@@ -166,12 +238,14 @@ def _encode(
         )
 
     return {
-        "characters": [characters.encode(ends(word)) for word in sentence.words],
-        "words": words.encode([word.lower() for word in sentence.words]),
-        "tags": np.array(
-            [tags.index(t) if t in tags else len(tags) for t in sentence.tags], np.int32
-        ),
+        "characters": [characters.encode(ends(word)) for word in sentence],
+        "words": words.encode([word.lower() for word in sentence]),
     }
+
+
+def _tag_ids(found: list[str], tags: list[str]) -> np.ndarray:
+    """A tag that training never saw gets an id that is never predicted, so it counts as a miss."""
+    return np.array([tags.index(tag) if tag in tags else len(tags) for tag in found], np.int32)
 
 
 def _batch_shape(data: dict[str, list[Any]], options: Options) -> dict[str, Any]:

@@ -21,6 +21,8 @@ _EMOJI = "\u2600-\u27bf\U0001f000-\U0001faff"
 # Unlike \w, this keeps the combining marks of scripts such as Devanagari within their words.
 _LETTER = rf"[^\s{_UNSPACED}{_PUNCTUATION}{_EMOJI}]"
 _TOKEN = re.compile(rf"{_LETTER}+(?:'{_LETTER}+)*|\S")
+_WRITTEN = re.compile(rf"\d+(?:[.,:]\d+)+|{_TOKEN.pattern}")
+_ENDING = re.compile(r"(n't|'(?:s|m|d|re|ve|ll))$", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"<br\s*/?>")
 
 
@@ -33,6 +35,17 @@ def tokenize(text: str) -> list[str]:
     """
     text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
     return _TOKEN.findall(_LINE_BREAK.sub(" ", text))
+
+
+def split_words(text: str) -> list[str]:
+    """Words as they are written, with English endings apart, as Universal Dependencies has them.
+
+    Examples:
+        >>> split_words("Ann's isn't $3.50.")
+        ['Ann', "'s", 'is', "n't", '$', '3.50', '.']
+    """
+    words = _WRITTEN.findall(unicodedata.normalize("NFC", text).replace("\u2019", "'"))
+    return [part for word in words for part in _ENDING.split(word) if part]
 
 
 class Vocabulary:
@@ -48,6 +61,9 @@ class Vocabulary:
         counts = collections.Counter(itertools.chain.from_iterable(texts))
         counts.pop(UNKNOWN, None)
         return cls(token for token, n in counts.most_common(size - 1) if n >= min_count)
+
+    def __repr__(self) -> str:
+        return f"Vocabulary({len(self):,} tokens)"
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from seqkit import _checks, _platform
 from seqkit._arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
+from seqkit._summary import layer_repr
 
 Activation: TypeAlias = str | Callable[[Array], Array]
 
@@ -42,6 +43,14 @@ class Cell(abc.ABC):
     input_kernel: Array
     recurrent_kernel: Array
     bias: Array
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Gives each subclass a repr of its own, or ``dataclass`` would add one full of numbers."""
+        super().__init_subclass__(**options)
+        if "__repr__" not in vars(cls):
+            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    __repr__ = layer_repr
 
     @property
     def input_size(self) -> int:

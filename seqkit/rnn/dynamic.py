@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 from seqkit import _checks, _platform
 from seqkit._arrays import PyTree
 from seqkit.ragged import Ragged, require_ragged
-from seqkit.rnn import arguments, engine, linear
+from seqkit.rnn import arguments, engine, foreign, linear
 from seqkit.rnn.cell import Cell
 from seqkit.rnn.regularise import with_recurrent_dropout
 
 Kernel = Literal["auto", "scan", "fused"]
+KERNELS = ("auto", "scan", "fused")
 
 
 def dynamic_rnn(
@@ -41,7 +42,7 @@ def dynamic_rnn(
 
     Args:
         cell: A built-in cell, or any function ``(state, x) -> (state, y)`` of one example.
-            Its state, input and output may be pytrees.
+            Its state, input and output may be pytrees. Flax's nnx and bound linen cells are such.
         x: The inputs, ``[rows, time, ...]``.
         initial_state: ``[num_segments, ...]``. Zeros by default for a built-in cell. A function
             needs one, in which a scalar stands for the same scalar in every sequence.
@@ -74,6 +75,7 @@ def dynamic_rnn(
         ([6.0, 0.0, 9.0], [[1.0, 3.0, 6.0, 4.0, 9.0]])
     """
     require_ragged("x", x)
+    cell = foreign.as_function(foreign.unwrapped(cell), x, initial_state)
     _check_kernel(kernel)
     flags = arguments.stream_flags(x, reverse, reset, done)
     options = engine.Options(
@@ -117,6 +119,6 @@ def _check_dropout(cell: object, rate: float) -> None:
 
 
 def _check_kernel(kernel: str) -> None:
-    _checks.choice("kernel", kernel, ("auto", "scan", "fused"))
+    _checks.choice("kernel", kernel, KERNELS)
     if kernel == "fused":
         raise ValueError('kernel is "fused", but this version has none. Pass kernel="scan".')

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from seqkit import _checks
 from seqkit._arrays import PyTree
+from seqkit._summary import layer_repr
 from seqkit.ops.dropout import dropout
 from seqkit.ragged import Ragged, require_ragged
 from seqkit.rnn.cell import Cell
@@ -48,6 +49,8 @@ class StackedRNN:
     direction: Direction = dataclasses.field(default="forward", metadata={"static": True})
     dropout: float = dataclasses.field(default=0.0, metadata={"static": True})
     recurrent_dropout: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+    __repr__ = layer_repr
 
     def __post_init__(self) -> None:
         _checks.choice("direction", self.direction, DIRECTIONS)

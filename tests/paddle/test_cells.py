@@ -14,17 +14,8 @@ def gates(array, order):
 
 
 def paddle_gru(weight, bias, attrs):
-    size = len(weight)
-    both, candidate = jnp.split(weight.ravel(), [2 * size * size])
-    kernel = jnp.hstack([both.reshape(size, 2 * size), candidate.reshape(size, size)])
-    bias = jnp.zeros(3 * size) if bias is None else bias[0]
-    return sk.GRU(
-        *(gates(array, (1, 0, 2)) for array in (jnp.eye(3 * size), kernel, bias)),
-        gate_activation=attrs["gate_activation"],
-        activation=attrs["candidate_activation"],
-        reset_after=False,
-        update="keep" if attrs["origin_mode"] else "replace",
-    )
+    names = "origin_mode", "gate_activation", "candidate_activation"
+    return sk.interop.from_paddle(weight, bias, **{name: attrs[name] for name in names})
 
 
 @cases("gru_unit")
@@ -61,15 +52,8 @@ def test_dynamic_lstm(case):
     attrs = case["attrs"]
 
     def layer(x, lengths, weight, bias, h0, c0):
-        size = len(weight)
-        bias, peepholes = jnp.split(bias[0], [4 * size])
-        cell = sk.LSTM(
-            *(gates(array, (1, 2, 0, 3)) for array in (jnp.eye(4 * size), weight, bias)),
-            peepholes.reshape(3, size) if attrs["use_peepholes"] else None,
-            gate_activation=attrs["gate_activation"],
-            activation=attrs["candidate_activation"],
-            cell_activation=attrs["cell_activation"],
-        )
+        activations = {name: attrs[name] for name in attrs if name.endswith("activation")}
+        cell = sk.interop.from_paddle(weight, bias, **activations)
         _, y = sk.dynamic_rnn(
             cell,
             ragged(x, lengths),

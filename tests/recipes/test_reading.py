@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import tarfile
 
 import pytest
@@ -47,6 +49,9 @@ SAME = {
         [(f" {k.title()} " if i % 2 else k, t) for i, (k, t) in enumerate(ROWS)]
     ),
     "json_lines": JSON_LINES,
+    "json_array": json.dumps([{"text": t, "label": k} for k, t in ROWS], indent=2),
+    "bzip2": bz2.compress(table().encode()),
+    "xz": lzma.compress(table().encode()),
     "gzip": gzip.compress(table().encode()),
     "utf16": table(delimiter="\t").encode("utf-16"),
 }
@@ -115,7 +120,8 @@ def test_named_columns_and_encoding(save):
         ('{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: no 'label'"),
         ('{"text": null, "label": 1}\n', "line 1: the text is 'null'"),
         ('{"text": "a", "label": [1, 2]}\n', "line 1: the label is"),
-        ('[{"text": "a", "label": 1}]', "line 1: is not a JSON object"),
+        ('[{"text": "a", "label": 1},\n2]', "line 2: is not a JSON object"),
+        ('[{"text": "a", "label": 1},', "array that it does not close"),
         (gzip.compress(table().encode())[:-12], "damaged or cut short"),
         (b"PK\x03\x04 and so on", "spreadsheet"),
     ],

@@ -42,15 +42,23 @@ def plain_label(label: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The names that the user gave. Where there is none, the usual names are looked for."""
+    """The names that the user gave. Where there is none, the usual names are looked for.
+
+    Attributes:
+        labelled: False for new texts. The text's place then stands in for the label's.
+        likely_text: A name to try before the usual ones.
+    """
 
     text: str | None = None
     label: str | None = None
+    labelled: bool = True
+    likely_text: str | None = None
 
     def find(self, names: Sequence[str], path: Path, line: int) -> tuple[int, int] | None:
         """The places of the text and the label among ``names``, or None if they are not there."""
-        texts, labels = self._matches("text", names), self._matches("label", names)
-        if not texts or not labels or texts == labels:
+        texts = self._matches("text", names)
+        labels = self._matches("label", names) if self.labelled else texts
+        if not texts or not labels or (self.labelled and texts == labels):
             return None
         for kind, matches in (("text", texts), ("label", labels)):
             if len(matches) > 1:
@@ -63,7 +71,8 @@ class Columns:
         return texts[0], labels[0]
 
     def missing(self, names: Sequence[str], path: Path, line: int) -> InputError:
-        kinds = [kind for kind in _NAMES if not self._matches(kind, names)] or ["label"]
+        sought = list(_NAMES) if self.labelled else ["text"]
+        kinds = [kind for kind in sought if not self._matches(kind, names)] or sought[-1:]
         wanted = " or ".join(quoted(getattr(self, kind) or kind) for kind in kinds)
         options = " and ".join(f"--{kind}-column" for kind in kinds)
         found = ", ".join(quoted(name, 20) for name in names[:8])
@@ -74,7 +83,8 @@ class Columns:
     def _matches(self, kind: str, names: Sequence[str]) -> list[int]:
         given, usual = getattr(self, kind), _NAMES[kind].split()
         keys = [_key(name) for name in names]
-        tiers = [usual[:1], usual] if given is None else [[_key(given)]]
+        likely = [_key(self.likely_text)] if kind == "text" and self.likely_text else []
+        tiers = [likely, usual[:1], usual] if given is None else [[_key(given)]]
         found = ([i for i, key in enumerate(keys) if key in tier] for tier in tiers)
         return next(filter(None, found), [])
 

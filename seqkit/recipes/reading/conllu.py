@@ -16,10 +16,17 @@ class Sentence(NamedTuple):
 
 
 def read_conllu(path: Path, column: str, encoding: str | None = None) -> list[Sentence]:
-    """Reads the words, skipping comments, multi-word ranges (``3-4``) and empty nodes (``8.1``)."""
+    return parse_conllu(path, read_lines(path, encoding), column)
+
+
+def parse_conllu(path: Path, lines: list[str], column: str | None) -> list[Sentence]:
+    """The words, skipping comments, multi-word ranges (``3-4``) and empty nodes (``8.1``).
+
+    With no ``column``, tags are not read.
+    """
     sentences: list[Sentence] = []
     expected = 1
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(lines, 1):
         line = line.lstrip("\ufeff ").rstrip()
         if not line or line.startswith("#"):
             continue
@@ -35,10 +42,11 @@ def read_conllu(path: Path, column: str, encoding: str | None = None) -> list[Se
         elif fields[0] != str(expected):
             problem = f"the word's number is {quoted(fields[0])}, not {expected}. Number from 1 up."
             raise InputError(problem, path, number)
-        if fields[COLUMNS[column]] in ("_", ""):
+        if column and fields[COLUMNS[column]] in ("_", ""):
             raise InputError(f"has no {column.upper()} tag. Tag it, or see --column.", path, number)
         sentences[-1].words.append(fields[1])
-        sentences[-1].tags.append(fields[COLUMNS[column]])
+        if column:
+            sentences[-1].tags.append(fields[COLUMNS[column]])
         expected = int(fields[0]) + 1
     if not sentences:
         raise InputError("holds no sentences. Pass a CoNLL-U file.", path)

@@ -1,31 +1,35 @@
 """Labelled texts kept as one file each, in a folder for each class, as ``aclImdb`` has them."""
 
+import functools
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
+from typing import IO, Any, cast
 
 from seqkit.recipes.errors import InputError
+from seqkit.recipes.reading import files
 from seqkit.recipes.reading.columns import Example, example
-from seqkit.recipes.reading.files import decode, reporting
 
 _SPLITS = ("train", "dev", "test")
 
 
 def read_class_folders(path: Path, split: str, encoding: str | None) -> list[Example]:
     """Reads ``[split/]class/*.txt`` from a folder, or in place from a tar archive."""
-    with reporting(path):
-        files = {
+    with files.reporting(path):
+        texts = {
             name: read() if name.parent.parent.name == split or _unsplit(name) else None
             for name, read in (_in_folder if path.is_dir() else _in_archive)(path)
             if _is_example(name)
         }
-    if any(not _unsplit(name) for name in files):
-        files = {name: data for name, data in files.items() if name.parent.parent.name == split}
-    if not files:
+    if any(not _unsplit(name) for name in texts):
+        texts = {name: data for name, data in texts.items() if name.parent.parent.name == split}
+    if not texts:
         raise InputError(f"has no {split}/CLASS/*.txt or CLASS/*.txt. Check the path.", path)
     return [
-        example(decode(data or b"", encoding, path / name), name.parent.name, path / name, None)
-        for name, data in sorted(files.items())
+        example(
+            files.decode(data or b"", encoding, path / name), name.parent.name, path / name, None
+        )
+        for name, data in sorted(texts.items())
     ]
 
 
@@ -40,11 +44,39 @@ def _unsplit(name: PurePath) -> bool:
 
 
 def _in_folder(path: Path) -> Iterator[tuple[PurePath, Callable[[], bytes]]]:
-    return ((file.relative_to(path), file.read_bytes) for file in path.rglob("*") if file.is_file())
+    total = 0
+
+    def read(file: Path) -> bytes:
+        nonlocal total
+        _refuse_long_text(file.stat().st_size, file)
+        files.refuse_large(total := total + file.stat().st_size, path)
+        return file.read_bytes()
+
+    for file in filter(Path.is_file, path.rglob("*")):
+        yield file.relative_to(path), functools.partial(read, file)
 
 
 def _in_archive(path: Path) -> Iterator[tuple[PurePath, Callable[[], bytes]]]:
-    with tarfile.open(path) as archive:
+    """Reads the archive once, from front to back. Links are skipped, and nothing is extracted."""
+    total = 0
+
+    def read(member: tarfile.TarInfo) -> bytes:
+        _refuse_long_text(member.size, f"{path}/{member.name}")
+        return cast(IO[bytes], archive.extractfile(member)).read()
+
+    with (
+        files.opened(path) as stream,
+        tarfile.open(fileobj=cast(Any, stream), mode="r|") as archive,
+    ):
         for member in archive:
-            if member.isfile() and (file := archive.extractfile(member)):
-                yield PurePosixPath(member.name), file.read
+            files.refuse_large(total := total + member.size, path)
+            if member.isfile():
+                yield PurePosixPath(member.name), functools.partial(read, member)
+        while stream.read(1 << 20):  # The compressor's checksum comes last.
+            pass
+
+
+def _refuse_long_text(size: int, path: Path | str) -> None:
+    if size > files.MAX_LINE:
+        problem = f"is longer than {files.MAX_LINE >> 20} MiB. Put one text in each file."
+        raise InputError(problem, path)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqkit.recipes.errors import InputError, quoted
+from seqkit.recipes.reading import files
 from seqkit.recipes.reading.columns import Columns, Example, example, plain_label
 
 _SEPARATORS = "\t,;|"
@@ -30,12 +31,35 @@ class _Row(NamedTuple):
 def read_table(path: Path, lines: list[str], columns: Columns) -> list[Example]:
     if not any(line.strip() for line in lines):
         return []
-    csv.field_size_limit(max(csv.field_size_limit(), min(sum(map(len, lines)), 2**31 - 1)))
+    _allow_long_fields()
     layout = _from_header(path, lines, columns) or _from_content(path, lines, columns)
     rows = _rows(path, lines, layout)
     examples = [example(row[layout.text], row[layout.label], path, line) for line, row in rows]
     _refuse_swallowed_rows(examples, layout)
     return examples
+
+
+def read_column(path: Path, lines: list[str], columns: Columns) -> list[str]:
+    """The texts of a table that need have no labels."""
+    _allow_long_fields()
+    layout = _from_header(path, lines, columns)
+    if layout is None:
+        number, first = next(_top(lines), (1, ""))
+        error = columns.missing(_widest(first), path, number)
+        raise InputError(f"{error} For a text on each line, name the file .txt.")
+    if len(layout.header) == 1:
+        # With one column, nothing shows the separator, and a spreadsheet may not quote the others.
+        layout = layout._replace(separator="\t")
+    rows = _rows(path, lines, layout)
+    return [fields[layout.text] for _, fields in rows]
+
+
+def _allow_long_fields() -> None:
+    csv.field_size_limit(max(csv.field_size_limit(), files.MAX_LINE))
+
+
+def _widest(line: str) -> list[str]:
+    return max((_cells(line, separator) for separator in _SEPARATORS), key=len)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -73,8 +97,7 @@ def _from_content(path: Path, lines: list[str], columns: Columns) -> _Layout:
         clear = 2 * len(set(values[label])) <= len(set(values[1 - label]))
         if clear and values[label].count(values[label][0]) > 1:
             return layout._replace(text=1 - label, label=label)
-    names = max((_cells(first, separator) for separator in _SEPARATORS), key=len)
-    raise faults[0] if faults else columns.missing(names, path, number)
+    raise faults[0] if faults else columns.missing(_widest(first), path, number)
 
 
 def _rows(path: Path, lines: list[str], layout: _Layout) -> list[_Row]:

@@ -1,0 +1,134 @@
+"""The checkpoint format: arrays written by Orbax, and a JSON manifest that names and checks them.
+
+A checkpoint is a folder of numbered saves. A save is written under another name and renamed when
+it is whole, and only then is an older one removed, so a kill at any moment leaves one to read.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+FORMAT_VERSION = 1
+
+# The second save serves a reader that is still at it, and stands in if the newest is damaged.
+_KEPT_SAVES = 2
+_SAVE = re.compile(r"save-(\d+)")
+_DRAFT, _MANIFEST = "save-unfinished", "manifest.json"
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged, too new, or does not fit what it is restored into."""
+
+
+def saves(folder: Path) -> list[Path]:
+    """The whole saves, oldest first."""
+    found = (path for path in folder.glob("save-*") if _SAVE.fullmatch(path.name))
+    return sorted(found, key=_number)
+
+
+def write(folder: Path, arrays: dict[str, np.ndarray], contents: dict[str, Any]) -> None:
+    """Adds a save. ``contents`` is JSON, and comes back from ``read_manifest``."""
+    import orbax.checkpoint as ocp  # It takes seconds to import.
+
+    listed = [
+        {"name": name, "dtype": str(array.dtype), "shape": array.shape, "crc32": _crc(array)}
+        for name, array in arrays.items()
+    ]
+    body = json.loads(json.dumps({**contents, "arrays": listed}))
+    manifest = {"format_version": FORMAT_VERSION, "sha256": _digest(body), "body": body}
+    draft = folder / _DRAFT
+    if draft.exists():
+        shutil.rmtree(draft)
+    draft.mkdir(parents=True)
+    # Orbax refuses an array with no elements. The manifest says all there is to know of one.
+    if filled := {str(i): array for i, array in enumerate(arrays.values()) if array.size}:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(draft.resolve() / "arrays", args=ocp.args.PyTreeSave(filled))
+    with (draft / _MANIFEST).open("w") as file:
+        json.dump(manifest, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.rename(folder / f"save-{1 + max(map(_number, saves(folder)), default=0)}")
+    for old in saves(folder)[:-_KEPT_SAVES]:
+        shutil.rmtree(old)
+
+
+def read_manifest(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The newest save, and its checked contents."""
+    if not (found := saves(folder)):
+        raise CheckpointError(f"{folder} holds no checkpoint. Check the path.")
+    save = found[-1]
+    try:
+        manifest = json.loads((save / _MANIFEST).read_bytes())
+        newer = manifest["format_version"] > FORMAT_VERSION
+        whole = newer or _digest(manifest["body"]) == manifest["sha256"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(save, "its manifest cannot be read") from error
+    if newer:
+        raise CheckpointError(
+            f"{save} has format version {manifest['format_version']}, but this seqkit reads up "
+            f"to {FORMAT_VERSION}. Upgrade seqkit."
+        )
+    if not whole:
+        raise _damaged(save, "its manifest fails its checksum")
+    return save, manifest["body"]
+
+
+def read_arrays(save: Path, listed: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """The arrays that the manifest lists, each checked against it."""
+    import orbax.checkpoint as ocp
+
+    filled = [str(i) for i, entry in enumerate(listed) if all(entry["shape"])]
+    wanted = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in filled}
+    request = ocp.args.PyTreeRestore(restore_args=wanted)
+    try:
+        with _checkpointer() as checkpointer:
+            found = checkpointer.restore(save.resolve() / "arrays", args=request) if filled else {}
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, the base class among them.
+        raise _damaged(save, "its arrays cannot be read") from error
+    arrays = {}
+    for i, entry in enumerate(listed):
+        array = np.asarray(found.get(str(i), np.zeros(entry["shape"], entry["dtype"])))
+        stored = str(array.dtype), list(array.shape), _crc(array)
+        if stored != (entry["dtype"], entry["shape"], entry["crc32"]):
+            raise _damaged(save, f"{entry['name']} fails its checksum")
+        arrays[entry["name"]] = array
+    return arrays
+
+
+def _checkpointer() -> Any:
+    """One that works for this process alone, and waits for no other."""
+    import orbax.checkpoint as ocp
+
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"seqkit{me}")
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _damaged(save: Path, cause: str) -> CheckpointError:
+    earlier = saves(save.parent)[:-1]
+    otherwise = f", or remove it to fall back on {earlier[-1].name}" if earlier else ""
+    return CheckpointError(f"{save} is damaged: {cause}. Copy it again{otherwise}.")
+
+
+def _number(save: Path) -> int:
+    return int(save.name.removeprefix("save-"))
+
+
+def _crc(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
+
+
+def _digest(body: Any) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

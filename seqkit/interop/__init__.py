@@ -1,0 +1,8 @@
+"""Weights from and to other frameworks, and the Flax adapter. Importing it imports none of them."""
+
+from seqkit.interop.flax import from_flax, to_nnx
+from seqkit.interop.keras import from_keras
+from seqkit.interop.paddle import from_paddle
+from seqkit.interop.torch import from_torch, to_torch
+
+__all__ = ["from_flax", "from_keras", "from_paddle", "from_torch", "to_nnx", "to_torch"]

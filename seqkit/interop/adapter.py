@@ -1,0 +1,70 @@
+"""The ``nnx.Module`` that ``to_nnx`` makes. Only this file imports Flax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from seqkit._arrays import PyTree, flatten, is_floating
+from seqkit.rnn.stacked import StackedRNN
+
+
+class Adapter(nnx.Module):
+    """Holds a layer's leaves as variables, named by their paths, and puts it together to call."""
+
+    def __init__(self, layer: PyTree, *, rngs: nnx.Rngs | None = None) -> None:
+        leaves = jax.tree.leaves_with_path(layer)
+        if not all(hasattr(leaf, "shape") for _, leaf in leaves):
+            raise TypeError(
+                f"layer is a {type(layer).__name__}, which is not a pytree of arrays. "
+                "Pass a cell or layer as its init returns it."
+            )
+        arrays = {_name(path): jnp.asarray(leaf) for path, leaf in leaves}
+        self.weights = nnx.Dict(
+            {k: nnx.Param(a) if is_floating(a) else nnx.Variable(a) for k, a in arrays.items()}
+        )
+        self.order = tuple(arrays)
+        self.structure = nnx.static(flatten(layer)[1])
+        self.drops = isinstance(layer, StackedRNN) and bool(
+            layer.dropout or layer.recurrent_dropout
+        )
+        self.deterministic = False
+        self.rngs = nnx.data(rngs["dropout"].fork() if self.drops and rngs is not None else None)
+
+    @property
+    def layer(self) -> Any:
+        """The seqkit layer, with the present weights."""
+        return self.structure.unflatten(self.weights[name].get_value() for name in self.order)
+
+    def __seqkit_cell__(self) -> Any:
+        return self.layer
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if self.drops and not self.deterministic and "key" not in options:
+            if self.rngs is None:
+                raise ValueError(
+                    "The layer has dropout, but no keys for it. Pass rngs to to_nnx or a key to "
+                    "this call, or turn dropout off with module.eval()."
+                )
+            options["key"] = self.rngs()
+        return self.layer(*args, **options)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """What ``nnx.view`` calls.
+
+        Args:
+            deterministic: Turns dropout off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def __getattr__(self, name: str) -> Any:
+        """The layer's own attributes and methods, such as ``zero_state`` and ``nce_loss``."""
+        if name.startswith("_") or name == "layer" or "structure" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.layer, name)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

@@ -1,0 +1,101 @@
+"""Keras's recurrent layers, read through their attributes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from seqkit.interop import weights
+from seqkit.rnn.cell import Activation, Cell
+from seqkit.rnn.gru import GRU
+from seqkit.rnn.lstm import LSTM
+from seqkit.rnn.stacked import StackedRNN
+
+_ACTIVATIONS = {"sigmoid": "sigmoid", "tanh": "tanh", "relu": "relu", "linear": "identity"}
+
+
+def from_keras(layers: Any, *, activations: Mapping[str, Activation] | None = None) -> StackedRNN:
+    """The stack that computes what built Keras layers do, at every step.
+
+    Dropout, ``stateful`` and ``return_sequences`` are ways of running a layer, and are not copied.
+
+    Args:
+        layers: An ``LSTM`` or ``GRU``, the cell of one, an ``RNN`` of such cells or a
+            ``Bidirectional``. Or a list or ``Sequential`` of those, from the bottom up.
+        activations: A JAX function for each Keras activation, by name, other than "sigmoid",
+            "tanh", "relu" and "linear".
+    """
+    found = list(_layers(layers))
+    if {len(cells) for cells in found} not in ({1}, {2}):
+        problem = "mixes Bidirectional layers with others" if found else "is empty"
+        raise ValueError(f"layers {problem}. Pass one layer at a time, and chain the results.")
+    known = {**_ACTIVATIONS, **(activations or {})}
+    cells = tuple(_cell(cell, known) for cells in found for cell in cells)
+    return StackedRNN(cells, "bidirectional" if len(found[0]) == 2 else "forward")
+
+
+def _layers(layer: Any) -> Iterator[tuple[Any, ...]]:
+    """Each layer's Keras cell, or its two."""
+    kind = type(layer).__name__
+    if isinstance(layer, list | tuple):
+        for member in layer:
+            yield from _layers(member)
+    elif kind in ("Sequential", "StackedRNNCells"):
+        yield from _layers(layer.layers if kind == "Sequential" else layer.cells)
+    elif kind in ("LSTM", "GRU", "RNN", "SimpleRNN"):
+        _require_forward(layer)
+        yield from _layers(layer.cell)
+    elif kind == "Bidirectional":
+        if layer.merge_mode != "concat":
+            raise ValueError(
+                f"{layer.name} has merge_mode={layer.merge_mode!r}, but a stack concatenates. "
+                'Convert a layer with merge_mode="concat", and merge the halves of its output.'
+            )
+        _require_forward(layer.forward_layer)
+        yield layer.forward_layer.cell, layer.backward_layer.cell
+    else:
+        yield (layer,)
+
+
+def _require_forward(layer: Any) -> None:
+    if layer.go_backwards:
+        raise ValueError(
+            f"{layer.name} has go_backwards=True, which also reverses its outputs. Convert its "
+            ".cell, and run that stack on sk.reverse(x)."
+        )
+
+
+def _cell(cell: Any, known: Mapping[str, Activation]) -> Cell:
+    kind = type(cell).__name__
+    if kind not in ("LSTMCell", "GRUCell") or not hasattr(cell, "get_weights"):
+        raise TypeError(
+            f"layers holds a {kind}, and only Keras's LSTM and GRU convert. Pass those alone."
+        )
+    arrays = [weights.read(cell.name, array) for array in cell.get_weights()]
+    if not arrays:
+        raise ValueError(f"{cell.name} has no weights yet. Build it, or call it once.")
+    options: dict[str, Any] = {
+        "gate_activation": _activation(cell, "recurrent_activation", known),
+        "activation": _activation(cell, "activation", known),
+    }
+    if kind == "GRUCell":
+        arrays = [weights.reordered(array, "zrn", "rzn") for array in arrays]
+    kernel, recurrent = arrays[:2]
+    bias = arrays[2] if cell.use_bias else jnp.zeros_like(recurrent[0])
+    if kind == "LSTMCell":
+        return LSTM(kernel, recurrent, bias, cell_activation=options["activation"], **options)
+    if not cell.reset_after:
+        return GRU(kernel, recurrent, bias, reset_after=False, **options)
+    first, second = bias if cell.use_bias else (bias, bias)
+    return weights.with_two_biases(kernel, recurrent, first, second, **options)
+
+
+def _activation(cell: Any, role: str, known: Mapping[str, Activation]) -> Activation:
+    function = getattr(cell, role)
+    name = getattr(function, "__name__", type(function).__name__)
+    if name not in known:
+        raise ValueError(
+            f"{cell.name} has {role}={name!r}, which seqkit does not know. "
+            f"Pass its JAX version, as in activations={{{name!r}: function}}."
+        )
+    return known[name]

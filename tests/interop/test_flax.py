@@ -1,0 +1,144 @@
+"""Against real Flax: its weights, its cells under ``dynamic_rnn``, and the nnx adapter."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import seqkit as sk
+from tests.helpers import assert_close, equations, randomised
+
+pytestmark = pytest.mark.usefixtures("with_optax")
+
+KEY = jax.random.key(0)
+DATA = [np.random.default_rng(n).normal(size=(n, 3)).astype(np.float32) for n in (3, 0, 1, 2)]
+KINDS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell"]
+
+
+def carry(kind):
+    h, c = (randomised(jnp.zeros((len(DATA), 2)), seed) for seed in (1, 2))
+    return h if kind == "GRUCell" else (c, h)
+
+
+def flax_cell(api, kind, **options):
+    """A callable cell with random weights, and the arguments for ``from_flax``."""
+    if api == "nnx":
+        cell = getattr(nnx, kind)(3, 2, rngs=nnx.Rngs(0), **options)
+        nnx.update(cell, randomised(nnx.state(cell, nnx.Param)))
+        return cell, (cell,)
+    cell = getattr(linen, kind)(2, **options)
+    variables = randomised(jax.eval_shape(cell.init, KEY, carry(kind), jnp.ones((len(DATA), 3))))
+    return cell.bind(variables), (cell, variables)
+
+
+def stepped(cell, initial):
+    finals, outputs = [], []
+    for i, steps in enumerate(DATA):
+        state, ys = jax.tree.map(lambda a, i=i: a[i], initial), np.zeros((len(steps), 2))
+        for t, x in enumerate(steps):
+            state, ys[t] = cell(state, x)
+        finals.append(state)
+        outputs.append(ys)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *finals), outputs
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("api", ["nnx", "linen"])
+def test_a_flax_cell_runs_as_it_is_and_converted(api, kind):
+    options = {"activation_fn": jax.nn.softplus} if kind == "LSTMCell" else {}
+    (cell, arguments), initial = flax_cell(api, kind, **options), carry(kind)
+    want, x = stepped(cell, initial), sk.pack(DATA)
+
+    state, y = jax.jit(lambda: sk.dynamic_rnn(cell, x, initial_state=initial))()
+    assert_close((state, sk.unpack(y)), want)
+
+    ours = initial if kind == "GRUCell" else sk.LSTMState(h=initial[1], c=initial[0])
+    state, y = sk.dynamic_rnn(sk.interop.from_flax(*arguments), x, initial_state=ours)
+    assert_close((state if kind == "GRUCell" else (state.c, state.h), sk.unpack(y)), want)
+
+
+@pytest.mark.parametrize("convert", [False, True])
+def test_gradients_reach_an_nnx_cell(convert):
+    (cell, _), initial, x = flax_cell("nnx", "GRUCell"), carry("GRUCell"), sk.pack(DATA)
+
+    def ours(cell):
+        cell = sk.interop.from_flax(cell) if convert else cell
+        return sk.dynamic_rnn(cell, x, initial_state=initial)[0][2].sum()
+
+    want = nnx.grad(lambda cell: cell(initial[2], DATA[2][0])[0].sum())(cell)
+    assert_close(nnx.jit(nnx.grad(ours))(cell), want)
+
+
+def test_inside_a_linen_module_both_kinds_of_cell_are_initialised_and_trained():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            _, y = sk.dynamic_rnn(linen.GRUCell(2), x, initial_state=carry("GRUCell"))
+            return sk.dynamic_rnn(self.param("top", sk.GRU.init, 2, 2), y)[0].sum()
+
+    x = sk.pack(DATA)
+    grads = jax.jit(lambda: jax.grad(Model().apply)(Model().init(KEY, x), x))()
+    assert set(grads["params"]) == {"GRUCell_0", "top"}
+    assert all(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def test_mistakes_with_flax_cells_name_the_remedy():
+    x, cell = sk.pack(DATA), linen.GRUCell(2)
+    with pytest.raises(TypeError, match=r"cell\.bind"):
+        sk.dynamic_rnn(cell, x, initial_state=carry("GRUCell"))
+    with pytest.raises(ValueError, match="initialize_carry"):
+        sk.dynamic_rnn(flax_cell("nnx", "GRUCell")[0], x)
+    with pytest.raises(ValueError, match="Pass its variables"):
+        sk.interop.from_flax(cell)
+    with pytest.raises(ValueError, match="lacks one of"):
+        sk.interop.from_flax(cell, {"params": {"other": {}}})
+    with pytest.raises(TypeError, match="MGUCell"):
+        sk.interop.from_flax(linen.MGUCell(2))
+
+
+def test_adapted_layers_train_under_an_nnx_optimizer_as_under_optax():
+    layers = (
+        sk.GRU.init(KEY, 3, 2),
+        sk.StackedRNN.init(KEY, 2, 2),
+        sk.OutputHead.init(KEY, 2, 4),
+    )
+
+    def loss(layers, x):
+        cell, rnn, head = layers
+        _, y = rnn(sk.dynamic_rnn(cell, x)[1])
+        return head.softmax_loss(sk.pool(y, "last"), jnp.arange(4)).mean()
+
+    model, x = nnx.List(map(sk.interop.to_nnx, layers)), sk.pack(DATA)
+    optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(loss)(model, x)))
+    plain = jax.jit(lambda w: jax.tree.map(lambda p, g: p - 0.5 * g, w, jax.grad(loss)(w, x)))
+    start = layers
+    for _ in range(2):
+        step(model, optimizer)
+        layers = plain(layers)
+    assert_close([module.layer for module in model], layers)
+    assert not np.allclose(model[0].layer.input_kernel, start[0].input_kernel)
+
+
+def test_an_adapted_cell_keeps_the_fast_path_and_integer_leaves_are_not_trained():
+    module = sk.interop.to_nnx(sk.LSTM.init(KEY, 3, 2))
+    jaxpr = jax.make_jaxpr(lambda x: sk.dynamic_rnn(module, x))(sk.pack(DATA))
+    assert any(e.primitive.name == "custom_jvp_call" for e, _ in equations(jaxpr))
+    assert (module.hidden_size, module.zero_state(5).c.shape) == (2, (5, 2))
+    mixed = sk.interop.to_nnx({"table": jnp.ones(2), "ids": jnp.arange(2)})
+    assert len(jax.tree.leaves(nnx.state(mixed, nnx.Param))) == 1
+    with pytest.raises(TypeError, match="not a pytree of arrays"):
+        sk.interop.to_nnx(sk.LSTM)
+
+
+def test_dropout_follows_train_and_eval():
+    rnn, x = sk.StackedRNN.init(KEY, 3, 8, recurrent_dropout=0.5), sk.pack(DATA)
+    module = sk.interop.to_nnx(rnn, rngs=nnx.Rngs(0))
+    run = nnx.jit(lambda module: module(x)[1].values)
+    assert not np.allclose(run(module), run(module))
+    module.eval()
+    assert_close(run(module), rnn(x)[1].values)
+    with pytest.raises(ValueError, match=r"module\.eval"):
+        sk.interop.to_nnx(rnn)(x)
