@@ -1,25 +1,53 @@
 PYTHON ?= python3
+PYTHON_311 ?= python3.11
+PYTHON_312 ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Python compiles only the modules that get imported, which is few of PyTorch's and Keras's.
+INSTALL := -m pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-install test-versions gpu-check
 
 demo: $(VENV)/.base
-	$(BIN)/python -m seqkit sentiment
+	$(BIN)/python -m seqkit sentiment $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# ARGS=--inplace stores the new outputs.
+notebooks: $(NOTEBOOKS)
+$(NOTEBOOKS): $(VENV)/.dev
+	$(BIN)/jupyter execute --timeout 600 $(ARGS) $@
+
+api: $(VENV)/.dev
+	$(BIN)/python -m tools.api
+
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+test-install:
+	PYTHON=$(PYTHON) tools/check_install.sh
+
+# Each JAX has an environment of its own. PyTorch is left out of them, so its tests are skipped.
+JAX_VERSIONS := 0.10.2 0.11.2 newest
+
+test-versions: $(JAX_VERSIONS:%=test-jax-%)
+
+test-jax-%:
+	$(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) -m venv .venv-jax-$*
+	.venv-jax-$*/bin/python $(INSTALL) -U -e '.[test]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
+	.venv-jax-$*/bin/python $(PYTEST) $(ARGS)
+
 # The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB.
-GPU_PYTHON ?= python3.12
+GPU_PYTHON ?= $(PYTHON_312)
 GPU_VENV ?= .venv-gpu-check
 GPU_JAX := 0.11.2
 
@@ -28,7 +56,7 @@ gpu-check: $(GPU_VENV)/.ready
 
 $(GPU_VENV)/.ready: pyproject.toml
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/python -m pip install -q -e . jax==$(GPU_JAX) jax-cuda13-plugin==$(GPU_JAX) \
+	$(GPU_VENV)/bin/python $(INSTALL) -e . jax==$(GPU_JAX) jax-cuda13-plugin==$(GPU_JAX) \
 		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc
 	@touch $@
 
@@ -37,10 +65,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python $(INSTALL) -e .
 	@touch $@
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$*]'
+	$(BIN)/python $(INSTALL) -e '.[$*]'
 	@touch $@

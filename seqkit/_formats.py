@@ -97,9 +97,13 @@ def ids_from_offsets(offsets: Any, total: int, name: str = "offsets") -> tuple[A
         raise ValueError(
             f"{name} has shape {offsets.shape}. Pass one level of offsets, such as [0, 2, 5, 7]."
         )
-    if is_concrete(offsets):
-        _check_offsets(name, np.asarray(offsets).astype(np.int64), total)
-    return _from_offsets(offsets, total)
+    if not is_concrete(offsets):
+        return _from_offsets(offsets, total)
+    # LoD batches all differ in shape, so JAX would compile anew for each.
+    offsets = np.asarray(offsets).astype(np.int64)
+    _check_offsets(name, offsets, total)
+    ids = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+    return jax.device_put((ids[None], np.zeros(1, bool)))
 
 
 @functools.partial(jax.jit, static_argnums=1)

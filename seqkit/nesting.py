@@ -112,12 +112,13 @@ def nested_to_offsets(levels: Sequence[Ragged]) -> tuple[PyTree, list[np.ndarray
     for depth, level in enumerate(_with_all_ids(levels)):
         if depth == 0:
             chosen = np.flatnonzero(levels[0].segment_mask)
-        values, bounds = level.to_offsets()
+        outer = depth < len(levels) - 1
+        values, bounds = (jax.tree.map(np.asarray, level) if outer else level).to_offsets()
         lengths = np.diff(bounds)[chosen]
         offsets.append(np.append(0, np.cumsum(lengths)))
         steps = ranges(bounds[chosen], lengths)
-        values = jax.tree.map(lambda leaf, steps=steps: leaf[steps], values)
-        if depth < len(levels) - 1:
+        values = jax.tree.map(lambda leaf, steps=steps: leaf.take(steps, axis=0), values)
+        if outer:
             chosen = np.asarray(values, np.int64)
     return values, offsets
 

@@ -106,6 +106,8 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
         sk.Checkpoint(tmp_path)
 
 
+# After a failed read, TensorStore's other reads report to an event loop that Orbax has closed.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("harm", ["remove", "halve", "flip"])
 def test_harm_to_any_file_gives_a_clear_error_or_the_right_values(original, copy, harm):
     refused = 0

@@ -137,9 +137,11 @@ def test_two_processes_train_as_one_device_does(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         team = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num-processes=2"]
+    command += ["--save-every", "2"]
     runs = [["--out", str(tmp_path / "one")]]
     runs += [[*team, f"--process-id={i}", "--out", str(tmp_path / "two")] for i in (0, 1)]
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     processes = [subprocess.Popen([*command, *run], env=environment) for run in runs]
     try:
         assert [process.wait(timeout=300) for process in processes] == [0, 0, 0]
@@ -151,3 +153,4 @@ def test_two_processes_train_as_one_device_does(tmp_path):
     )
     assert two["test_perplexity"] == pytest.approx(one["test_perplexity"], rel=1e-4)
     assert two["history"][0]["loss"] == pytest.approx(one["history"][0]["loss"], rel=1e-4)
+    assert_close(*(sk.recipes.load(tmp_path / name).params for name in ("one", "two")), 1e-3)

@@ -1,6 +1,7 @@
 """The docs, the example and the package as a whole."""
 
 import ast
+import json
 import re
 import subprocess
 import sys
@@ -9,8 +10,8 @@ from pathlib import Path
 import jax
 import pytest
 
-import seqkit as sk
 from examples import reverse
+from tools import api
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,37 +26,64 @@ def examples(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_on_a_page_run_and_their_assertions_hold(page):
     assert "assert " in "".join(examples(page))
+    for peer in re.findall(r"import .*\b(torch|keras)\b", "".join(examples(page))):
+        pytest.importorskip(peer)
     with jax.numpy_rank_promotion("allow"):
         exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": __name__})
 
 
 def test_every_public_name_is_in_the_docs_and_every_link_leads_somewhere():
-    text = "".join(page.read_text() for page in PAGES)
-    assert set(re.findall(r"\bsk\.(\w+)", text)) == set(sk.__all__)
+    text = "".join(page.read_text() for page in PAGES if page != api.REFERENCE)
+    named = re.findall(r"\bsk\.(?:interop\.|recipes\.)?\w+", text)
+    assert set(named) - {"sk.interop", "sk.recipes"} == set(dict(api.public()))
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+def test_the_public_signatures_and_flags_are_those_of_the_snapshot():
+    """A line may be added, or gain an optional parameter. Anything else breaks programs."""
+    assert api.snapshot() == api.SNAPSHOT.read_text("utf-8"), "If it is meant, run: make api"
+
+
+def test_the_reference_is_up_to_date():
+    assert api.reference() == api.REFERENCE.read_text("utf-8"), "Run: make api"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_is_stored_as_run_from_the_top_with_its_pictures(path):
+    cells = [c for c in json.loads(path.read_text("utf-8"))["cells"] if c["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in out.get("data", {}) for cell in cells for out in cell["outputs"])
+
+
 def test_imports_run_one_way():
     def rank(parts):
-        return LAYERS.index(parts[1]) if len(parts) > 1 and parts[1] in LAYERS else -1
+        return LAYERS.index(parts[1]) if parts[:2] in [("seqkit", k) for k in LAYERS] else -1
 
     for path in (ROOT / "seqkit").rglob("*.py"):
         if not path.name.startswith("__"):
             nodes = ast.walk(ast.parse(path.read_text()))
-            modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-            highest = max(rank(module.split(".")) for module in ["", *modules])
+            modules = [
+                f"{node.module}.{name.name}" if isinstance(node, ast.ImportFrom) else name.name
+                for node in nodes
+                if isinstance(node, ast.Import | ast.ImportFrom)
+                for name in node.names
+            ]
+            highest = max(rank(tuple(module.split("."))) for module in ["", *modules])
             assert highest <= rank(path.relative_to(ROOT).parts), path
 
 
-def test_importing_changes_no_setting_and_starts_no_backend():
+def test_importing_changes_no_setting_starts_no_backend_and_loads_nothing_heavy():
     program = """
-import jax
+import sys, jax, numpy
 before = dict(jax.config.values)
 import seqkit
 assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a backend has started.
+seqkit.interop.from_torch({"weight_ih": numpy.ones((4, 1)), "weight_hh": numpy.ones((4, 1))})
+assert not {"flax", "optax", "orbax", "pooch", "torch", "keras", "paddle"} & set(sys.modules)
+assert "jax.experimental.pallas" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 

@@ -3,8 +3,21 @@
 from seqkit.recipes.catalogue import load, train
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.lm import LanguageModel
+from seqkit.recipes.reading.splits import film_reviews
 from seqkit.recipes.sentiment import Classifier
 from seqkit.recipes.tag import Tagger
+from seqkit.recipes.text import Vocabulary, tokenize
 from seqkit.recipes.training import Result
 
-__all__ = ["Classifier", "InputError", "LanguageModel", "Result", "Tagger", "load", "train"]
+__all__ = [
+    "Classifier",
+    "InputError",
+    "LanguageModel",
+    "Result",
+    "Tagger",
+    "Vocabulary",
+    "film_reviews",
+    "load",
+    "tokenize",
+    "train",
+]

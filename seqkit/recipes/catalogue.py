@@ -11,11 +11,6 @@ from seqkit.recipes.errors import InputError
 from seqkit.recipes.training import Result
 
 RECIPES: dict[str, Any] = {"sentiment": sentiment, "lm": lm, "tag": tag}
-MODELS: dict[str, Any] = {
-    "sentiment": sentiment.Classifier,
-    "lm": lm.LanguageModel,
-    "tag": tag.Tagger,
-}
 
 
 def train(recipe: str, /, **options: Any) -> Result:
@@ -58,7 +53,7 @@ def load_as(recipe: str | None, folder: Path, options: dict[str, Any]) -> Any:
         raise InputError("has not finished an epoch yet. Train it further with --resume.", folder)
     chosen = _options(recipe, {**saved.metadata["options"], **options})
     runs.require_same_options(saved, chosen, folder, "Leave it out.")
-    return MODELS[recipe].restore(saved, chosen)
+    return RECIPES[recipe].restore(saved, chosen)
 
 
 def _options(recipe: str, given: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from seqkit.recipes.options import add_flags
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Trains or predicts, prints the result and returns the exit status."""
-    given = vars(_parser().parse_args(argv))
+    given = vars(parser().parse_args(argv))
     recipe, predicting = given.pop("recipe"), given.pop("infer_only", False)
     try:
         (infer.run if predicting else _train)(recipe, given)
@@ -39,12 +39,12 @@ def _train(recipe: str, given: dict[str, Any]) -> None:
         print(metrics["continuation"])
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     """A parser whose result holds only the flags that were given."""
-    parser = argparse.ArgumentParser(
+    whole = argparse.ArgumentParser(
         prog="python -m seqkit", description="Train a sequence model, or predict with a saved one."
     )
-    commands = parser.add_subparsers(dest="recipe", required=True)
+    commands = whole.add_subparsers(dest="recipe", required=True)
     for name, recipe in catalogue.RECIPES.items():
         command = commands.add_parser(
             name,
@@ -54,4 +54,4 @@ def _parser() -> argparse.ArgumentParser:
         )
         add_flags(command, recipe.Options)
         infer.add_flags(command, name)
-    return parser
+    return whole

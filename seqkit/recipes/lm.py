@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -113,12 +113,6 @@ class LanguageModel:
     vocabulary: Vocabulary
     options: Options = dataclasses.field(repr=False)
 
-    @classmethod
-    def restore(cls, saved: Checkpoint, options: Options) -> Self:
-        words = saved.metadata["model"]["vocabulary"]
-        like = jax.eval_shape(lambda: init(jax.random.key(0), jnp.zeros(len(words)), options))
-        return cls(saved.restore(like, item="best"), Vocabulary(words), options)
-
     def complete(self, prompt: str, **options: Any) -> str:
         """The prompt, and the words with which the model would finish its line.
 
@@ -128,6 +122,12 @@ class LanguageModel:
         """
         chosen = dataclasses.replace(self.options, **options)
         return _continuation(self.params, self.vocabulary, prompt, chosen)
+
+
+def restore(saved: Checkpoint, options: Options) -> LanguageModel:
+    words = saved.metadata["model"]["vocabulary"]
+    like = jax.eval_shape(lambda: init(jax.random.key(0), jnp.zeros(len(words)), options))
+    return LanguageModel(saved.restore(like, item="best"), Vocabulary(words), options)
 
 
 def run(options: Options) -> training.Result:

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -111,12 +111,6 @@ class Classifier:
     classes: list[str]
     options: Options = dataclasses.field(repr=False)
 
-    @classmethod
-    def restore(cls, saved: Checkpoint, options: Options) -> Self:
-        words, classes = (saved.metadata["model"][name] for name in ("vocabulary", "classes"))
-        like = jax.eval_shape(lambda: init(jax.random.key(0), len(words), len(classes), options))
-        return cls(saved.restore(like, item="best"), Vocabulary(words), classes, options)
-
     def predict(self, texts: Iterable[str]) -> Labels:
         """For each text: its ``text``, likeliest ``label`` and every class's ``probabilities``.
 
@@ -143,6 +137,12 @@ class Classifier:
 @functools.partial(jax.jit, static_argnames="options")
 def _probabilities(params: PyTree, tokens: sk.Ragged, options: Options) -> Array:
     return jax.nn.softmax(logits(params, tokens, options))
+
+
+def restore(saved: Checkpoint, options: Options) -> Classifier:
+    words, classes = (saved.metadata["model"][name] for name in ("vocabulary", "classes"))
+    like = jax.eval_shape(lambda: init(jax.random.key(0), len(words), len(classes), options))
+    return Classifier(saved.restore(like, item="best"), Vocabulary(words), classes, options)
 
 
 def run(options: Options) -> training.Result:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -126,14 +126,6 @@ class Tagger:
     tags: list[str]
     options: Options = dataclasses.field(repr=False)
 
-    @classmethod
-    def restore(cls, saved: Checkpoint, options: Options) -> Self:
-        words, letters, tags = (saved.metadata["model"][k] for k in ("words", "characters", "tags"))
-        sizes = len(words), len(letters), len(tags)
-        like = jax.eval_shape(lambda: init(jax.random.key(0), *sizes, options))
-        params = saved.restore(like, item="best")
-        return cls(params, Vocabulary(words), Vocabulary(letters), tags, options)
-
     def predict(self, sentences: Iterable[str | Sequence[str]]) -> Tags:
         """For each sentence, a string or a list of words: its ``words`` and their ``tags``.
 
@@ -161,6 +153,14 @@ class Tagger:
 @functools.partial(jax.jit, static_argnames="options")
 def _best_paths(params: PyTree, batch: PyTree, options: Options) -> sk.Ragged:
     return sk.crf_decode(emissions(params, batch, options), **params["crf"])
+
+
+def restore(saved: Checkpoint, options: Options) -> Tagger:
+    words, letters, tags = (saved.metadata["model"][k] for k in ("words", "characters", "tags"))
+    sizes = len(words), len(letters), len(tags)
+    like = jax.eval_shape(lambda: init(jax.random.key(0), *sizes, options))
+    params = saved.restore(like, item="best")
+    return Tagger(params, Vocabulary(words), Vocabulary(letters), tags, options)
 
 
 def run(options: Options) -> training.Result:

@@ -30,7 +30,7 @@ def tokenize(text: str) -> list[str]:
     """Lower-case words and single punctuation marks. HTML line breaks count as spaces.
 
     Examples:
-        >>> tokenize("Isn't it GREAT?<br />No.")
+        >>> sk.recipes.tokenize("Isn't it GREAT?<br />No.")
         ["isn't", 'it', 'great', '?', 'no', '.']
     """
     text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
@@ -69,4 +69,5 @@ class Vocabulary:
         return len(self.tokens)
 
     def encode(self, tokens: Sequence[str]) -> np.ndarray:
+        """The int32 id of each token."""
         return np.fromiter(map(self._ids.get, tokens, itertools.repeat(0)), np.int32, len(tokens))

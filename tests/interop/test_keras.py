@@ -1,7 +1,5 @@
 """Against real Keras, on its NumPy back end, so that JAX has no part in the reference."""
 
-import os
-
 import jax
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ import pytest
 import seqkit as sk
 from tests.helpers import assert_close
 
-os.environ["KERAS_BACKEND"] = "numpy"
 keras = pytest.importorskip("keras")
 layers = keras.layers
 

@@ -5,12 +5,25 @@ from pathlib import Path
 
 import numpy as np
 
+from seqkit import _checks
 from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading.columns import Columns, Example
 from seqkit.recipes.reading.files import embedded_splits
 from seqkit.recipes.reading.labelled import is_collection, read_labelled
 
 _DEV_SHARE = 10
+
+
+def film_reviews(split: str) -> tuple[list[str], np.ndarray]:
+    """The texts and labels (1 is positive) of the embedded Sentence Polarity data (Pang and Lee).
+
+    Args:
+        split: "train", "dev" or "test". All the negative texts come first, so shuffle them.
+    """
+    paths = dict(zip(("train", "dev", "test"), embedded_splits(None, None), strict=True))
+    _checks.choice("split", split, paths)
+    examples = read_labelled(paths[split])
+    return [item.text for item in examples], np.array([item.label for item in examples], np.int32)
 
 
 def read_splits(
