@@ -48,16 +48,17 @@ test-jax-%:
 
 # The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB.
 GPU_PYTHON ?= $(PYTHON_312)
-GPU_VENV ?= .venv-gpu-check
-GPU_JAX := 0.11.2
+GPU_JAX ?= 0.11.2
+GPU_VENV ?= .venv-gpu-check-$(GPU_JAX)
 
 gpu-check: $(GPU_VENV)/.ready
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/fused
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check $(ARGS)
 
 $(GPU_VENV)/.ready: pyproject.toml
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
 	$(GPU_VENV)/bin/python $(INSTALL) -e . jax==$(GPU_JAX) jax-cuda13-plugin==$(GPU_JAX) \
-		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc
+		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc pytest pytest-xdist
 	@touch $@
 
 $(BIN)/python:

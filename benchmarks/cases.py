@@ -3,8 +3,11 @@
 import functools
 import importlib
 import importlib.util
+import itertools
+import sys
 from collections.abc import Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,7 @@ import seqkit as sk
 from benchmarks import classifier
 from benchmarks.measure import Case, Side, jax_side, norms
 from benchmarks.reviews import LONGEST, padded, tokens
+from seqkit.recipes.devices import fused_refusal
 
 Reviews = list[np.ndarray]
 ROWS = 16  # They hold about 70 reviews.
@@ -24,6 +28,10 @@ CELLS = {"LSTM": sk.LSTM, "GRU": sk.GRU}
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def runs_fused() -> bool:
+    return fused_refusal(sk.LSTM, 64, "bfloat16") is None
 
 
 @functools.cache
@@ -57,18 +65,28 @@ def _torch_sides(name: str, *arguments: Any, **options: Any) -> list[Side]:
     return [side(name, *arguments, **options), *halves]
 
 
-def imdb(reviews: Reviews, cell: str = "LSTM", train: bool = True) -> Iterator[Case]:
-    """Shuffled reviews. seqkit packs them, and the peers pad the same ones."""
+class _Shuffled(NamedTuple):
+    packed: list[sk.Ragged]
+    groups: list[Reviews]
+    """The reviews in each packed batch."""
+    sorted_groups: list[Reviews]
+
+
+def _shuffled(reviews: Reviews) -> _Shuffled:
     epoch = list(sk.batches(reviews, rows=ROWS, time=LONGEST, seed=0))
     groups = [[reviews[i] for i in index[index >= 0]] for _, index in epoch]
     # Sorting gets the whole epoch, and is timed on batches from evenly across its lengths.
     by_length = sorted(reviews, key=len)
     middles = np.linspace(0, len(reviews) - 64, 9).astype(int)[1::2]
-    sorted_groups = [by_length[start : start + 64] for start in middles]
+    return _Shuffled([x for x, _ in epoch], groups, [by_length[i : i + 64] for i in middles])
 
+
+def imdb(reviews: Reviews, cell: str = "LSTM", train: bool = True) -> Iterator[Case]:
+    """Shuffled reviews. seqkit packs them, and the peers pad the same ones."""
+    packed, groups, sorted_groups = _shuffled(reviews)
     params, timed = classifier.init(CELLS[cell], 128, 128), groups[:2]
-    sides = _seqkit_sides(params, [x for x, _ in epoch[:2]], train)
-    sides[0].compilations = len({jax.typeof(x.values) for x, _ in epoch})
+    sides = _seqkit_sides(params, packed[:2], train)
+    sides[0].compilations = len({jax.typeof(x.values) for x in packed})
     sides.append(classifier.flax_side(params, timed, train))
     shuffled = np.random.default_rng(0).permutation([len(review) for review in reviews])
     sides[-1].compilations = len({max(shuffled[i : i + 64]) for i in range(0, len(reviews), 64)})
@@ -79,6 +97,35 @@ def imdb(reviews: Reviews, cell: str = "LSTM", train: bool = True) -> Iterator[C
         sides += _torch_sides("PyTorch packed", params, timed, groups[0], train, pack=True)
     name = f"IMDB {cell} {'training' if train else 'inference'}"
     yield Case(name, sides, classifier.flops_per_token(params, train))
+
+
+def fused(reviews: Reviews) -> Iterator[Case]:
+    """The persistent kernel beside cuDNN, Flax and the scan, with the same reviews in a step."""
+    if not runs_fused():
+        print("The fused kernel cannot run here, so its suite is left out.", file=sys.stderr)
+        return
+    packed, groups, sorted_groups = _shuffled(reviews)
+    for cell, hidden in itertools.product(CELLS, (128, 256)):
+        params, timed = classifier.init(CELLS[cell], hidden, hidden), groups[:2]
+        ours = functools.partial(
+            classifier.seqkit_side, params=params, batches=packed[:2], train=True
+        )
+        # Compiling the scans takes far longer than timing them, so it is done side by side.
+        with ThreadPoolExecutor() as pool:
+            building = [
+                pool.submit(ours, "seqkit fused float16", dtype="float16", kernel="fused"),
+                pool.submit(ours, "seqkit fused bfloat16", dtype="bfloat16", kernel="fused"),
+                pool.submit(ours, "seqkit scan float16", dtype="float16"),
+                pool.submit(classifier.flax_side, params, timed, True),
+            ]
+        sides = [side.result() for side in building]
+        sides += _torch_sides("PyTorch packed", params, timed, groups[0], True, pack=True)
+        sides += _torch_sides("PyTorch padded", params, timed, groups[0], True)
+        sides += _torch_sides("PyTorch sorted", params, sorted_groups, groups[0], True)
+        for side in sides:
+            side.tolerance = 5e-2  # All are compared with a result in half precision.
+        name = f"IMDB {cell} training, fused, hidden {hidden}"
+        yield Case(name, sides, classifier.flops_per_token(params, True))
 
 
 def imdb_variants(reviews: Reviews) -> Iterator[Case]:
@@ -221,6 +268,7 @@ def scaling(reviews: Reviews) -> Iterator[Case]:
 SUITES = {
     suite.__name__: suite
     for suite in (
+        fused,
         imdb,
         imdb_variants,
         equal,

@@ -41,11 +41,11 @@ def count(batches: Batches) -> int:
 
 
 def seqkit_losses(
-    params: Any, x: sk.Ragged, dtype: Any = jnp.float32
+    params: Any, x: sk.Ragged, dtype: Any = jnp.float32, kernel: str = "scan"
 ) -> tuple[jax.Array, jax.Array]:
     """The summed loss, and the number of sequences."""
     x = sk.lookup(params["embedding"], x)
-    _, y = params["rnn"](x.with_values(x.values.astype(dtype)))
+    _, y = params["rnn"](x.with_values(x.values.astype(dtype)), kernel=kernel)
     logits = sk.pool(y, "mean").astype(jnp.float32) @ params["output"]
     return jax.nn.softplus(-logits).sum(where=x.segment_mask), x.segment_mask.sum()
 

@@ -75,10 +75,12 @@ def h100() -> Devices:
 
 
 def compile_step(
-    devices: Devices, cell: Any, cell_options: dict[str, Any], dtype: str
+    devices: Devices, cell: Any, cell_options: dict[str, Any], dtype: str, kernel: Any = "scan"
 ) -> tuple[str, str]:
     """Returns the compiled program, and XLA's list of what it launches."""
-    options = sentiment.Options(emb_dim=HIDDEN, hidden_dim=HIDDEN, stacked_num=1, dtype=dtype)
+    options = sentiment.Options(
+        emb_dim=HIDDEN, hidden_dim=HIDDEN, stacked_num=1, dtype=dtype, kernel=kernel
+    )
     key, optimizer = jax.random.PRNGKey(0), training.adam(1e-3, 100)
     params = sentiment.init(key, 1000, 2, options)
     params["rnn"] = sk.StackedRNN.init(key, HIDDEN, HIDDEN, cell=cell, **cell_options)

@@ -27,11 +27,7 @@ class _Classifier(torch.nn.Module):
         cells = params["rnn"].cells
         kind = torch.nn.LSTM if isinstance(cells[0], sk.LSTM) else torch.nn.GRU
         self.rnn, self.pack = kind(cells[0].input_size, cells[0].hidden_size, LAYERS), pack
-        weights = {}
-        for i, cell in enumerate(cells):
-            weights[f"weight_ih_l{i}"] = cell.input_kernel.T
-            weights[f"weight_hh_l{i}"] = cell.recurrent_kernel.T
-            weights[f"bias_ih_l{i}"], weights[f"bias_hh_l{i}"] = cell.bias, 0 * cell.bias
+        weights = sk.interop.to_torch(params["rnn"])
         self.rnn.load_state_dict({name: _tensor(array) for name, array in weights.items()})
         self.rnn.to(DEVICE, dtype).flatten_parameters()
         self.embedding = torch.nn.Parameter(_tensor(params["embedding"]))

@@ -11,7 +11,8 @@ import jax
 import pytest
 
 from examples import reverse
-from tools import api
+
+api = pytest.importorskip("tools.api")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from seqkit import _checks, _platform
 from seqkit._arrays import PyTree
 from seqkit.ragged import Ragged, require_ragged
-from seqkit.rnn import arguments, engine, foreign, linear
+from seqkit.rnn import arguments, engine, foreign, fused, linear
 from seqkit.rnn.cell import Cell
 from seqkit.rnn.regularise import with_recurrent_dropout
 
@@ -52,7 +52,8 @@ def dynamic_rnn(
             returned state included. The step's own output is kept.
         shrink: Skips rows while they hold only padding, which speeds up a padded batch of uneven
             lengths. It takes longer to compile, and rematerialises as ``remat`` does.
-        kernel: "scan", or "auto", which picks the scan. There is no "fused" kernel yet.
+        kernel: "scan"; "fused", one persistent kernel for a standard LSTM or GRU in half precision
+            on a Hopper GPU, which has not yet run on hardware; or "auto", which picks the scan.
         with_states: Makes the output's values a pair: the outputs, and each step's new state.
         remat: Keeps only one state in this many steps for the backward pass, and computes the
             rest again. Any ``time`` works.
@@ -76,7 +77,7 @@ def dynamic_rnn(
     """
     require_ragged("x", x)
     cell = foreign.as_function(foreign.unwrapped(cell), x, initial_state)
-    _check_kernel(kernel)
+    _checks.choice("kernel", kernel, KERNELS)
     flags = arguments.stream_flags(x, reverse, reset, done)
     options = engine.Options(
         reverse=bool(reverse),
@@ -86,13 +87,19 @@ def dynamic_rnn(
         with_states=bool(with_states),
     )
     _check_dropout(cell, recurrent_dropout)
+    key = key if recurrent_dropout else None
+    if kernel == "fused":
+        scan_only = {"shrink": shrink, "remat": remat, "unroll": unroll, "parallel": parallel}
+        fused.check_call(cell, **scan_only, recurrent_dropout=key is not None)
     parallel = _is_parallel(cell, parallel, options)
     if not isinstance(cell, Cell):
         return engine.run(cell, x, arguments.for_function(cell, x, initial_state), *flags, options)
     x, initial_state = arguments.for_cell(cell, x, initial_state)
+    if kernel == "fused":
+        return fused.run(cell, x, initial_state, *flags, options.reverse, options.with_states)
     if parallel and isinstance(cell, linear.LinearCell):
         return linear.run_cell(cell, x, initial_state, *flags, options.reverse, options.with_states)
-    if recurrent_dropout and key is not None:
+    if key is not None:
         cell, x = with_recurrent_dropout(cell, x, float(recurrent_dropout), key)
     return engine.run_compiled(cell, x, initial_state, *flags, options)
 
@@ -116,9 +123,3 @@ def _check_dropout(cell: object, rate: float) -> None:
             f"recurrent_dropout is {rate}, but a {type(cell).__name__} has no recurrent product "
             "that seqkit can see. Pass 0, or use an LSTM, a GRU or your own sk.Cell."
         )
-
-
-def _check_kernel(kernel: str) -> None:
-    _checks.choice("kernel", kernel, KERNELS)
-    if kernel == "fused":
-        raise ValueError('kernel is "fused", but this version has none. Pass kernel="scan".')

@@ -14,17 +14,15 @@ from seqkit._arrays import (
     align,
     common_dtype,
     flatten_slots,
-    put,
     select,
     take,
     wide,
     widen,
-    zeros,
 )
 from seqkit.ragged import Ragged, laid_out_like
+from seqkit.rnn import schedule
 from seqkit.rnn.arguments import stream_flags
 from seqkit.rnn.cell import Cell, Product
-from seqkit.rnn.schedule import schedule
 
 
 def linear_recurrence(
@@ -117,9 +115,8 @@ def _run(
     x: Ragged, initial: Array | None, reset: Array | None, done: Array | None, reverse: bool
 ) -> tuple[Array, Array]:
     """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""
-    time = x.segment_ids.shape[1]
-    slots = schedule(x.segment_ids, reverse, reset, done, max(time, 1))
-    at, fresh, load, store = (leaf[0] for leaf in slots)
+    slots = schedule.whole(x.segment_ids, reverse, reset, done, len(x.segment_ids))
+    at, fresh, load, _ = slots
     a, b = widen(take(flatten_slots(x.values), at, distinct=True))
     if initial is not None:
         b += select(load >= 0, a) * take(initial, load, distinct=True)
@@ -131,8 +128,4 @@ def _run(
         return earlier[0] | later[0], through * a, through * b + later[2]
 
     states = lax.associative_scan(join, (fresh, a, b))[2]
-    finals = put(zeros((x.num_segments,), states, 2), store, states, add=True)
-    if initial is not None:
-        finals = select(x.lengths > 0, finals, initial)
-    states = states[:time].swapaxes(0, 1)
-    return finals, select(x.mask, states[:, ::-1] if reverse else states)
+    return schedule.finals(x, slots, states, initial), schedule.in_rows(x, states, reverse)

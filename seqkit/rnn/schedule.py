@@ -1,11 +1,14 @@
-"""Turns segment ids and flags into the loop's instructions, block by block."""
+"""Turns segment ids and flags into the loop's instructions, and the loop's states into results."""
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from seqkit import _layout
+from seqkit._arrays import PyTree, put, select, zeros
+from seqkit.ragged import Ragged
 
 
 class Slots(NamedTuple):
@@ -22,6 +25,9 @@ class Slots(NamedTuple):
     """The id whose initial state replaces it. Otherwise zeros do."""
     store: Array
     """The id whose final state this step produces."""
+
+
+_IDLE = -1, True, -1, -1
 
 
 def schedule(
@@ -47,4 +53,29 @@ def schedule(
         padded = jnp.pad(leaf.T, ((0, count * size - time), (0, 0)), constant_values=fill)
         return padded.reshape(count, size, rows)
 
-    return Slots(*map(to_blocks, slots, (-1, True, -1, -1)))
+    return Slots(*map(to_blocks, slots, _IDLE))
+
+
+def whole(ids: Array, reverse: bool, reset: Array | None, done: Array | None, rows: int) -> Slots:
+    """Plans a pass as one block, ``[time, rows]``, with idle rows added to make up ``rows``."""
+    slots = schedule(ids, reverse, reset, done, max(ids.shape[1], 1))
+    idle = (0, 0), (0, rows - len(ids))
+    pairs = zip(slots, _IDLE, strict=True)
+    return Slots(*(jnp.pad(leaf[0], idle, constant_values=fill) for leaf, fill in pairs))
+
+
+def in_rows(x: Ragged, states: PyTree, reverse: bool) -> PyTree:
+    """A whole pass's results, laid out like ``x`` and zero at padding."""
+    rows, time = x.segment_ids.shape
+
+    def turned(leaf: Array) -> Array:
+        leaf = leaf[:time, :rows].swapaxes(0, 1)
+        return leaf[:, ::-1] if reverse else leaf
+
+    return select(x.mask, jax.tree.map(turned, states))
+
+
+def finals(x: Ragged, slots: Slots, states: PyTree, initial: PyTree) -> PyTree:
+    """Each sequence's last state in a whole pass. An empty one keeps its initial state."""
+    last = put(zeros((x.num_segments,), states, 2), slots.store, states, add=True)
+    return last if initial is None else select(x.lengths > 0, last, initial)

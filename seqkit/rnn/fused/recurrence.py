@@ -1,0 +1,78 @@
+"""The time loop as a differentiable function: a kernel each way, with large products around."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from seqkit._arrays import select, varying_as, widen
+from seqkit.rnn.fused import guards, steps
+from seqkit.rnn.fused.steps import Form
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def recur(form: Form, kernel: Array, x: Array, fresh: Array, start: Array | None) -> list[Array]:
+    """Every step's ``h`` and, if the form has its own, memory: each ``[time, rows, hidden]``.
+
+    Args:
+        form: The cell.
+        kernel: float32 ``[hidden, products * hidden]``, multiplied in the dtype of ``x``.
+        x: ``[time, rows, 4 * hidden]``: each gate but for its recurrent product.
+        fresh: ``[time, rows]``: where a step gets no product, and no memory but ``start``.
+        start: ``[time, rows, hidden]``, or None for zeros.
+    """
+    hidden = len(kernel)
+    weights = kernel.astype(x.dtype).T.reshape(-1, hidden, hidden)
+    dtypes = [x.dtype, jnp.float32][: 1 + form.own_memory]
+    outputs = [jax.ShapeDtypeStruct((*fresh.shape, hidden), dtype) for dtype in dtypes]
+    inputs = [x] if start is None else [x, start]
+    return _sweep(steps.forward(form, x.dtype), weights, fresh, inputs, outputs, reverse=False)
+
+
+@recur.defjvp
+def _recur_jvp(form: Form, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    """Keeps only the states. One large product remakes the gates, so the kernel stores little."""
+    states, (d_kernel, d_x, _, d_start) = recur(form, *primals), tangents
+    pull_back = functools.partial(_backward, form)
+    return states, guards.transposed_only(pull_back, states, primals, (d_kernel, d_x, d_start))
+
+
+def _backward(
+    form: Form, states: list[Array], primals: Any, d_states: list[Any]
+) -> tuple[Any, ...]:
+    kernel, x, fresh, start = primals
+    h = select(~fresh, jnp.roll(states[0], 1, axis=0))
+    memory = select(~fresh, jnp.roll(states[-1], 1, axis=0), start)
+    gates = plus_products(x, h, kernel)
+
+    d_h = jnp.zeros_like(h) if d_states[0] is None else d_states[0]
+    inputs = [gates, memory, d_h, *(d for d in d_states[1:] if d is not None)]
+    outputs = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, start) if a is not None]
+    # What comes back from a step is cut off if that step is fresh. The first is, and wraps round.
+    cut = jnp.roll(fresh, -1, axis=0)
+    step = steps.backward(form, start is not None)
+    d_gates, *d_memory = _sweep(
+        step, kernel.astype(x.dtype)[None], cut, inputs, outputs, reverse=True
+    )
+
+    d_products = d_gates[..., : kernel.shape[1]]
+    d_kernel = jnp.einsum("trh,trg->hg", h, d_products, preferred_element_type=jnp.float32)
+    return d_kernel, d_gates, select(fresh, d_memory[0]) if d_memory else None
+
+
+def plus_products(x: Array, h: Array, kernel: Array) -> Array:
+    """The gates ``x``, with ``h @ kernel`` added to as many of them as it covers."""
+    products = widen(h @ kernel.astype(h.dtype))
+    rest = x.shape[-1] - products.shape[-1]
+    return (widen(x) + jnp.pad(products, ((0, 0), (0, 0), (0, rest)))).astype(x.dtype)
+
+
+def _sweep(
+    step: steps.Step, weights: Array, cut: Array, inputs: list[Array], outputs: Any, reverse: bool
+) -> list[Array]:
+    from seqkit.rnn.fused.sweep import sweep  # Importing Pallas takes half a second.
+
+    launch = functools.partial(sweep, step, outputs=outputs, reverse=reverse)
+    return varying_as(guards.with_no_derivative(launch)(weights, cut, inputs), inputs)
