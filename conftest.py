@@ -24,6 +24,12 @@ if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
 
+def pytest_configure(config):
+    if config.option.markexpr == "gpu_check":
+        # Each block of an interpreted kernel holds one of XLA's threads while it waits for others.
+        os.environ.setdefault("PJRT_NPROC", "64")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _share_compiled_programs(tmp_path_factory):
     """One run's modules and workers compile many of the same programs. No other run sees them."""

@@ -65,6 +65,7 @@ class Loop(NamedTuple):
         return self.launches * (self.turns or TIME) / TIME
 
 
+@functools.cache
 def h100() -> Devices:
     figures = " ".join(f"{name}: {value}" for name, value in H100.items())
     config = (

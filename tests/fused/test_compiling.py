@@ -50,7 +50,10 @@ def test_a_shape_fits_with_no_spill_and_leaves_no_loop(case, reports):
     assert re.findall(r"(\d+) bytes spill (?:stores|loads)", said) == ["0"] * 4
     assert "Performance Loss" not in said  # As when it has to run the products one by one.
     resources = "".join(path.read_text() for path in sorted(reports.glob("*.resources.txt")))
-    print(re.findall(r"Used (\d+) registers", said), resources)
+    shared = list(map(int, re.findall(r"smem_scratch_bytes=(\d+)", resources)))
+    assert len(shared) == 2
+    assert max(shared) <= gpu_check.H100["shared_memory_per_block_optin"]
+    print(case, "registers:", re.findall(r"Used (\d+) registers", said), "shared memory:", shared)
 
 
 def test_under_vmap_and_a_checked_shard_map():

@@ -25,7 +25,7 @@ def plain_sweep(step, weights, cut, inputs, outputs, *, reverse):
         (carry, message), (cut, inputs) = state, now
         planes = [jnp.split(a.astype(jnp.float32), a.shape[1] // hidden, axis=1) for a in inputs]
         products = [jnp.inner(message, w, preferred_element_type=jnp.float32) for w in weights]
-        carry, results = step(carry, cut[:, None], planes, lambda: products)
+        carry, results = step(carry, cut[:, None], planes, products)
         results = [jnp.hstack(r).astype(o.dtype) for r, o in zip(results, outputs, strict=True)]
         return (carry, results[0][:, :width]), results
 

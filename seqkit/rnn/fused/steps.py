@@ -24,10 +24,8 @@ ROWS, UNITS = 8, 64
 """A tile: the least that a tensor core multiplies."""
 
 Planes: TypeAlias = Sequence[Array]
-Step: TypeAlias = Callable[
-    [Array, Array, Sequence[Planes], Callable[[], Planes]], tuple[Array, Sequence[Planes]]
-]
-"""``(carry, cut, inputs, products) -> (carry, outputs)``. Calling ``products`` waits for them."""
+Step: TypeAlias = Callable[[Array, Array, Sequence[Planes], Planes], tuple[Array, Sequence[Planes]]]
+"""``(carry, cut, inputs, products) -> (carry, outputs)``."""
 
 _sigmoid = activation_named("gate_activation", "sigmoid")
 
@@ -81,11 +79,11 @@ def forward(form: Form, dtype: DTypeLike) -> Step:
     """Reads the gates' inputs and perhaps a starting memory. Writes ``h`` and any own memory."""
 
     def step(
-        memory: Array, cut: Array, inputs: Sequence[Planes], products: Callable[[], Planes]
+        memory: Array, cut: Array, inputs: Sequence[Planes], products: Planes
     ) -> tuple[Array, Sequence[Planes]]:
         gates, *start = map(list, inputs)
         memory = jnp.where(cut, start[0][0], memory) if start else _unless(cut, memory)
-        for k, product in enumerate(products()):
+        for k, product in enumerate(products):
             gates[k] += _unless(cut, product)
         h, memory, _ = form.update(gates, memory)
         if form.own_memory:
@@ -103,13 +101,12 @@ def backward(form: Form, with_start: bool) -> Step:
     """
 
     def step(
-        d_memory: Array, cut: Array, inputs: Sequence[Planes], products: Callable[[], Planes]
+        d_memory: Array, cut: Array, inputs: Sequence[Planes], products: Planes
     ) -> tuple[Array, Sequence[Planes]]:
         gates, (before,), (d_h,), *direct = inputs
-        # This needs nothing from the step after, so it runs while the tensor cores do.
         *_, pull_back = form.update(gates, before)
         d_memory = _unless(cut, d_memory) + direct[0][0] if direct else _unless(cut, d_memory)
-        d_gates, d_before = pull_back(d_h + _unless(cut, products()[0]), d_memory)
+        d_gates, d_before = pull_back(d_h + _unless(cut, products[0]), d_memory)
         return d_before, [d_gates, [d_before]] if with_start else [d_gates]
 
     return step

@@ -9,7 +9,7 @@ import numpy as np
 from seqkit.rnn.gru import GRU
 from seqkit.rnn.lstm import LSTM
 
-HIDDEN_SIZES = (64, 128, 256)
+HIDDEN_SIZES = (64, 128, 256, 512)
 DTYPES = ("bfloat16", "float16")
 
 # Mosaic GPU's interface still changes, so each new series of JAX is let in once it is checked.

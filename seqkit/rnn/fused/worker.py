@@ -1,0 +1,196 @@
+"""The kernel's body: what one warpgroup does.
+
+The weights are the left operand of each product, since a tensor core wants 64 rows there, but only
+8 columns on the right. So values in registers are ``[UNITS, ROWS]``, the transpose of those in
+memory.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from seqkit.rnn.fused.steps import ROWS, UNITS, Planes, Step
+
+AHEAD = 3
+"""How many steps' inputs are in shared memory, or on their way."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """One warpgroup's program. Turn ``i`` is its ``i``-th step, in the order of travel."""
+
+    step: Step
+    reverse: bool
+    clustered: bool
+    paired: bool
+    # Global memory.
+    weights: Any
+    cut: Any
+    sources: Sequence[Any]
+    targets: Sequence[Any]
+    halves: Any
+    """Where paired workers leave their halves of the products."""
+    # Shared memory.
+    held: Any
+    messages: Any
+    arriving: Sequence[Any]
+    leaving: Sequence[Any]
+    swapped: Any
+    # Barriers.
+    got_weights: Any
+    got_inputs: Any
+    got_message: Any
+    all_sent: Any
+
+    @property
+    def time(self) -> int:
+        return self.cut.shape[0]
+
+    @property
+    def me(self) -> Any:
+        """This worker's place among its block's."""
+        return 0 if self.clustered else lax.axis_index("worker")
+
+    @property
+    def rows(self) -> Any:
+        return pl.ds(lax.axis_index("tile") * ROWS, ROWS)
+
+    @property
+    def half(self) -> Any:
+        return _slot(lax.axis_index("worker"), 2) if self.paired else 0
+
+    @property
+    def columns(self) -> Any:
+        """The part of the message that this worker multiplies."""
+        width = self.messages.shape[-1]
+        return pl.ds(self.half * width, width)
+
+    def run(self) -> None:
+        for k in range(self.weights.shape[0]):
+            own = self.weights.at[k, self._units(0), self.columns]
+            plgpu.copy_gmem_to_smem(own, self.held.at[self.me, k], self.got_weights.at[self.me])
+        for i in range(AHEAD):
+            self._prefetch(i)
+        plgpu.barrier_wait(self.got_weights.at[self.me])
+        zeros = plgpu.layout_cast(jnp.zeros((UNITS, ROWS), jnp.float32), plgpu.Layout.WGMMA)
+        state = zeros, self._flags(0), self._inputs(0), [zeros] * self.weights.shape[0]
+        lax.fori_loop(jnp.int32(0), jnp.int32(self.time), self._turn, state)
+        # No copy may still be on its way when the block ends.
+        for i in range(self.time + 1, self.time + AHEAD):
+            plgpu.barrier_wait(self._inputs_barrier(i))
+        plgpu.wait_smem_to_gmem(0)
+
+    def _turn(self, i: Array, state: Any) -> Any:
+        """Takes a step, and readies the next. Chores are done while something else is awaited."""
+        carry, flags, inputs, products = state
+        next_flags = self._flags(i + 1)
+        cut = lax.broadcast_in_dim(flags, (UNITS, ROWS), (1,)) != 0
+        carry, results = self.step(carry, cut, inputs, products)
+        message = self.messages.at[_slot(i, 2)]
+        if self.clustered:
+            pl.when(self.half == 0)(lambda: self._store(i, results))
+            plgpu.wait_smem_to_gmem(sum(map(len, results[1:])))  # The message is stored first.
+            sent = self.targets[0].at[self._time_of(i), self.rows, self.columns]
+            self._fetch_once_all_sent(_slot(i, 2), sent, message)
+        else:
+            self._share(_slot(i, 2), results[0], message)
+
+        def multiply(*sums: Any) -> tuple[Sequence[Planes], Planes]:
+            for k, total in enumerate(sums):
+                plgpu.wgmma(total, self.held.at[self.me, k], message.T)
+            if not self.clustered:
+                self._store(i, results)
+            plgpu.commit_smem()  # Every thread has read the inputs that the prefetch replaces.
+            self._prefetch(i + AHEAD)
+            return self._inputs(i + 1), [total[...] for total in sums]
+
+        sums = [plgpu.ACC((UNITS, ROWS), jnp.float32)] * len(products)
+        inputs, products = pl.run_scoped(multiply, *sums)
+        return carry, next_flags, inputs, self._whole(products)
+
+    def _whole(self, products: Planes) -> Planes:
+        """Adds the other half of each product, if a partner has it. Both get the same bits."""
+        if not self.paired:
+            return products
+        tile, worker = lax.axis_index("tile"), lax.axis_index("worker")
+        for k, product in enumerate(products):
+            _write(self.swapped.at[0, k], product)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(self.swapped.at[0], self.halves.at[tile, worker])
+        plgpu.wait_smem_to_gmem(0)
+        self._fetch_once_all_sent(2, self.halves.at[tile, worker ^ 1], self.swapped.at[1])
+        return [product + _read(self.swapped.at[1, k]) for k, product in enumerate(products)]
+
+    def _share(self, barrier: Any, planes: Planes, message: Any) -> None:
+        """Writes this worker's part of a message in place, and waits for the block's others."""
+        for k in range(message.shape[-1] // self.weights.shape[1]):
+            _write(message.at[:, self._units(k)], planes[k])
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(self.all_sent.at[barrier])
+        plgpu.barrier_wait(self.all_sent.at[barrier])
+
+    def _fetch_once_all_sent(self, barrier: Any, source: Any, buffer: Any) -> None:
+        """Tells the cluster that this block's store is done, and reads when all have said so."""
+        plgpu.barrier_arrive(self.all_sent.at[barrier])
+        plgpu.barrier_wait(self.all_sent.at[barrier])
+        plgpu.copy_gmem_to_smem(source, buffer, self.got_message)
+        plgpu.barrier_wait(self.got_message)
+
+    def _store(self, i: Array, results: Sequence[Planes]) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Last turn's stores have left.
+        for buffer, target, planes in zip(self.leaving, self.targets, results, strict=True):
+            for k, plane in enumerate(planes):
+                _write(buffer.at[self.me, k], plane)
+            plgpu.commit_smem()
+            for k in range(len(planes)):
+                plgpu.copy_smem_to_gmem(buffer.at[self.me, k], self._tile(target, i, k))
+
+    def _prefetch(self, i: Any) -> None:
+        slot, barrier = _slot(i, AHEAD), self._inputs_barrier(i)
+        for source, ring in zip(self.sources, self.arriving, strict=True):
+            for k in range(ring.shape[2]):
+                plgpu.copy_gmem_to_smem(
+                    self._tile(source, i, k), ring.at[self.me, slot, k], barrier
+                )
+
+    def _inputs(self, i: Any) -> Sequence[Planes]:
+        plgpu.barrier_wait(self._inputs_barrier(i))
+        tiles = (ring.at[self.me, _slot(i, AHEAD)] for ring in self.arriving)
+        return [[_read(planes.at[k]) for k in range(planes.shape[0])] for planes in tiles]
+
+    def _inputs_barrier(self, i: Any) -> Any:
+        return self.got_inputs.at[self.me * AHEAD + _slot(i, AHEAD)]
+
+    def _flags(self, i: Any) -> Array:
+        flags = self.cut.at[self._time_of(i), self.rows]
+        return plgpu.load(flags, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+
+    def _tile(self, stream: Any, i: Any, plane: int) -> Any:
+        return stream.at[self._time_of(i), self.rows, self._units(plane)]
+
+    def _units(self, plane: int) -> Any:
+        number = lax.axis_index("worker") >> int(self.paired)
+        return pl.ds(plane * self.weights.shape[1] + number * UNITS, UNITS)
+
+    def _time_of(self, i: Any) -> Any:
+        """Turns past the end read the last step again, which spares the loop a branch."""
+        i = min(i, self.time - 1) if isinstance(i, int) else jnp.minimum(i, self.time - 1)
+        return self.time - 1 - i if self.reverse else i
+
+
+def _slot(i: Any, slots: int) -> Any:
+    return i % slots if isinstance(i, int) else lax.rem(i, jnp.int32(slots))
+
+
+def _read(tile: Any) -> Array:
+    value = plgpu.load(tile.T, layout=plgpu.Layout.WGMMA, optimized=False)
+    return value.astype(jnp.float32)
+
+
+def _write(tile: Any, value: Array) -> None:
+    tile.T[...] = plgpu.layout_cast(value.astype(tile.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
