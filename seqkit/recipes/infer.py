@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,8 +59,6 @@ def run(recipe: str, given: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def _opened(path: Path | None) -> Iterator[TextIO]:
     if path is None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
         yield sys.stdout
         return
     try:

@@ -23,18 +23,18 @@ _LETTER = rf"[^\s{_UNSPACED}{_PUNCTUATION}{_EMOJI}]"
 _TOKEN = re.compile(rf"{_LETTER}+(?:'{_LETTER}+)*|\S")
 _WRITTEN = re.compile(rf"\d+(?:[.,:]\d+)+|{_TOKEN.pattern}")
 _ENDING = re.compile(r"(n't|'(?:s|m|d|re|ve|ll))$", re.IGNORECASE)
-_LINE_BREAK = re.compile(r"<br\s*/?>")
+_BLANK = re.compile(r"<br\s*/?>|[\x00-\x1f\x7f\u200b\ufeff]")
 
 
 def tokenize(text: str) -> list[str]:
-    """Lower-case words and single punctuation marks. HTML line breaks count as spaces.
+    """Lower-case words and single punctuation marks. HTML breaks and control codes are spaces.
 
     Examples:
         >>> sk.recipes.tokenize("Isn't it GREAT?<br />No.")
         ["isn't", 'it', 'great', '?', 'no', '.']
     """
     text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
-    return _TOKEN.findall(_LINE_BREAK.sub(" ", text))
+    return _TOKEN.findall(_BLANK.sub(" ", text))
 
 
 def split_words(text: str) -> list[str]:
@@ -44,7 +44,8 @@ def split_words(text: str) -> list[str]:
         >>> split_words("Ann's isn't $3.50.")
         ['Ann', "'s", 'is', "n't", '$', '3.50', '.']
     """
-    words = _WRITTEN.findall(unicodedata.normalize("NFC", text).replace("\u2019", "'"))
+    text = unicodedata.normalize("NFC", text).replace("\u2019", "'")
+    words = _WRITTEN.findall(_BLANK.sub(" ", text))
     return [part for word in words for part in _ENDING.split(word) if part]
 
 

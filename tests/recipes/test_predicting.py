@@ -20,6 +20,7 @@ FILES = {
     "table.csv": 'Reviews of May\n\nid;Review\n1;"good, très good"\n2;bad\n',
     "column.csv": 'text\n"good, très good"\nbad\n',
     "unquoted_column.csv": "text\ngood, très good\nbad\n",
+    "trailing_commas.csv": 'text,\n"good, très good",\nbad,\n',
     "labelled.tsv": "label\ttext\n\tgood, très good\nneg\tbad\n",
     "records.jsonl": '{"text": "good, très good"}\n{"id": 2, "text": "bad"}\n',
 }

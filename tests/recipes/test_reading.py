@@ -46,7 +46,7 @@ SAME = {
     "no_header": table(header=None),
     "joined_files": table(ROWS[:3]) + "\ufeff" + table(ROWS[3:]),
     "label_spellings": table(
-        [(f" {k.title()} " if i % 2 else k, t) for i, (k, t) in enumerate(ROWS)]
+        [(f" {k.title()}. " if i % 2 else k, t) for i, (k, t) in enumerate(ROWS)]
     ),
     "json_lines": JSON_LINES,
     "json_array": json.dumps([{"text": t, "label": k} for k, t in ROWS], indent=2),
@@ -192,6 +192,10 @@ def test_tokens_in_other_scripts():
     assert tokenize("Отличный фильм! 很好。बहुत अच्छी 👍👍") == [
         *["отличный", "фильм", "!", "很", "好", "。", "बहुत", "अच्छी", "👍", "👍"]
     ]
+
+
+def test_invisible_characters_part_words_and_are_no_tokens():
+    assert tokenize("\ufeffone\u200btwo\x00") == ["one", "two"]
 
 
 def test_the_vocabulary_is_by_frequency_with_unknown_first():

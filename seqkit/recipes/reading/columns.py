@@ -33,11 +33,11 @@ def example(text: str, label: str, path: Path | str, line: int | None) -> Exampl
 
 
 def plain_label(label: str) -> str:
-    """One spelling for ``Pos`` and ``pos ``, and one for ``1``, ``+1`` and ``1.0``."""
+    """One spelling for ``Pos``, ``pos `` and ``pos.``, and one for ``1``, ``+1`` and ``1.0``."""
     label = unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
     label = " ".join("".join(c for c in label if unicodedata.category(c) != "Cf").split())
-    whole = re.fullmatch(r"\+?(-?\d+)([.,]0{1,2})?", label)
-    return whole[1] if whole else label.casefold()
+    whole = re.fullmatch(r"\+?(-?\d+)([.,]0{0,2})?", label)
+    return whole[1] if whole else re.sub(r"(?<=\w)\.$", "", label.casefold())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ def read_labelled(
         examples = read_class_folders(path, split, encoding)
     else:
         lines = read_lines(path, encoding)
-        read = _read_json if is_json(lines) else read_table
+        read = _read_json if is_json(path, lines) else read_table
         examples = list(read(path, lines, columns or Columns()))
     if not examples:
         raise InputError("holds no examples. Each needs a text and a label.", path)

@@ -11,9 +11,10 @@ from seqkit.recipes.errors import InputError, quoted
 _BETWEEN = re.compile(r"[\s\ufeff,]*")
 
 
-def is_json(lines: list[str]) -> bool:
+def is_json(path: Path, lines: list[str]) -> bool:
     first = next((line.strip() for line in lines if line.strip()), "")
-    return first.startswith("{") or first == "[" or first.replace(" ", "").startswith("[{")
+    named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return named or first == "[" or first.replace(" ", "").startswith(("{", "[{"))
 
 
 def read_records(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:

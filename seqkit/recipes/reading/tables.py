@@ -1,5 +1,6 @@
 """Labelled texts from CSV and TSV files, as people and spreadsheets save them."""
 
+import contextlib
 import csv
 import itertools
 from collections.abc import Iterator
@@ -41,6 +42,8 @@ def read_table(path: Path, lines: list[str], columns: Columns) -> list[Example]:
 
 def read_column(path: Path, lines: list[str], columns: Columns) -> list[str]:
     """The texts of a table that need have no labels."""
+    if not any(line.strip() for line in lines):
+        return []
     _allow_long_fields()
     layout = _from_header(path, lines, columns)
     if layout is None:
@@ -48,10 +51,13 @@ def read_column(path: Path, lines: list[str], columns: Columns) -> list[str]:
         error = columns.missing(_widest(first), path, number)
         raise InputError(f"{error} For a text on each line, name the file .txt.")
     if len(layout.header) == 1:
-        # With one column, nothing shows the separator, and a spreadsheet may not quote the others.
-        layout = layout._replace(separator="\t")
-    rows = _rows(path, lines, layout)
-    return [fields[layout.text] for _, fields in rows]
+        # One column does not show its separator, and a spreadsheet quotes only the one it uses.
+        for separator in ",;":
+            header = _cells(lines[layout.skip - 1], separator)
+            with contextlib.suppress(InputError):
+                rows = _rows(path, lines, layout._replace(separator=separator, header=header))
+                return [fields[layout.text] for _, fields in rows]
+    return [fields[layout.text] for _, fields in _rows(path, lines, layout)]
 
 
 def _allow_long_fields() -> None:

@@ -24,7 +24,7 @@ def read_texts(
     if column is None and not _STRUCTURED & {suffix.lower() for suffix in path.suffixes}:
         return _required([line.strip() for line in lines if line.strip()], path)
     columns = Columns(column, labelled=False, likely_text=trained_column)
-    if not is_json(lines):
+    if not is_json(path, lines):
         return _required(read_column(path, lines, columns), path)
     texts = []
     for line, record in read_records(path, lines):
@@ -44,6 +44,6 @@ def read_sentences(path: Path, encoding: str | None) -> list[str] | list[list[st
 
 
 def _required(texts: list[str], path: Path) -> list[str]:
-    if not texts:
-        raise InputError("holds no text. Check the path.", path)
+    if not any(text.strip() for text in texts):
+        raise InputError("holds no text. Check the path, and any --text-column.", path)
     return texts

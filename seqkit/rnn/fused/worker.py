@@ -19,6 +19,8 @@ from seqkit.rnn.fused.steps import ROWS, UNITS, Planes, Step
 AHEAD = 3
 """How many steps' inputs are in shared memory, or on their way."""
 
+_load: Any = plgpu.load  # The oldest JAX, against which mypy runs, gives it another signature.
+
 
 @dataclasses.dataclass(frozen=True)
 class Worker:
@@ -168,7 +170,7 @@ class Worker:
 
     def _flags(self, i: Any) -> Array:
         flags = self.cut.at[self._time_of(i), self.rows]
-        return plgpu.load(flags, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+        return _load(flags, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
 
     def _tile(self, stream: Any, i: Any, plane: int) -> Any:
         return stream.at[self._time_of(i), self.rows, self._units(plane)]
@@ -188,7 +190,7 @@ def _slot(i: Any, slots: int) -> Any:
 
 
 def _read(tile: Any) -> Array:
-    value = plgpu.load(tile.T, layout=plgpu.Layout.WGMMA, optimized=False)
+    value = _load(tile.T, layout=plgpu.Layout.WGMMA, optimized=False)
     return value.astype(jnp.float32)
 
 
