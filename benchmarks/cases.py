@@ -117,6 +117,7 @@ def fused(reviews: Reviews) -> Iterator[Case]:
                 pool.submit(ours, "seqkit fused bfloat16", dtype="bfloat16", kernel="fused"),
                 pool.submit(ours, "seqkit scan float16", dtype="float16"),
                 pool.submit(classifier.flax_side, params, timed, True),
+                pool.submit(classifier.flax_side, params, timed, True, half=True),
             ]
         sides = [side.result() for side in building]
         sides += _torch_sides("PyTorch packed", params, timed, groups[0], True, pack=True)

@@ -14,6 +14,7 @@ import numpy as np
 from seqkit import _storage, checkpoint
 from seqkit._arrays import PyTree
 from seqkit.checkpoint import Checkpoint
+from seqkit.recipes import report
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions, flag
 
@@ -68,6 +69,8 @@ class Run:
 
     def __init__(self, recipe: str, options: RunOptions, model: dict[str, Any], data: PyTree):
         self.options = options
+        if options.out is None:
+            report.log(options, "The model will not be saved, since there is no --out.")
         self._facts = {
             "recipe": recipe,
             "options": {**options.of_role("model"), **options.of_role("data")},
@@ -86,6 +89,8 @@ class Run:
             if saved.metadata["data"] != self._facts["data"]:
                 problem = "was trained on other data. Pass the same files, or use --overwrite."
                 raise InputError(problem, folder)
+        else:
+            report.log(self.options, f"{folder} holds no save yet, so this run starts afresh.")
         return saved
 
     def save(self, tree: PyTree, progress: dict[str, Any]) -> None:

@@ -85,13 +85,17 @@ def test_vmap_over_weights():
     comparison.assert_vmap_works(Case("gru", 64, "float16"))
 
 
-@pytest.mark.parametrize(("hidden", "left_out"), [(128, "commit_smem"), (256, "wait_smem_to_gmem")])
-def test_the_detector_notices_missing_synchronisation(monkeypatch, hidden, left_out):
+@pytest.mark.parametrize("hidden", [128, 256])
+def test_the_detector_notices_missing_synchronisation(monkeypatch, hidden):
+    """It leaves out the fence within a block, or the wait for a message's store in a cluster."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    wait = plgpu.wait_smem_to_gmem
+    if hidden == 128:
+        monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
+    else:
+        monkeypatch.setattr(plgpu, "wait_smem_to_gmem", lambda n, **how: n or wait(n, **how))
     (cell, values, _), x, options = comparison.arguments(Case("lstm", hidden, "float16", time=4))
     with interpreted(monkeypatch) as races:
-        monkeypatch.setattr(f"jax.experimental.pallas.mosaic_gpu.{left_out}", lambda *_, **__: None)
-        try:
-            comparison.loss("fused", x, options, cell, values, None)[0].block_until_ready()
-        except jax.errors.JaxRuntimeError as error:
-            races.append(error)
+        comparison.loss("fused", x, options, cell, values, None)
     assert races
