@@ -18,7 +18,7 @@ import seqkit as sk
 from benchmarks import classifier
 from benchmarks.measure import Case, Side, jax_side, norms
 from benchmarks.reviews import LONGEST, padded, tokens
-from seqkit.recipes.devices import fused_refusal
+from seqkit.recipes.kernels import fused_refusal
 
 Reviews = list[np.ndarray]
 ROWS = 16  # They hold about 70 reviews.

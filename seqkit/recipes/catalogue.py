@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from seqkit.recipes import devices, lm, report, runs, sentiment, tag
+from seqkit.recipes import devices, kernels, lm, report, runs, sentiment, tag
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.training import Result
 
@@ -28,7 +28,7 @@ def train(recipe: str, /, **options: Any) -> Result:
         if options.get("train"):  # Files, perhaps fetched by hand, take the place of a download.
             kept.pop("data", None)
         chosen = _options(recipe, {**kept, **options})
-    devices.check_kernel(chosen)
+    kernels.check(chosen)
     with report.python_profile(chosen):
         return RECIPES[recipe].run(chosen)
 
@@ -54,7 +54,7 @@ def load_as(recipe: str | None, folder: Path, options: dict[str, Any]) -> Any:
         raise InputError("has not finished an epoch yet. Train it further with --resume.", folder)
     chosen = _options(recipe, {**saved.metadata["options"], **options})
     runs.require_same_options(saved, chosen, folder, "Leave it out.")
-    devices.check_kernel(chosen)
+    kernels.check(chosen)
     return RECIPES[recipe].restore(saved, chosen)
 
 

@@ -1,21 +1,17 @@
 """Spreads a recipe over every device of every process."""
 
 import collections
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from seqkit._arrays import PyTree
 from seqkit._platform import compiler_options
-from seqkit.ragged import Ragged
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.options import CELLS, RunOptions
-from seqkit.rnn.dynamic import dynamic_rnn
+from seqkit.recipes.options import RunOptions
 
 AXIS = "data"
 _PREFETCHED = 2
@@ -31,32 +27,6 @@ def connect(options: RunOptions) -> None:
     if options.process_id >= options.num_processes:
         raise InputError(f"--process-id is {options.process_id}. Number the processes from 0.")
     jax.distributed.initialize(*given)
-
-
-def check_kernel(options: Any) -> None:
-    """Finds out, before any file is touched, whether the fused kernel can run a recipe's layers."""
-    if options.kernel != "fused":
-        return
-    for size in (options.hidden_dim, getattr(options, "char_dim", options.hidden_dim)):
-        if problem := fused_refusal(CELLS[options.cell], size, options.dtype):
-            problem = problem.replace("Cast the inputs", "Pass --dtype bfloat16")
-            raise InputError(re.sub(r'kernel="(\w+)"', r"--kernel \1", problem))
-
-
-def fused_refusal(kind: Any, hidden: int, dtype: str) -> str | None:
-    """Why ``kernel="fused"`` cannot run such a cell on this machine, or None if it can."""
-
-    def layer() -> PyTree:
-        x = Ragged.from_padded(jnp.zeros((1, 1, 1), dtype))
-        return dynamic_rnn(kind.init(jax.random.key(0), 1, hidden), x, kernel="fused")
-
-    try:
-        jax.jit(layer).lower()
-    except ValueError as error:
-        if not str(error).startswith('kernel="fused"'):
-            raise
-        return str(error)
-    return None
 
 
 class Devices:

@@ -172,9 +172,16 @@ def test_a_stack_passes_it_on_and_auto_never_picks_it():
     assert (fused_layers("fused"), fused_layers("auto")) == (2, 0)
 
 
-def test_a_recipe_refuses_in_one_line_before_it_touches_its_folder(tmp_path, capsys):
-    arguments = ["tag", "--kernel", "fused", "--dtype", "float16", "--out", str(tmp_path / "out")]
+@pytest.mark.parametrize(
+    ("dtype", "ending"),
+    [
+        ("float16", "but the cell's is 96. Pass --kernel scan."),
+        ("float32", "needs --dtype bfloat16 or float16. Pass one, or --kernel scan."),
+    ],
+)
+def test_a_recipe_refuses_in_one_line_before_it_touches_its_folder(dtype, ending, tmp_path, capsys):
+    arguments = ["tag", "--kernel", "fused", "--dtype", dtype, "--out", str(tmp_path / "out")]
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.endswith("but the cell's is 96. Pass --kernel scan.")
+    assert line.endswith(ending)
     assert not (tmp_path / "out").exists()

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
 from seqkit._arrays import PyTree, flatten
-from seqkit.rnn.fused.support import unsupported
+from seqkit.rnn.fused.support import Unsupported
 
 
 def on_hopper_only(flags: Array) -> Array:
@@ -39,7 +39,7 @@ def with_no_derivative(function: Callable[..., PyTree]) -> Callable[..., PyTree]
     """For a kernel, which only a second derivative would differentiate."""
 
     def refuse(*_: Any) -> Any:
-        raise unsupported("has no second derivatives")
+        raise Unsupported("has no second derivatives")
 
     guarded = jax.custom_jvp(lambda *arguments: function(*arguments))
     guarded.defjvp(refuse)
@@ -48,16 +48,16 @@ def with_no_derivative(function: Callable[..., PyTree]) -> Callable[..., PyTree]
 
 def _require_hopper(context: Any, value: Any) -> list[Any]:
     if others := [platform for platform in context.module_context.platforms if platform != "cuda"]:
-        raise unsupported(f"needs an NVIDIA Hopper GPU, but this is compiled for {others[0]!r}")
+        raise Unsupported(f"needs an NVIDIA Hopper GPU, but this is compiled for {others[0]!r}")
     # Like Mosaic, this assumes Hopper when compiling on a machine that has no GPU.
     device = jax.extend.backend.get_default_device()
     if not getattr(device, "compute_capability", "9.0").startswith("9."):
-        raise unsupported(f"needs a Hopper GPU (H100 or H200), but this is {device.device_kind}")
+        raise Unsupported(f"needs a Hopper GPU (H100 or H200), but this is {device.device_kind}")
     return [value]
 
 
 def _refuse_forward_mode(*_: Any, **__: Any) -> Any:
-    raise unsupported("has no forward-mode derivative (jvp, jacfwd, linearize)")
+    raise Unsupported("has no forward-mode derivative (jvp, jacfwd, linearize)")
 
 
 def _transpose(cotangents: Any, *leaves: Any, structure: Any, pull_back: Any) -> list[Any]:

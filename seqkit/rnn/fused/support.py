@@ -24,35 +24,46 @@ _STANDARD = {
 }
 
 
-def unsupported(problem: str, remedy: str = "") -> ValueError:
-    either = f"{remedy}, or pass" if remedy else "Pass"
-    return ValueError(f'kernel="fused" {problem}. {either} kernel="scan".')
+class Unsupported(ValueError):
+    """The kernel cannot run a call that the scan can."""
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(problem, remedy)
+
+    def __str__(self) -> str:
+        return self.worded('kernel="{}"')
+
+    def worded(self, choice: str) -> str:
+        """The message, for a user who picks a kernel by writing ``choice.format(name)``."""
+        problem, remedy = self.args
+        either = f"{remedy}, or pass" if remedy else "Pass"
+        return f"{choice.format('fused')} {problem}. {either} {choice.format('scan')}."
 
 
 def check_call(cell: object, **loop_options: Any) -> None:
     """Checks the kind of cell and its options, and that no option of the scan was asked for."""
     if type(cell) not in (LSTM, GRU):
-        raise unsupported(f"runs sk.LSTM and sk.GRU, but cell is a {type(cell).__name__}")
+        raise Unsupported(f"runs sk.LSTM and sk.GRU, but cell is a {type(cell).__name__}")
     for name, standard in _STANDARD.items():
         value = getattr(cell, name, standard)
         if standard is None and value is not None:
-            raise unsupported(f"runs only the standard cell, but this one has {name}")
+            raise Unsupported(f"runs only the standard cell, but this one has {name}")
         if standard is not None and value != standard:
-            raise unsupported(f"needs {name}={standard!r}, but the cell has {value!r}")
+            raise Unsupported(f"needs {name}={standard!r}, but the cell has {value!r}")
     for name, value in loop_options.items():
         if value:
-            raise unsupported(f"does not do {name}", "Leave that out")
+            raise Unsupported(f"does not do {name}", "Leave that out")
 
 
 def check_sizes(cell: LSTM | GRU, dtype: np.dtype) -> None:
     if jnp.dtype(dtype).name not in DTYPES:
-        raise unsupported(f"needs {' or '.join(DTYPES)}, but x has {dtype}", "Cast the inputs")
+        raise Unsupported(f"needs {' or '.join(DTYPES)}, but x has {dtype}", "Cast the inputs")
     if cell.hidden_size not in HIDDEN_SIZES:
         sizes = ", ".join(map(str, HIDDEN_SIZES))
-        raise unsupported(f"has the hidden sizes {sizes}, but the cell's is {cell.hidden_size}")
+        raise Unsupported(f"has the hidden sizes {sizes}, but the cell's is {cell.hidden_size}")
 
 
 def check_jax() -> None:
     if not _OLDEST_JAX <= jax.__version_info__ < _UNCHECKED_JAX:
         problem = f"needs jax 0.11.2 to 0.12, but this is {jax.__version__}"
-        raise unsupported(problem, "Install one of those")
+        raise Unsupported(problem, "Install one of those")
