@@ -2,6 +2,8 @@
 
 A checkpoint is a folder of numbered saves. A save is written under another name and renamed when
 it is whole, and only then is an older one removed, so a kill at any moment leaves one to read.
+The folder's layout is ours, not that of Orbax's ``CheckpointManager``, because it must open in
+every later release, and a newer or damaged save must be recognised before Orbax parses any of it.
 """
 
 import hashlib
@@ -35,7 +37,7 @@ def saves(folder: Path) -> list[Path]:
 
 
 def write(folder: Path, arrays: dict[str, np.ndarray], contents: dict[str, Any]) -> None:
-    """Adds a save. ``contents`` is JSON, and comes back from ``read_manifest``."""
+    """Adds a save to a folder that the caller has locked. ``contents`` is JSON."""
     import orbax.checkpoint as ocp  # It takes seconds to import.
 
     listed = [
@@ -47,7 +49,7 @@ def write(folder: Path, arrays: dict[str, np.ndarray], contents: dict[str, Any])
     draft = folder / _DRAFT
     if draft.exists():
         shutil.rmtree(draft)
-    draft.mkdir(parents=True)
+    draft.mkdir()
     # Orbax refuses an array with no elements. The manifest says all there is to know of one.
     if filled := {str(i): array for i, array in enumerate(arrays.values()) if array.size}:
         with _checkpointer() as checkpointer:
@@ -61,11 +63,19 @@ def write(folder: Path, arrays: dict[str, np.ndarray], contents: dict[str, Any])
         shutil.rmtree(old)
 
 
-def read_manifest(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """The newest save, and its checked contents."""
-    if not (found := saves(folder)):
-        raise CheckpointError(f"{folder} holds no checkpoint. Check the path.")
-    save = found[-1]
+def read(folder: Path) -> tuple[Path, dict[str, Any], dict[str, np.ndarray]]:
+    """The newest save, with its contents and its arrays, all checked."""
+    while found := saves(folder):
+        try:
+            contents = _read_manifest(found[-1])
+            return found[-1], contents, _read_arrays(found[-1], contents["arrays"])
+        except CheckpointError:
+            if saves(folder)[-1:] == found[-1:]:  # Or else a writer has overtaken this reader.
+                raise
+    raise CheckpointError(f"{folder} holds no checkpoint. Check the path.")
+
+
+def _read_manifest(save: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((save / _MANIFEST).read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION
@@ -79,10 +89,10 @@ def read_manifest(folder: Path) -> tuple[Path, dict[str, Any]]:
         )
     if not whole:
         raise _damaged(save, "its manifest fails its checksum")
-    return save, manifest["body"]
+    return manifest["body"]
 
 
-def read_arrays(save: Path, listed: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+def _read_arrays(save: Path, listed: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     """The arrays that the manifest lists, each checked against it."""
     import orbax.checkpoint as ocp
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.tree_util import keystr
 
-from seqkit import _storage
+from seqkit import _folders, _storage
 from seqkit._arrays import PyTree, is_concrete
 from seqkit._storage import CheckpointError
 from seqkit._summary import summary
@@ -25,25 +25,25 @@ def save(
 ) -> None:
     """Writes a pytree to the folder ``path``, with Orbax. A kill leaves the old save or the new.
 
-    In a job of several processes, all must call it, and the first writes.
+    In a job of several processes, all must call it. The first writes, and the others wait.
 
     Args:
         path: A local folder, which is made if need be.
         tree: Cells, optimiser states, keys, or any other pytree of arrays and numbers.
-        metadata: Anything that JSON can hold, such as a vocabulary.
+        metadata: Anything that JSON can hold, such as a vocabulary. Tuples come back as lists.
         overwrite: Allows a new save where there is one already.
     """
     if not is_concrete(tree):
         raise TypeError("tree is traced, but save runs on the host. Call it outside jit.")
     arrays = {keystr(at): _on_host(at, leaf) for at, leaf in jax.tree.leaves_with_path(tree)}
+    _require_json(metadata)
+    folder, contents = _folder(path), {"options": dict(_options(tree)), "metadata": metadata}
     try:
-        json.dumps(metadata)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"metadata is not JSON ({error}). Put arrays in the tree.") from None
-    if jax.process_index() == 0:
-        if not overwrite and _storage.saves(Path(path)):
-            raise FileExistsError(f"{path} holds a checkpoint. Pass overwrite=True to replace it.")
-        _storage.write(Path(path), arrays, {"options": dict(_options(tree)), "metadata": metadata})
+        if jax.process_index() == 0:
+            _write(folder, arrays, contents, overwrite)
+    finally:
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("seqkit.save")
 
 
 class Checkpoint:
@@ -58,10 +58,9 @@ class Checkpoint:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._save, contents = _storage.read_manifest(Path(path))
+        self._save, contents, self.arrays = _storage.read(_folder(path))
         self._options: dict[str, str] = contents["options"]
         self.metadata: Any = contents["metadata"]
-        self.arrays = _storage.read_arrays(self._save, contents["arrays"])
 
     def __repr__(self) -> str:
         return f"Checkpoint({summary(self.arrays)})"
@@ -111,6 +110,42 @@ class Checkpoint:
 def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
     """Reads what ``sk.save`` wrote. It is short for ``sk.Checkpoint(path).restore(like)``."""
     return Checkpoint(path).restore(like)
+
+
+def _folder(path: str | os.PathLike[str]) -> Path:
+    if _folders.is_url(path):
+        raise ValueError(f"path is the URL {path}. Pass a local or mounted folder.")
+    return Path(path)
+
+
+def _write(folder: Path, arrays: dict[str, np.ndarray], contents: Any, overwrite: bool) -> None:
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file, but a checkpoint is a folder. Pass another.")
+    with _folders.locked(folder, wait=True):
+        if not overwrite and _storage.saves(folder):
+            raise FileExistsError(
+                f"{folder} holds a checkpoint. Pass overwrite=True to replace it."
+            )
+        _storage.write(folder, arrays, contents)
+
+
+def _require_json(metadata: Any) -> None:
+    def check_keys(node: Any) -> None:
+        for key in node if isinstance(node, dict) else ():
+            if not isinstance(key, str):
+                raise TypeError(
+                    f"metadata has the key {key!r}, which JSON would turn into a string. "
+                    "Use strings as keys, or a list."
+                )
+        if isinstance(node, dict | list | tuple):
+            for child in node.values() if isinstance(node, dict) else node:
+                check_keys(child)
+
+    try:
+        json.dumps(metadata)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata is not JSON ({error}). Put arrays in the tree.") from None
+    check_keys(metadata)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -1,6 +1,8 @@
 import dataclasses
+import errno
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -92,7 +94,34 @@ def test_nothing_is_overwritten_unasked_and_other_files_are_left_alone(copy):
     for number in (2, 3):
         sk.save(copy, number, overwrite=True)
     assert sk.restore(copy, 0) == 3
-    assert sorted(path.name for path in copy.iterdir()) == ["save-2", "save-3", "save-notes"]
+    assert sorted(path.name for path in copy.glob("save*")) == ["save-2", "save-3", "save-notes"]
+
+
+def test_of_writers_that_start_together_one_saves_and_the_rest_are_refused(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        errors = [job.exception() for job in [pool.submit(sk.save, tmp_path, i) for i in range(4)]]
+    assert sum(isinstance(error, FileExistsError) for error in errors) == 3
+    assert sk.restore(tmp_path, 0) == errors.index(None)
+
+
+def test_a_file_system_without_locks_still_takes_a_save(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    sk.save(tmp_path, 1)
+    assert sk.restore(tmp_path, 0) == 1
+
+
+def test_a_reader_whose_save_is_pruned_under_it_takes_the_newest(copy, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        for number in (2, 3):
+            sk.save(copy, number, overwrite=True)
+        return _storage._read_arrays(*arguments)
+
+    monkeypatch.setattr(_storage, "_read_arrays", overtaken)
+    assert sk.restore(copy, 0) == 3
 
 
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
@@ -100,6 +129,12 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
         sk.save(tmp_path, {"name": "x"})
     with pytest.raises(TypeError, match="metadata is not JSON"):
         sk.save(tmp_path, 1, metadata={1, 2})
+    with pytest.raises(TypeError, match="has the key 0, which JSON would turn into a string"):
+        sk.save(tmp_path, 1, metadata=[{"labels": {0: "neg"}}])
+    with pytest.raises(ValueError, match="is the URL"):
+        sk.save("gs://bucket/model", 1)
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        sk.save(__file__, 1)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: sk.save(tmp_path, x))(1)
     with pytest.raises(sk.CheckpointError, match="holds no checkpoint"):
@@ -111,7 +146,7 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
 @pytest.mark.parametrize("harm", ["remove", "halve", "flip"])
 def test_harm_to_any_file_gives_a_clear_error_or_the_right_values(original, copy, harm):
     refused = 0
-    for path in sorted(path for path in copy.rglob("*") if path.is_file()):
+    for path in sorted(path for path in copy.rglob("[!.]*") if path.is_file()):
         data, middle = path.read_bytes(), path.stat().st_size // 2
         path.unlink()
         if harm != "remove":

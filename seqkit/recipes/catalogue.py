@@ -29,7 +29,7 @@ def train(recipe: str, /, **options: Any) -> Result:
             kept.pop("data", None)
         chosen = _options(recipe, {**kept, **options})
     kernels.check(chosen)
-    with report.python_profile(chosen):
+    with runs.claimed(chosen), report.python_profile(chosen):
         return RECIPES[recipe].run(chosen)
 
 

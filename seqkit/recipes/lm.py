@@ -15,7 +15,7 @@ from jax import Array
 import seqkit as sk
 from seqkit._arrays import PyTree
 from seqkit.checkpoint import Checkpoint
-from seqkit.recipes import devices, loop, report, runs, training
+from seqkit.recipes import loop, report, runs, training
 from seqkit.recipes.options import (
     CELLS,
     NOT_NEGATIVE,
@@ -132,8 +132,6 @@ def restore(saved: Checkpoint, options: Options) -> LanguageModel:
 
 def run(options: Options) -> training.Result:
     """Trains a language model, and reports its perplexity by the full softmax."""
-    devices.connect(options)
-    runs.prepare_folder(options)
     streams, vocabulary = _streams(options)
     counts = np.bincount(streams["train"], minlength=len(vocabulary)).clip(1)
     unigram = sk.UnigramNoise.from_counts(counts).log_probs

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from seqkit._folders import is_url
 from seqkit.recipes.errors import InputError
 from seqkit.rnn.dynamic import KERNELS, Kernel
 from seqkit.rnn.gru import GRU
@@ -103,6 +104,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     accepted, wanted = _ACCEPTED[kind]
     if not isinstance(value, accepted):
         raise InputError(f"{flag(field.name)} is {value!r}. Pass {wanted}.")
+    if kind is Path and is_url(value):
+        raise InputError(f"{flag(field.name)} is a URL. Pass a local or mounted path.")
     if limit and not limit.allows(value):
         raise InputError(f"{flag(field.name)} is {value!r}. Pass {limit.wanted}.")
     return kind(value)

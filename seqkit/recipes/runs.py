@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
-from seqkit import _storage, checkpoint
+from seqkit import _folders, _storage, checkpoint
 from seqkit._arrays import PyTree
 from seqkit.checkpoint import Checkpoint
 from seqkit.recipes import report
@@ -21,20 +22,26 @@ from seqkit.recipes.options import RunOptions, flag
 _CHECKPOINT, _METRICS = "checkpoint", "metrics.json"
 
 
-def prepare_folder(options: RunOptions) -> None:
+@contextlib.contextmanager
+def claimed(options: RunOptions) -> Iterator[None]:
     """Makes sure, before any training, that the results have somewhere to go and replace none."""
-    if options.out is None or options.process_id:
-        return
-    with _reporting(options.out):
-        options.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=options.out).close()
-    saved = bool(_storage.saves(options.out / _CHECKPOINT))
+    with contextlib.ExitStack() as held:
+        if options.out is not None and not options.process_id:
+            with _reporting(options.out):
+                held.enter_context(_folders.locked(options.out, wait=False))
+                tempfile.TemporaryFile(dir=options.out).close()
+            _refuse_earlier_run(options.out, options)
+        yield
+
+
+def _refuse_earlier_run(folder: Path, options: RunOptions) -> None:
+    saved = bool(_storage.saves(folder / _CHECKPOINT))
     if options.overwrite or (options.resume and saved):
         return
-    if saved or (options.out / _METRICS).exists():
+    if saved or (folder / _METRICS).exists():
         resume = "--resume to go on with it, " if saved else ""
         problem = f"holds a run. Pass {resume}--overwrite to replace it, or another --out."
-        raise InputError(problem, options.out)
+        raise InputError(problem, folder)
 
 
 def open_run(folder: Path, recipe: str | None, *, required: bool) -> Checkpoint | None:
@@ -83,7 +90,9 @@ class Run:
         folder = self.options.out
         if folder is None or not self.options.resume:
             return None
-        if saved := open_run(folder, str(self._facts["recipe"]), required=False):
+        saved = open_run(folder, str(self._facts["recipe"]), required=False)
+        _require_seen_by_all(saved, folder)
+        if saved:
             remedy = "Leave it out to resume, or start anew with --overwrite."
             require_same_options(saved, self.options, folder, remedy)
             if saved.metadata["data"] != self._facts["data"]:
@@ -112,6 +121,15 @@ class Run:
             draft.replace(folder / _METRICS)
 
 
+def _require_seen_by_all(saved: Checkpoint | None, folder: Path) -> None:
+    """A process that started afresh beside others that resumed would train other weights."""
+    if jax.process_count() > 1:
+        place = (len(saved.metadata["history"]), saved.metadata["step"]) if saved else (-1, -1)
+        if (multihost_utils.process_allgather(np.array(place, np.int32)) != [place]).any():
+            problem = "is not the same for every process. Put it where all of them can read it."
+            raise InputError(problem, folder)
+
+
 def _digest(model: dict[str, Any], data: PyTree) -> str:
     digest = hashlib.sha256(json.dumps(model, sort_keys=True).encode())
     for leaf in jax.tree.leaves(data):
@@ -123,6 +141,9 @@ def _digest(model: dict[str, Any], data: PyTree) -> str:
 def _reporting(folder: Path) -> Iterator[None]:
     try:
         yield
+    except BlockingIOError:
+        problem = "is in use by a run that is still going. Stop that, or pass another --out."
+        raise InputError(problem, folder) from None
     except OSError as error:
         problem = f"cannot be written to ({error.strerror or error}). Make room, or change --out."
         raise InputError(problem, folder) from None

@@ -18,7 +18,7 @@ from seqkit._arrays import PyTree
 from seqkit.batching import Epoch
 from seqkit.checkpoint import Checkpoint
 from seqkit.ops.pooling import MODES, Mode
-from seqkit.recipes import devices, loop, report, runs, training
+from seqkit.recipes import loop, report, runs, training
 from seqkit.recipes.options import (
     CELLS,
     NOT_NEGATIVE,
@@ -147,8 +147,6 @@ def restore(saved: Checkpoint, options: Options) -> Classifier:
 
 def run(options: Options) -> training.Result:
     """Trains a classifier, and scores the epoch that did best on dev data on the test set."""
-    devices.connect(options)
-    runs.prepare_folder(options)
     columns = Columns(options.text_column, options.label_column)
     files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
     splits, classes = read_splits(*files, columns, options.encoding, options.seed)

@@ -15,7 +15,7 @@ import seqkit as sk
 from seqkit._arrays import PyTree
 from seqkit.batching import Epoch
 from seqkit.checkpoint import Checkpoint
-from seqkit.recipes import devices, loop, report, runs, training
+from seqkit.recipes import loop, report, runs, training
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import (
     CELLS,
@@ -165,8 +165,6 @@ def restore(saved: Checkpoint, options: Options) -> Tagger:
 
 def run(options: Options) -> training.Result:
     """Trains a tagger, and scores the epoch that did best on dev data on the test set."""
-    devices.connect(options)
-    runs.prepare_folder(options)
     splits = _splits(options)
     train = splits["train"]
     words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from seqkit.recipes import lm, sentiment
+import seqkit as sk
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.reading import downloads
 from seqkit.recipes.reading.downloads import Download
@@ -84,8 +84,8 @@ def test_the_recipes_train_on_what_they_download(serve, tmp_path, monkeypatch, c
     monkeypatch.setattr("seqkit.recipes.loop.fit", lambda task, params, *_: (params, {}))
     serve("imdb", train="aclImdb_v1.tar.gz")
     serve("ptb", train="text", dev="text", test="text")
-    sentiment.run(sentiment.Options(data="imdb", hidden_dim=8, emb_dim=8, stacked_num=1))
-    lm.run(lm.Options(data="ptb", hidden_dim=8))
+    sk.recipes.train("sentiment", data="imdb", hidden_dim=8, emb_dim=8, stacked_num=1)
+    sk.recipes.train("lm", data="ptb", hidden_dim=8)
     log = capsys.readouterr().err
     assert "Texts: 2 train, 2 dev, 4 test" in log
     assert "Tokens: 150 train, 150 dev, 150 test" in log

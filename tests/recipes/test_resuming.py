@@ -78,7 +78,7 @@ sys.exit(main("lm --out lm --resume --quiet".split()))
 
 
 def contents():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in Path().rglob("[!.]*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,7 @@ def contents():
         ("lm --out lm --overwrite --train missing", "No such file"),
         ("lm --out lm --resume --overwrite", "Pass only one"),
         ("lm --resume", "needs the run's folder"),
+        ("lm --out gs://bucket/lm", "--out is a URL"),
     ],
 )
 def test_a_refused_run_changes_nothing(arguments, message, capsys):
@@ -98,6 +99,20 @@ def test_a_refused_run_changes_nothing(arguments, message, capsys):
     assert main(arguments.split()) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert contents() == before
+
+
+@pytest.mark.parametrize("flags", ["", "--resume", "--overwrite"])
+def test_a_folder_is_taken_from_the_start_of_a_run_to_its_end(flags, monkeypatch, capsys):
+    """The second run starts while the first is reading its data, and has saved nothing yet."""
+
+    def read(*_):
+        assert main([*LM.split(), "--out", "new", *flags.split()]) == 1
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("seqkit.recipes.lm.read_corpus", read)
+    for _ in range(2):
+        assert main([*LM.split(), "--out", "new"]) == 130
+        assert "new: is in use by a run that is still going" in capsys.readouterr().err
 
 
 def test_overwrite_replaces_a_run_and_its_metrics_at_the_first_save(monkeypatch):
