@@ -123,7 +123,8 @@ def test_named_columns_and_encoding(save):
         ('[{"text": "a", "label": 1},\n2]', "line 2: is not a JSON object"),
         ('[{"text": "a", "label": 1},', "array that it does not close"),
         (gzip.compress(table().encode())[:-12], "damaged or cut short"),
-        (b"PK\x03\x04 and so on", "spreadsheet"),
+        (b"\xd0\xcf\x11\xe0 and so on", "is a spreadsheet"),
+        (b"{\\rtf1\\ansi label,text", "is rich text"),
     ],
 )
 def test_a_broken_file_gets_one_line_with_its_name_line_and_cause(save, content, message):
@@ -163,7 +164,7 @@ def test_acl_imdb_brings_its_own_test_set(acl_imdb):
     splits, classes = read_splits(acl_imdb / "aclImdb_v1.tar.gz", None, None, Columns(), None, 0)
     assert classes == ["neg", "pos"]
     assert [len(examples) for examples in splits.values()] == [2, 2, 4]
-    with pytest.raises(InputError, match="has no test folder"):
+    with pytest.raises(InputError, match="needs --test"):
         read_splits(acl_imdb / "aclImdb/train", None, None, Columns(), None, 0)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqkit.recipes.errors import InputError, quoted
-from seqkit.recipes.reading.files import read_lines
+from seqkit.recipes.reading.lines import read_lines
 
 COLUMNS = {"upos": 3, "xpos": 4}
 

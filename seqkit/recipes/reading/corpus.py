@@ -4,8 +4,9 @@ import zlib
 from pathlib import Path
 
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.reading.files import embedded_splits, read_lines
+from seqkit.recipes.reading.files import embedded_splits
 from seqkit.recipes.reading.labelled import read_labelled
+from seqkit.recipes.reading.lines import read_lines
 
 _HELD_OUT_SHARE = 20
 

@@ -1,82 +1,54 @@
 """Labelled texts kept as one file each, in a folder for each class, as ``aclImdb`` has them."""
 
-import functools
-import tarfile
-from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath, PurePosixPath
-from typing import IO, Any, cast
+import collections
+from pathlib import Path
 
-from seqkit.recipes.errors import InputError
-from seqkit.recipes.reading import files
+from seqkit.recipes.errors import InputError, quoted
+from seqkit.recipes.reading import archives, files
 from seqkit.recipes.reading.columns import Example, example
+from seqkit.recipes.reading.lines import decode
 
-_SPLITS = ("train", "dev", "test")
+UNSPLIT = ""
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["dev", "val", "valid", "validation"], "dev"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 
 
-def read_class_folders(path: Path, split: str, encoding: str | None) -> list[Example]:
-    """Reads ``[split/]class/*.txt`` from a folder, or in place from a tar archive."""
+def read_class_folders(path: Path, encoding: str | None) -> dict[str, list[Example]]:
+    """Reads ``[split/]class/*.txt`` from a folder or an archive, if it has two classes or more."""
     with files.reporting(path):
-        texts = {
-            name: read() if name.parent.parent.name == split or _unsplit(name) else None
-            for name, read in (_in_folder if path.is_dir() else _in_archive)(path)
-            if _is_example(name)
-        }
-    if any(not _unsplit(name) for name in texts):
-        texts = {name: data for name, data in texts.items() if name.parent.parent.name == split}
-    if not texts:
-        raise InputError(f"has no {split}/CLASS/*.txt or CLASS/*.txt. Check the path.", path)
-    return [
-        example(
-            files.decode(data or b"", encoding, path / name), name.parent.name, path / name, None
+        texts = _texts(path)
+    # A file that stands beside folders of texts, such as a README, is in no class.
+    above = {path, *(parent for folder in {f.parent for f in texts} for parent in folder.parents)}
+    classes = {file.parent for file in texts} - above
+    if len(classes) < 2:
+        return {}
+    groups = collections.defaultdict(list)
+    for file in sorted(texts):
+        if file.parent in classes:
+            text = decode(texts[file], encoding, file)
+            groups[file.parent.parent].append(example(text, file.parent.name, file, None))
+    splits = [UNSPLIT if f == path else _SPLITS.get(f.name.casefold(), UNSPLIT) for f in groups]
+    if len(groups) > 1 and (UNSPLIT in splits or len(set(splits)) < len(splits)):
+        names = ", ".join(quoted(folder.relative_to(path).as_posix()) for folder in [*groups][:5])
+        raise InputError(
+            f"has classes in several places ({names}), which are not train, dev and test. "
+            "Pass the folder of each split by itself.",
+            path,
         )
-        for name, data in sorted(texts.items())
-    ]
+    return dict(zip(splits, groups.values(), strict=True))
 
 
-def _is_example(name: PurePath) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
-    in_class = name.parent.name not in ("", "unsup", "aclImdb", *_SPLITS)
-    return name.suffix.lower() == ".txt" and in_class and not hidden
-
-
-def _unsplit(name: PurePath) -> bool:
-    return name.parent.parent.name not in _SPLITS
-
-
-def _in_folder(path: Path) -> Iterator[tuple[PurePath, Callable[[], bytes]]]:
-    total = 0
-
-    def read(file: Path) -> bytes:
-        nonlocal total
-        _refuse_long_text(file.stat().st_size, file)
-        files.refuse_large(total := total + file.stat().st_size, path)
-        return file.read_bytes()
-
-    for file in filter(Path.is_file, path.rglob("*")):
-        yield file.relative_to(path), functools.partial(read, file)
-
-
-def _in_archive(path: Path) -> Iterator[tuple[PurePath, Callable[[], bytes]]]:
-    """Reads the archive once, from front to back. Links are skipped, and nothing is extracted."""
-    total = 0
-
-    def read(member: tarfile.TarInfo) -> bytes:
-        _refuse_long_text(member.size, f"{path}/{member.name}")
-        return cast(IO[bytes], archive.extractfile(member)).read()
-
-    with (
-        files.opened(path) as stream,
-        tarfile.open(fileobj=cast(Any, stream), mode="r|") as archive,
-    ):
-        for member in archive:
+def _texts(path: Path) -> dict[Path, bytes]:
+    texts, total = {}, 0
+    for member in archives.members(path):
+        if member.path.suffix.lower() == ".txt" and member.path.parent.name != "unsup":
+            if member.size > files.MAX_LINE:
+                problem = f"is longer than {files.MAX_LINE >> 20} MiB. Put one text in each file."
+                raise InputError(problem, member.path)
             files.refuse_large(total := total + member.size, path)
-            if member.isfile():
-                yield PurePosixPath(member.name), functools.partial(read, member)
-        while stream.read(1 << 20):  # The compressor's checksum comes last.
-            pass
-
-
-def _refuse_long_text(size: int, path: Path | str) -> None:
-    if size > files.MAX_LINE:
-        problem = f"is longer than {files.MAX_LINE >> 20} MiB. Put one text in each file."
-        raise InputError(problem, path)
+            with member.open() as file:
+                texts[member.path] = file.read(member.size + 1)
+    return texts

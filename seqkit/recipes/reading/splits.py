@@ -9,7 +9,7 @@ from seqkit import _checks
 from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading.columns import Columns, Example
 from seqkit.recipes.reading.files import embedded_splits
-from seqkit.recipes.reading.labelled import is_collection, read_labelled
+from seqkit.recipes.reading.labelled import pick, read_labelled, read_parts
 
 _DEV_SHARE = 10
 
@@ -37,17 +37,16 @@ def read_splits(
     """Returns the examples of "train", "dev" and "test", and the classes in sorted order."""
     if train is None:
         train, dev, test = embedded_splits(dev, test)
-    splits = {"train": read_labelled(train, "train", columns, encoding)}
-    if test is None and not is_collection(train):
+    splits = read_parts(train, columns, encoding)
+    splits["train"] = pick(splits, "train", train)
+    for name, path in (("test", test), ("dev", dev)):
+        if path is not None:
+            splits[name] = read_labelled(path, name, columns, encoding)
+    if "test" not in splits:
         raise InputError("--train needs --test. Pass a file of texts to score the model on.")
-    splits["test"] = read_labelled(test or train, "test", columns, encoding)
-    if test is None and splits["test"] == splits["train"]:
-        raise InputError("has no test folder. Pass --test.", train)
     classes = _classes(splits["train"], train)
-    if dev is None:
+    if "dev" not in splits:
         splits["train"], splits["dev"] = _hold_out(splits["train"], train, seed)
-    else:
-        splits["dev"] = read_labelled(dev, "dev", columns, encoding)
     for item in (*splits["dev"], *splits["test"]):
         if item.label not in classes:
             known = ", ".join(map(quoted, classes[:10]))

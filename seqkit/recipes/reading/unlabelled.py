@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 from seqkit.recipes.errors import InputError
+from seqkit.recipes.reading.archives import one_file
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.conllu import parse_conllu
-from seqkit.recipes.reading.files import read_lines
+from seqkit.recipes.reading.lines import read_lines
 from seqkit.recipes.reading.records import is_json, read_records, require_text
 from seqkit.recipes.reading.tables import read_column
 
@@ -20,6 +21,7 @@ def read_texts(
 
     Any line of prose could pass for a header, so here the file's suffix or a ``column`` decides.
     """
+    path = one_file(path)
     lines = read_lines(path, encoding)
     if column is None and not _STRUCTURED & {suffix.lower() for suffix in path.suffixes}:
         return _required([line.strip() for line in lines if line.strip()], path)
@@ -36,6 +38,7 @@ def read_texts(
 
 def read_sentences(path: Path, encoding: str | None) -> list[str] | list[list[str]]:
     """The words of a CoNLL-U file, whose tags may be blank, or else a sentence for each line."""
+    path = one_file(path)
     lines = read_lines(path, encoding)
     first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
     if ".conllu" in path.suffixes or re.match(r"\s*1(-\d+)?(\t[^\t]*){9}", first):
