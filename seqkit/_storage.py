@@ -64,15 +64,23 @@ def write(folder: Path, arrays: dict[str, np.ndarray], contents: dict[str, Any])
 
 
 def read(folder: Path) -> tuple[Path, dict[str, Any], dict[str, np.ndarray]]:
-    """The newest save, with its contents and its arrays, all checked."""
-    while found := saves(folder):
+    """The newest save, or the one that ``folder`` is, with its checked contents and arrays."""
+    while save := _newest(folder):
         try:
-            contents = _read_manifest(found[-1])
-            return found[-1], contents, _read_arrays(found[-1], contents["arrays"])
+            contents = _read_manifest(save)
+            return save, contents, _read_arrays(save, contents["arrays"])
         except CheckpointError:
-            if saves(folder)[-1:] == found[-1:]:  # Or else a writer has overtaken this reader.
+            if save == _newest(folder):  # Or else a writer has overtaken this reader.
                 raise
-    raise CheckpointError(f"{folder} holds no checkpoint. Check the path.")
+    below = next((found.parent for found in sorted(folder.glob("*/save-[0-9]*"))), None)
+    remedy = f"Did you mean {below}?" if below else "Check the path."
+    raise CheckpointError(f"{folder} holds no checkpoint. {remedy}")
+
+
+def _newest(folder: Path) -> Path | None:
+    if found := saves(folder):
+        return found[-1]
+    return folder if _SAVE.fullmatch(folder.name) and folder.is_dir() else None
 
 
 def _read_manifest(save: Path) -> dict[str, Any]:
@@ -127,7 +135,7 @@ def _checkpointer() -> Any:
 
 
 def _damaged(save: Path, cause: str) -> CheckpointError:
-    earlier = saves(save.parent)[:-1]
+    earlier = [other for other in saves(save.parent) if _number(other) < _number(save)]
     otherwise = f", or remove it to fall back on {earlier[-1].name}" if earlier else ""
     return CheckpointError(f"{save} is damaged: {cause}. Copy it again{otherwise}.")
 

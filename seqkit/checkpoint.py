@@ -49,6 +49,8 @@ def save(
 class Checkpoint:
     """What ``sk.save`` last wrote to a folder. Opening it reads and checks everything.
 
+    For the save before that, pass its own folder, ``path/save-N``.
+
     Attributes:
         metadata: As it was saved.
         arrays: Every leaf as a NumPy array, by its path in the tree.
@@ -91,6 +93,8 @@ class Checkpoint:
         saved = self.arrays[name]
         if type(like) in (bool, int, float) and saved.ndim == 0:
             return saved.item()
+        if _stands_for_number(like) and (saved.shape, saved.dtype.kind) == ((), like.dtype.kind):
+            return jnp.asarray(saved.item()) if isinstance(like, jax.Array) else saved.item()
         expected = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
         if summary(saved) != summary(expected):
             raise self._misfit(f"{name} was saved as {summary(saved)}, not {summary(expected)}")
@@ -115,7 +119,7 @@ def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
 def _folder(path: str | os.PathLike[str]) -> Path:
     if _folders.is_url(path):
         raise ValueError(f"path is the URL {path}. Pass a local or mounted folder.")
-    return Path(path)
+    return Path(path).expanduser()
 
 
 def _write(folder: Path, arrays: dict[str, np.ndarray], contents: Any, overwrite: bool) -> None:
@@ -150,6 +154,11 @@ def _require_json(metadata: Any) -> None:
 
 def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _stands_for_number(leaf: Any) -> bool:
+    """What JAX makes of a Python number. Its width is no promise about what was saved."""
+    return getattr(leaf, "weak_type", False) and leaf.shape == ()
 
 
 def _on_host(at: Any, leaf: Any) -> np.ndarray:

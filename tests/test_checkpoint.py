@@ -82,6 +82,24 @@ def test_a_tree_that_does_not_fit_is_refused(original, like, message):
         sk.Checkpoint(original[0]).restore(jax.eval_shape(like), item="cell")
 
 
+def test_python_numbers_come_back_through_eval_shape_and_into_arrays(tmp_path):
+    tree = {"step": 3, "rate": 0.1, "done": True}
+    sk.save(tmp_path, tree)
+    assert sk.restore(tmp_path, jax.eval_shape(lambda: tree)) == tree
+    assert_close(sk.restore(tmp_path, jax.tree.map(jnp.asarray, tree)), tree)
+    with pytest.raises(sk.CheckpointError, match="was saved as float64"):
+        sk.restore(tmp_path, jax.eval_shape(lambda: {**tree, "rate": 1}))
+
+
+def test_paths_from_home_to_an_earlier_save_and_to_the_folder_above(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for number in (1, 2):
+        sk.save("~/model", number, overwrite=True)
+    assert [sk.restore(tmp_path / name, 0) for name in ("model", "model/save-1")] == [2, 1]
+    with pytest.raises(sk.CheckpointError, match=r"Did you mean .*model\?"):
+        sk.Checkpoint("~")
+
+
 def test_a_users_own_options_are_checked_too(original):
     with pytest.raises(sk.CheckpointError, match=r"leak was saved as 0\.5, not 0\.9"):
         sk.Checkpoint(original[0]).restore(Own(jnp.ones(2), 0.9), item="own")

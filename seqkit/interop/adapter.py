@@ -1,17 +1,23 @@
 """The ``nnx.Module`` that ``to_nnx`` makes. Only this file imports Flax."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax import Array
 
 from seqkit._arrays import PyTree, flatten, is_floating
+from seqkit.rnn.cell import Cell
 from seqkit.rnn.stacked import StackedRNN
 
 
 class Adapter(nnx.Module):
     """Holds a layer's leaves as variables, named by their paths, and puts it together to call."""
+
+    num_feature_axes = 1  # This and initialize_carry are what nnx.RNN asks of a cell.
 
     def __init__(self, layer: PyTree, *, rngs: nnx.Rngs | None = None) -> None:
         leaves = jax.tree.leaves_with_path(layer)
@@ -48,7 +54,17 @@ class Adapter(nnx.Module):
                     "this call, or turn dropout off with module.eval()."
                 )
             options["key"] = self.rngs()
-        return self.layer(*args, **options)
+        layer = self.layer
+        return (_batched(layer) if isinstance(layer, Cell) else layer)(*args, **options)
+
+    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None) -> PyTree:
+        """A cell's zero state, for one step's inputs ``[*batch, input_size]``."""
+        if not isinstance(layer := self.layer, Cell):
+            raise TypeError(
+                f"The layer is a {type(layer).__name__}, not a cell, so nnx.RNN cannot run it. "
+                "Call a stack on sk.Ragged.from_padded(inputs, lengths)."
+            )
+        return layer.zero_state(*input_shape[:-1])
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """What ``nnx.view`` calls.
@@ -64,6 +80,15 @@ class Adapter(nnx.Module):
         if name.startswith("_") or name == "layer" or "structure" not in vars(self):
             raise AttributeError(name)
         return getattr(self.layer, name)
+
+
+def _batched(cell: Cell) -> Callable[..., PyTree]:
+    """Flax's cells take any leading axes, where seqkit's take one example."""
+
+    def step(state: PyTree, x: Array) -> PyTree:
+        return jax.vmap(step)(state, x) if np.ndim(x) > 1 else cell(state, x)
+
+    return step
 
 
 def _name(path: Any) -> str:

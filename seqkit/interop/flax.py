@@ -71,7 +71,8 @@ def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
     """Any seqkit cell or layer, or one of your own, as an ``nnx.Module``.
 
     Its floating-point leaves become ``nnx.Param``s. It is called like the layer, has the layer's
-    methods, and goes into ``sk.dynamic_rnn`` as a cell. ``module.layer`` is the trained layer.
+    methods, and goes into ``sk.dynamic_rnn`` or ``nnx.RNN`` as a cell. ``module.layer`` is the
+    trained layer.
 
     Args:
         layer: A pytree of weights.

@@ -11,6 +11,7 @@ from seqkit.rnn.gru import GRU
 from seqkit.rnn.lstm import LSTM
 from seqkit.rnn.stacked import StackedRNN
 
+_RECURRENT = ("LSTM", "GRU", "RNN", "Bidirectional")
 _ACTIVATIONS = {"sigmoid": "sigmoid", "tanh": "tanh", "relu": "relu", "linear": "identity"}
 
 
@@ -25,6 +26,7 @@ def from_keras(layers: Any, *, activations: Mapping[str, Activation] | None = No
         activations: A JAX function for each Keras activation, by name, other than "sigmoid",
             "tanh", "relu" and "linear".
     """
+    _refuse_whole_model(layers)
     found = list(_layers(layers))
     if {len(cells) for cells in found} not in ({1}, {2}):
         problem = "mixes Bidirectional layers with others" if found else "is empty"
@@ -32,6 +34,17 @@ def from_keras(layers: Any, *, activations: Mapping[str, Activation] | None = No
     known = {**_ACTIVATIONS, **(activations or {})}
     cells = tuple(_cell(cell, known) for cells in found for cell in cells)
     return StackedRNN(cells, "bidirectional" if len(found[0]) == 2 else "forward")
+
+
+def _refuse_whole_model(model: Any) -> None:
+    """Skipping the other layers would change the result, so the user must pick."""
+    members = model.layers if hasattr(model, "get_layer") else ()
+    names = [layer.name for layer in members if type(layer).__name__ in _RECURRENT]
+    if names and (len(names) < len(members) or type(model).__name__ != "Sequential"):
+        raise TypeError(
+            f"layers is the whole model {model.name!r}, and only its recurrent layers convert. "
+            f"Pass those that feed each other, as in [model.get_layer(name) for name in {names}]."
+        )
 
 
 def _layers(layer: Any) -> Iterator[tuple[Any, ...]]:

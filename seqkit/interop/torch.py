@@ -11,6 +11,7 @@ from jax import Array
 from seqkit import _checks
 from seqkit.interop import weights
 from seqkit.rnn.cell import Cell
+from seqkit.rnn.foreign import unwrapped
 from seqkit.rnn.gru import GRU
 from seqkit.rnn.lstm import LSTM
 from seqkit.rnn.stacked import StackedRNN
@@ -69,7 +70,7 @@ def to_torch(
     ``module.load_state_dict({k: torch.from_numpy(v) for k, v in saved.items()})``.
 
     Args:
-        rnn: A forward or bidirectional stack, or one cell.
+        rnn: A forward or bidirectional stack, or one cell, or the nnx module of either.
         prefix: Goes before every key.
         bias: False for a module built with ``bias=False``. The biases must then be zero.
 
@@ -77,7 +78,8 @@ def to_torch(
         >>> list(sk.interop.to_torch(sk.GRU.init(jax.random.key(0), 3, 2)))
         ['weight_ih_l0', 'weight_hh_l0', 'bias_ih_l0', 'bias_hh_l0']
     """
-    stack = rnn if isinstance(rnn, StackedRNN) else StackedRNN((rnn,))
+    layer = unwrapped(rnn)
+    stack = layer if isinstance(layer, StackedRNN) else StackedRNN((layer,))
     _refuse_what_torch_lacks(stack)
     saved = {}
     suffixes = _suffixes(stack.num_layers, stack.direction == "bidirectional")
@@ -115,6 +117,8 @@ def _own_entries(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     remedy = "Pass the state_dict of an LSTM or GRU, with any parametrisation or pruning removed."
     if others and not any(map(_KEY.fullmatch, saved)):
         remedy = "To pick the RNN, pass " + " or ".join(f"prefix={p!r}" for p in others) + "."
+    elif nested := [key for key, value in state_dict.items() if isinstance(value, Mapping)]:
+        remedy = f"If it is a training checkpoint, pass the model's part, such as [{nested[0]!r}]."
     raise ValueError(f"state_dict {problem}. {remedy}")
 
 

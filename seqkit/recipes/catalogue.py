@@ -42,7 +42,7 @@ def load(
         path: That folder.
         **options: Any that do not shape the model, such as ``kernel`` or ``temperature``.
     """
-    return load_as(None, Path(path), options)
+    return load_as(None, Path(path).expanduser(), options)
 
 
 def load_as(recipe: str | None, folder: Path, options: dict[str, Any]) -> Any:

@@ -108,7 +108,7 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         raise InputError(f"{flag(field.name)} is a URL. Pass a local or mounted path.")
     if limit and not limit.allows(value):
         raise InputError(f"{flag(field.name)} is {value!r}. Pass {limit.wanted}.")
-    return kind(value)
+    return Path(value).expanduser() if kind is Path else kind(value)
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> None:

@@ -133,6 +133,16 @@ def test_an_adapted_cell_keeps_the_fast_path_and_integer_leaves_are_not_trained(
         sk.interop.to_nnx(sk.LSTM)
 
 
+@pytest.mark.parametrize("kind", [sk.LSTM, sk.GRU, sk.MinGRU])
+def test_an_adapted_cell_runs_under_flaxs_own_rnn(kind):
+    cell, x = kind.init(KEY, 3, 2), sk.Ragged.from_padded(*sk.pack(DATA).to_padded())
+    rnn = nnx.RNN(sk.interop.to_nnx(cell))
+    got = nnx.jit(lambda rnn: rnn(x.values))(rnn)
+    assert_close(jnp.where(x.mask[..., None], got, 0), sk.dynamic_rnn(cell, x)[1].values)
+    with pytest.raises(TypeError, match="not a cell"):
+        nnx.RNN(sk.interop.to_nnx(sk.StackedRNN((cell,))))(x.values)
+
+
 def test_dropout_follows_train_and_eval():
     rnn, x = sk.StackedRNN.init(KEY, 3, 8, recurrent_dropout=0.5), sk.pack(DATA)
     module = sk.interop.to_nnx(rnn, rngs=nnx.Rngs(0))

@@ -59,6 +59,7 @@ def test_the_remedy_for_go_backwards_works():
         (lambda: layers.LSTM(2), "no weights yet"),
         (lambda: built(layers.SimpleRNN(2)), "SimpleRNNCell"),
         (lambda: [built(layers.GRU(2)), layers.Dense(1)], "Dense"),
+        (lambda: keras.Sequential([layers.GRU(2, name="a"), layers.Dense(1)]), r"in \['a'\]"),
         (lambda: built(layers.GRU(2, activation="gelu")), "activations={'gelu'"),
         (lambda: built(layers.Bidirectional(layers.GRU(2), "sum")), "merge_mode='sum'"),
         (lambda: [layers.Bidirectional(layers.GRU(2)), layers.GRU(2)], "mixes Bidirectional"),

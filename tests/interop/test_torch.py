@@ -82,6 +82,11 @@ def test_a_gru_that_replaces_goes_out_as_one_that_keeps():
     assert_same(sk.StackedRNN((cell,)), loaded(nn.GRU(3, 3), sk.interop.to_torch(cell)))
 
 
+def test_an_nnx_module_goes_out_as_its_layer():
+    rnn = sk.StackedRNN.init(KEY, 3, 3)
+    assert_close(sk.interop.to_torch(sk.interop.to_nnx(rnn)), sk.interop.to_torch(rnn), 0)
+
+
 def test_a_cell_a_prefix_bfloat16_and_later_training():
     model = nn.ModuleDict({"head": nn.Linear(2, 2), "rnn": nn.GRUCell(3, 2)})
     with pytest.raises(ValueError, match=r"holds 'head.weight'.*prefix='rnn\.'"):
@@ -111,6 +116,7 @@ def edited(**changes):
         (lambda: edited(weight_hh_l0_orig=np.ones(1)), "weight_hh_l0_orig.*pruning"),
         (lambda: edited(weight_ih_l1=np.ones((8, 5))), r"weight_ih_l1 has shape \(8, 5\)"),
         (lambda: edited(weight_ih_l0=np.ones((8, 3), int)), "dequantise"),
+        (lambda: {"epoch": 3, "model": edited()}, r"training checkpoint.*\['model'\]"),
         (dict, "has no key"),
     ],
 )
