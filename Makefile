@@ -44,7 +44,7 @@ test-versions: $(JAX_VERSIONS:%=test-jax-%)
 test-jax-%:
 	$(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) -m venv .venv-jax-$*
 	.venv-jax-$*/bin/python $(INSTALL) -U -e '.[test]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
-	.venv-jax-$*/bin/python $(PYTEST) $(ARGS)
+	.venv-jax-$*/bin/python $(PYTEST) -rfEs $(ARGS)
 
 # The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB.
 GPU_PYTHON ?= $(PYTHON_312)

@@ -10,6 +10,9 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import seqkit as sk
+from tests.helpers import flax_nnx
+
+collect_ignore = ["seqkit/interop/adapter.py"]  # It imports nnx, and its doctest is to_nnx's.
 
 # Tracing makes objects by the million, and the default threshold would scan them again and again.
 gc.set_threshold(100_000, 50, 100)
@@ -41,8 +44,11 @@ def _share_compiled_programs(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace):
+def _doctest_names(doctest_namespace, request):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, sk=sk)
+    examples = request.node.dtest.examples if isinstance(request.node, pytest.DoctestItem) else ()
+    if any("nnx" in example.source for example in examples):
+        flax_nnx()
 
 
 @pytest.fixture

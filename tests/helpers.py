@@ -6,6 +6,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import seqkit as sk
 
@@ -90,3 +91,8 @@ def temp_bytes(function, *args):
 
 def sum_cell(h, x):
     return h + x, h + x
+
+
+def flax_nnx():
+    """``flax.nnx``, or a skip: it uses JAX's internals, so a new JAX can break its import."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import logsumexp
 
 import seqkit as sk
 from tests.helpers import LAYOUTS, assert_close, lay_out, layout_ids, lists
@@ -51,7 +50,7 @@ def test_brute_force_with_forbidden_transitions(seed):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
     for i, emissions in enumerate(data):
         paths, scores = crf_paths(emissions, **model)
-        log_probs = scores - logsumexp(scores)
+        log_probs = scores - np.logaddexp.reduce(scores)
         assert_close(losses[i], -log_probs[(paths == labels[i]).all(1)][0])
         assert lists(best)[i] == paths[scores.argmax()].tolist()
         assert_close(

@@ -99,6 +99,18 @@ def test_a_nan_stays_in_its_example_and_shard_map_works(search):
     assert_close((tokens[1], scores[1]), (want[0][1], want[1][1]))
 
 
+def test_devices_that_share_a_key_draw_what_one_device_would():
+    def run(start):
+        found = sk.sample_decode(lambda s, _: (s, jnp.zeros(50)), (), start, key=KEY, max_length=4)
+        return found.tokens.values
+
+    split, start = PartitionSpec("data"), jnp.zeros(4, int)
+    mesh = Mesh(jax.devices("cpu")[:2], "data")
+    tokens = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split))(start)
+    assert tokens.tolist() == jax.jit(run)(start).tolist()
+    assert len(set(map(tuple, tokens.tolist()))) == 4
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

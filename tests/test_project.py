@@ -11,6 +11,7 @@ import jax
 import pytest
 
 from examples import reverse
+from tests.helpers import flax_nnx
 
 api = pytest.importorskip("tools.api")
 
@@ -29,6 +30,8 @@ def test_the_examples_on_a_page_run_and_their_assertions_hold(page):
     assert "assert " in "".join(examples(page))
     for peer in re.findall(r"import .*\b(torch|keras)\b", "".join(examples(page))):
         pytest.importorskip(peer)
+    if "nnx" in "".join(examples(page)):
+        flax_nnx()
     with jax.numpy_rank_promotion("allow"):
         exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": __name__})
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.tree_util import Partial
 
 import seqkit as sk
@@ -90,18 +89,6 @@ def test_reverse_over_reverse_second_derivatives_of_a_built_in_cell():
 def test_the_grus_second_bias():
     cell = sk.GRU(jnp.zeros((1, 3)), jnp.zeros((1, 3)), jnp.zeros(3), jnp.array([2.0]))
     assert cell(jnp.zeros(1), jnp.zeros(1))[0].item() == pytest.approx(0.380797)
-
-
-def test_steps_match_flax():
-    x, h, c = randomised((jnp.zeros(3), jnp.zeros(2), jnp.zeros(2)))
-    with jax.numpy_rank_promotion("allow"):
-        lstm, ours = nnx.OptimizedLSTMCell(3, 2, rngs=nnx.Rngs(0)), randomised(CELLS["lstm"](3, 2))
-        lstm.dense_i.kernel[...], lstm.dense_h.kernel[...] = (
-            ours.input_kernel,
-            ours.recurrent_kernel,
-        )
-        lstm.dense_h.bias[...] = ours.bias
-        assert_close(ours(sk.LSTMState(h, c), x)[0], lstm((c, h), x)[0][::-1])
 
 
 def test_init():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -84,7 +85,14 @@ def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
         >>> sk.dynamic_rnn(module, sk.pack([np.ones((5, 3))]))[0].shape
         (1, 8)
     """
-    from seqkit.interop.adapter import Adapter  # Importing Flax takes most of a second.
+    try:
+        importlib.import_module("flax.nnx")  # Not at the top, since it takes most of a second.
+    except ImportError as error:
+        raise ImportError(
+            f"Flax's nnx cannot be imported on jax {jax.__version__} ({error}). "
+            "Upgrade flax, or install an older jax."
+        ) from error
+    from seqkit.interop.adapter import Adapter
 
     return Adapter(layer, rngs=rngs)
 

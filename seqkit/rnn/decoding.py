@@ -13,7 +13,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit import _checks
-from seqkit._arrays import PyTree, flatten_slots, is_concrete, select, varying_as, widen
+from seqkit._arrays import (
+    PyTree,
+    flatten_slots,
+    is_concrete,
+    select,
+    varying_as,
+    varying_axes,
+    widen,
+)
 from seqkit.ragged import Ragged
 
 TokenStep = Callable[[PyTree, Array], tuple[PyTree, Array]]
@@ -72,7 +80,8 @@ def sample_decode(
     Scores are the model's own log-probabilities, before ``temperature`` and ``top_k``.
 
     Args:
-        key: Each example's draws depend on this and on its place in the batch.
+        key: Each example's draws depend on this and on its place in the batch. Devices of a
+            ``shard_map`` that share a key count places across the whole batch.
         temperature: Divides the logits. Below 1 sharpens the distribution.
         top_k: Draws only among this many likeliest tokens.
     """
@@ -81,8 +90,11 @@ def sample_decode(
         raise ValueError(f"temperature is {temperature}. Pass one above 0, or use greedy_decode.")
     count = None if top_k is None else min(_checks.integer("top_k", top_k), problem.vocabulary)
 
+    sharing = tuple(axis for axis in varying_axes(problem.zero) if axis not in varying_axes(key))
+    first = lax.axis_index(sharing) * len(problem.start) if sharing else 0
+
     def draw(example: Array, t: Array, log_probs: Array) -> Array:
-        own = jax.random.fold_in(jax.random.fold_in(key, example), t)
+        own = jax.random.fold_in(jax.random.fold_in(key, first + example), t)
         if count is None:
             return jax.random.categorical(own, log_probs / temperature)
         best, tokens = lax.top_k(log_probs, count)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from benchmarks.cases import runs_fused
+from seqkit.recipes.kernels import fused_refusal
 from seqkit.rnn.fused import support
 from tests.fused import comparison
 from tests.fused.comparison import Case
@@ -23,8 +23,8 @@ EACH_EXCHANGE = [Case("lstm", 128, "bfloat16"), Case("lstm", 256, "bfloat16")]
 
 @pytest.fixture
 def hopper():
-    if not runs_fused():
-        pytest.skip("needs a Hopper GPU, and a JAX that the kernel supports")
+    if refusal := fused_refusal(sk.LSTM, 64, "bfloat16"):
+        pytest.skip(str(refusal))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -1,20 +1,27 @@
 """Against real Flax: its weights, its cells under ``dynamic_rnn``, and the nnx adapter."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import seqkit as sk
-from tests.helpers import assert_close, equations, randomised
+from tests.helpers import assert_close, equations, flax_nnx, randomised
 
 pytestmark = pytest.mark.usefixtures("with_optax")
 
 KEY = jax.random.key(0)
 DATA = [np.random.default_rng(n).normal(size=(n, 3)).astype(np.float32) for n in (3, 0, 1, 2)]
 KINDS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell"]
+
+
+@pytest.fixture
+def nnx():
+    return flax_nnx()
 
 
 def carry(kind):
@@ -25,6 +32,7 @@ def carry(kind):
 def flax_cell(api, kind, **options):
     """A callable cell with random weights, and the arguments for ``from_flax``."""
     if api == "nnx":
+        nnx = flax_nnx()
         cell = getattr(nnx, kind)(3, 2, rngs=nnx.Rngs(0), **options)
         nnx.update(cell, randomised(nnx.state(cell, nnx.Param)))
         return cell, (cell,)
@@ -60,7 +68,7 @@ def test_a_flax_cell_runs_as_it_is_and_converted(api, kind):
 
 
 @pytest.mark.parametrize("convert", [False, True])
-def test_gradients_reach_an_nnx_cell(convert):
+def test_gradients_reach_an_nnx_cell(nnx, convert):
     (cell, _), initial, x = flax_cell("nnx", "GRUCell"), carry("GRUCell"), sk.pack(DATA)
 
     def ours(cell):
@@ -69,6 +77,14 @@ def test_gradients_reach_an_nnx_cell(convert):
 
     want = nnx.grad(lambda cell: cell(initial[2], DATA[2][0])[0].sum())(cell)
     assert_close(nnx.jit(nnx.grad(ours))(cell), want)
+
+
+def test_a_step_matches_nnxs_with_the_weights_copied_by_hand(nnx):
+    x, h, c = randomised((jnp.zeros(3), jnp.zeros(2), jnp.zeros(2)))
+    lstm, ours = nnx.OptimizedLSTMCell(3, 2, rngs=nnx.Rngs(0)), randomised(sk.LSTM.init(KEY, 3, 2))
+    lstm.dense_i.kernel[...], lstm.dense_h.kernel[...] = ours.input_kernel, ours.recurrent_kernel
+    lstm.dense_h.bias[...] = ours.bias
+    assert_close(ours(sk.LSTMState(h, c), x)[0], lstm((c, h), x)[0][::-1])
 
 
 def test_inside_a_linen_module_both_kinds_of_cell_are_initialised_and_trained():
@@ -89,7 +105,7 @@ def test_mistakes_with_flax_cells_name_the_remedy():
     with pytest.raises(TypeError, match=r"cell\.bind"):
         sk.dynamic_rnn(cell, x, initial_state=carry("GRUCell"))
     with pytest.raises(ValueError, match="initialize_carry"):
-        sk.dynamic_rnn(flax_cell("nnx", "GRUCell")[0], x)
+        sk.dynamic_rnn(flax_cell("linen", "GRUCell")[0], x)
     with pytest.raises(ValueError, match="Pass its variables"):
         sk.interop.from_flax(cell)
     with pytest.raises(ValueError, match="lacks one of"):
@@ -98,7 +114,7 @@ def test_mistakes_with_flax_cells_name_the_remedy():
         sk.interop.from_flax(linen.MGUCell(2))
 
 
-def test_adapted_layers_train_under_an_nnx_optimizer_as_under_optax():
+def test_adapted_layers_train_under_an_nnx_optimizer_as_under_optax(nnx):
     layers = (
         sk.GRU.init(KEY, 3, 2),
         sk.StackedRNN.init(KEY, 2, 2),
@@ -122,7 +138,7 @@ def test_adapted_layers_train_under_an_nnx_optimizer_as_under_optax():
     assert not np.allclose(model[0].layer.input_kernel, start[0].input_kernel)
 
 
-def test_an_adapted_cell_keeps_the_fast_path_and_integer_leaves_are_not_trained():
+def test_an_adapted_cell_keeps_the_fast_path_and_integer_leaves_are_not_trained(nnx):
     module = sk.interop.to_nnx(sk.LSTM.init(KEY, 3, 2))
     jaxpr = jax.make_jaxpr(lambda x: sk.dynamic_rnn(module, x))(sk.pack(DATA))
     assert any(e.primitive.name == "custom_jvp_call" for e, _ in equations(jaxpr))
@@ -134,7 +150,7 @@ def test_an_adapted_cell_keeps_the_fast_path_and_integer_leaves_are_not_trained(
 
 
 @pytest.mark.parametrize("kind", [sk.LSTM, sk.GRU, sk.MinGRU])
-def test_an_adapted_cell_runs_under_flaxs_own_rnn(kind):
+def test_an_adapted_cell_runs_under_flaxs_own_rnn(nnx, kind):
     cell, x = kind.init(KEY, 3, 2), sk.Ragged.from_padded(*sk.pack(DATA).to_padded())
     rnn = nnx.RNN(sk.interop.to_nnx(cell))
     got = nnx.jit(lambda rnn: rnn(x.values))(rnn)
@@ -143,7 +159,7 @@ def test_an_adapted_cell_runs_under_flaxs_own_rnn(kind):
         nnx.RNN(sk.interop.to_nnx(sk.StackedRNN((cell,))))(x.values)
 
 
-def test_dropout_follows_train_and_eval():
+def test_dropout_follows_train_and_eval(nnx):
     rnn, x = sk.StackedRNN.init(KEY, 3, 8, recurrent_dropout=0.5), sk.pack(DATA)
     module = sk.interop.to_nnx(rnn, rngs=nnx.Rngs(0))
     run = nnx.jit(lambda module: module(x)[1].values)
@@ -152,3 +168,9 @@ def test_dropout_follows_train_and_eval():
     assert_close(run(module), rnn(x)[1].values)
     with pytest.raises(ValueError, match=r"module\.eval"):
         sk.interop.to_nnx(rnn)(x)
+
+
+def test_a_flax_that_does_not_suit_this_jax_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    with pytest.raises(ImportError, match=rf"on jax {jax.__version__}.*Upgrade flax, or"):
+        sk.interop.to_nnx(sk.GRU.init(KEY, 3, 2))

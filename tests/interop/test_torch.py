@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from tests.helpers import assert_close, randomised
+from tests.helpers import assert_close, flax_nnx, randomised
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -83,6 +83,7 @@ def test_a_gru_that_replaces_goes_out_as_one_that_keeps():
 
 
 def test_an_nnx_module_goes_out_as_its_layer():
+    flax_nnx()
     rnn = sk.StackedRNN.init(KEY, 3, 3)
     assert_close(sk.interop.to_torch(sk.interop.to_nnx(rnn)), sk.interop.to_torch(rnn), 0)
 
