@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from seqkit import _checks, _formats
@@ -102,7 +101,7 @@ def nested_from_offsets(flat_values: PyTree, offsets: Sequence[Any]) -> tuple[Ra
         total = _checks.table("flat_values", values, "steps")[1]
         _formats.ids_from_offsets(offsets[depth], total, f"offsets[{depth}]")
         levels.append(Ragged.from_offsets(values, offsets[depth]))
-        values = jnp.arange(levels[-1].num_segments, dtype=jnp.int32)
+        values = jax.device_put(np.arange(levels[-1].num_segments, dtype=np.int32))
     return tuple(reversed(levels))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from seqkit import _checks, _placement
@@ -62,7 +61,7 @@ def pack_sequences(
         placed, width = _into_rows(data.lengths, _checks.integer("rows", rows), time)
     x = data.lay_out(np.arange(count), placed, (rows, width), num_segments)
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(jnp.asarray, x)
+        return jax.device_put(x)  # jnp.asarray would compile a program for each new shape.
 
 
 def _into_rows(lengths: np.ndarray, rows: int, time: int | None) -> tuple[np.ndarray, int]:

@@ -137,7 +137,7 @@ class Ragged:
         flat_values, (total,) = _with_axes("flat_values", flat_values, "steps")
         ids, bad = _formats.ids_from_offsets(offsets, total)
         values = jax.tree.map(lambda leaf: leaf[None], flat_values)
-        in_use = jnp.ones(len(jnp.asarray(offsets)) - 1, bool)
+        in_use = jax.device_put(np.ones(np.shape(offsets)[0] - 1, bool))
         return _poisoned(values, ids, in_use, bad, source=offsets)
 
     @property

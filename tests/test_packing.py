@@ -7,7 +7,7 @@ import pytest
 
 import seqkit as sk
 from seqkit import _placement
-from tests.helpers import lists
+from tests.helpers import compilations, lists
 
 
 def random_sequences(seed, count, longest):
@@ -152,3 +152,10 @@ def test_chunks_continue_each_row_and_drop_nothing(steps, rows, time):
     pieces = [sk.unpack(x) for x in chunks]
     joined = [pair for r in range(rows) for p in pieces for pair in zip(*p[r], strict=True)]
     assert joined == list(zip(stream, -stream, strict=True))
+
+
+def test_packing_a_new_shape_compiles_nothing():
+    with compilations() as seen:
+        x = sk.pack([np.ones((n, 13)) for n in (17, 3)])
+    assert seen == []
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))

@@ -18,7 +18,8 @@ def cases(operator):
 
 
 def levels(values, lengths):
-    return sk.nested_from_offsets(values, [np.cumsum([0, *level]) for level in lengths])
+    with jax.ensure_compile_time_eval():
+        return sk.nested_from_offsets(values, [np.cumsum([0, *level]) for level in lengths])
 
 
 def ragged(values, lengths):
@@ -35,8 +36,12 @@ def lod(nested):
     return values, [np.diff(level).tolist() for level in offsets]
 
 
-def verify(case, function):
-    """``function`` maps the case's inputs to a dict of outputs, which must cover the cotangents."""
+def verify(case, function, *, jit=True):
+    """``function`` maps the case's inputs to a dict of outputs, which must cover the cotangents.
+
+    One program compiles sooner than its operations would one by one. Pass ``jit=False`` if the
+    function reads a layout that it has computed.
+    """
     with jax.enable_x64():
         varied = {name: jnp.array(case["inputs"][name], float) for name in case.get("grads", {})}
         fixed = {k: v for k, v in case["inputs"].items() if k not in varied}
@@ -46,7 +51,8 @@ def verify(case, function):
             pairs = case.get("cotangents", {}).items()
             return sum((outputs[k] * jnp.array(v, float)).sum() for k, v in pairs), outputs
 
-        grads, outputs = jax.grad(loss, has_aux=True)(varied)
+        gradient = jax.grad(loss, has_aux=True)
+        grads, outputs = (jax.jit(gradient) if jit else gradient)(varied)
         assert grads
         for got, want in ((outputs, case["outputs"]), (grads, case["grads"])):
             for name, value in got.items():

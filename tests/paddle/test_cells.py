@@ -84,7 +84,8 @@ def test_dynamic_rnn(case):
 
         steps = steps.with_values((steps.values, extra.values))
         _, y = sk.dynamic_rnn(step, steps, initial_state=zeros if h0 is None else h0)
-        np.testing.assert_array_equal([y.lengths], case["outputs"]["lengths"])
-        return {"h": flat(y)}
+        h, offsets = y.to_offsets()
+        np.testing.assert_array_equal([np.diff(offsets)], case["outputs"]["lengths"])
+        return {"h": h}
 
     verify(case, layer)

@@ -1,5 +1,6 @@
 """Paddle's ``sequence_*`` operators and its rank table."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -47,7 +48,7 @@ def test_sequence_expand(case):
             return output(case, sk.repeat(ragged(x, lengths), y_lengths[level]))
         return {"out": flat(sk.expand(x, levels(jnp.zeros(sum(y_lengths[-1])), y_lengths)[level]))}
 
-    verify(case, expand)
+    verify(case, expand, jit=False)
 
 
 @cases("sequence_conv")
@@ -67,7 +68,7 @@ def test_sequence_concat(case):
         parts = [ragged(inputs[f"x_{i}"], inputs[f"lengths_{i}"]) for i in range(count)]
         return output(case, sk.concatenate(parts))
 
-    verify(case, concat)
+    verify(case, concat, jit=False)
 
 
 @cases("sequence_slice")
@@ -75,17 +76,19 @@ def test_sequence_slice(case):
     def slice_(x, lengths, offset, length):
         return output(case, sk.slice(ragged(x, lengths), offset, length))
 
-    verify(case, slice_)
+    verify(case, slice_, jit=False)
 
 
 @cases("lod_rank_table")
 def test_rank_table_and_the_split_into_steps(case):
     want, level = case["outputs"], case["attrs"]["level"]
-    nested = levels(jnp.array(case["inputs"]["x"]), case["inputs"]["lengths"])
+    nested = levels(np.array(case["inputs"]["x"]), case["inputs"]["lengths"])
     ranked, below = nested[level], nested[level + 1 :]
 
     table = sk.rank_table(ranked)
     steps = table.to_steps(ranked)
+    restored = table.from_steps(steps, ranked)
+    table, steps, restored, below = jax.device_get((table, steps, restored, below))
 
     assert table.index.tolist() == want["rank_index"]
     assert table.lengths.tolist() == want["rank_length"]
@@ -93,7 +96,7 @@ def test_rank_table_and_the_split_into_steps(case):
     for step, live, expected in zip(steps, table.live, want["steps"], strict=False):
         values, lengths = lod([sk.pack([step[:live]]), *below])
         assert (values.tolist(), lengths[1:]) == (expected["x"], expected["lengths"])
-    values, lengths = lod([*nested[:level], table.from_steps(steps, ranked), *below])
+    values, lengths = lod([*nested[:level], restored, *below])
     assert (values.tolist(), lengths) == (want["restored"], want["restored_lengths"])
 
 
@@ -110,7 +113,7 @@ def test_reorder_by_rank(case):
         top, *below = levels(x, lengths)
         return output(case, table.to_rank(top), *below)
 
-    verify(case, reorder)
+    verify(case, reorder, jit=False)
 
 
 @cases("shrink_memory")
@@ -123,4 +126,4 @@ def test_shrink_memory(case):
         assert not rest.any()
         return {"out": kept}
 
-    verify(case, shrink)
+    verify(case, shrink, jit=False)
