@@ -13,11 +13,8 @@ from seqkit._summary import layer_repr, leaf_types
 _PRINTED_SEQUENCES = 10
 _DRAWN_ROWS = 24
 _DRAWN_RUNS = 64  # In a row.
-_WIDTH, _SLOT, _ROW = (
-    760,
-    38,
-    24,
-)  # Pixels: the most for a row, the most for a slot, a row's height.
+# In pixels: a row's greatest width, a slot's greatest width, and a row's height.
+_WIDTH, _SLOT, _ROW = 760, 38, 24
 
 
 def as_text(x: Any) -> str:

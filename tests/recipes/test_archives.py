@@ -102,3 +102,13 @@ def test_harm_to_any_byte_gives_an_input_error_or_the_right_texts(archive):
             except InputError:
                 refused += 1
     assert refused > len(whole)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_a_zip_file_that_does_not_say_how_its_names_are_encoded(tmp_path, encoding):
+    name = "négatif".encode(encoding)
+    with zipfile.ZipFile(path := tmp_path / "data.zip", "w") as archive:
+        archive.writestr("x" * len(name) + "/1.txt", "bad")
+        archive.writestr("好/1.txt", "good")
+    path.write_bytes(path.read_bytes().replace(b"x" * len(name), name))
+    assert [item.label for item in read_labelled(path)] == ["négatif", "好"]

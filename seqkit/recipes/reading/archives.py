@@ -14,6 +14,7 @@ from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading import files
 
 _NAMES_SHOWN = 5
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # Flags of a zip file's entry.
 _OFFICE_FILES = {"[Content_Types].xml", "mimetype", "Index/Document.iwa"}
 
 
@@ -122,11 +123,19 @@ def _in_zip(path: Path) -> Iterator[Member]:
         for entry in entries:
             # With any other method, Python puts no bound on what one read may expand to.
             plain = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-            if entry.flag_bits & 1 or not plain:
+            if entry.flag_bits & _ENCRYPTED or not plain:
                 raise InputError("has a password or an unusual compression. Unzip it.", path)
             if entry.external_attr >> 28 != 0o12:  # That is a link.
                 content = functools.partial(archive.open, entry)
-                yield Member(_inside(path, entry.filename), entry.file_size, content)
+                yield Member(_inside(path, _zip_name(entry)), entry.file_size, content)
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """macOS writes names in UTF-8 without saying so, and Python then reads them as cp437."""
+    if not entry.flag_bits & _UTF8_NAME:
+        with contextlib.suppress(UnicodeError):
+            return entry.filename.encode("cp437").decode("utf-8")
+    return entry.filename
 
 
 def _inside(archive: Path, name: str) -> Path:
