@@ -36,14 +36,15 @@ bench: $(VENV)/.bench
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh
 
-# Each JAX has an environment of its own. PyTorch is left out of them, so its tests are skipped.
+# Each JAX has an environment of its own. EXTRAS=dev adds PyTorch, several GB, and so its tests.
 JAX_VERSIONS := 0.10.2 0.11.2 newest
+EXTRAS ?= test
 
 test-versions: $(JAX_VERSIONS:%=test-jax-%)
 
 test-jax-%:
 	$(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) -m venv .venv-jax-$*
-	.venv-jax-$*/bin/python $(INSTALL) -U -e '.[test]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
+	.venv-jax-$*/bin/python $(INSTALL) -U -e '.[$(EXTRAS)]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
 	.venv-jax-$*/bin/python $(PYTEST) -rfEs $(ARGS)
 
 # The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB.

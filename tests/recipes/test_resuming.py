@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 
 import seqkit as sk
 from seqkit.recipes.cli import main
@@ -99,6 +101,13 @@ def test_a_refused_run_changes_nothing(arguments, message, capsys):
     assert main(arguments.split()) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert contents() == before
+
+
+def test_no_process_resumes_if_another_cannot_see_the_run(monkeypatch, capsys):
+    monkeypatch.setattr("jax.process_count", lambda: 2)
+    monkeypatch.setattr(multihost_utils, "process_allgather", lambda a: np.stack([a, [-1, -1]]))
+    assert main(["lm", "--out", "lm", "--resume"]) == 1
+    assert "lm: is not the same for every process" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", ["", "--resume", "--overwrite"])
