@@ -48,9 +48,11 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(sweep, "sweep", watched)
     monkeypatch.setattr(guards, "on_hopper_only", lambda tree: tree)
     jax.clear_caches()
+    # From jax 0.12, a race would otherwise raise inside one of the interpreter's threads.
+    noting = {"on_race": "warn"} if hasattr(plgpu.InterpretGPUParams, "on_race") else {}
     # The interpreter's own index arithmetic is not written for strict promotion.
     with (
-        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, **noting)),
         jax.numpy_dtype_promotion("standard"),
         jax.default_device(jax.devices("cpu")[0]),
     ):
