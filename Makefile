@@ -8,8 +8,11 @@ INSTALL := -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
+# Installing builds the native kernel, so an environment is out of date when one of these changes.
+INSTALLED := pyproject.toml native/CMakeLists.txt $(wildcard native/*.cc native/*.h)
+CPP := $(wildcard native/*.cc native/*.h tests/backends/native/*.cc tests/backends/native/*.h)
 
-.PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-install test-versions gpu-check
+.PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-native test-install test-versions gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/python -m seqkit sentiment $(ARGS)
@@ -21,6 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --style=file:native/.clang-format --dry-run -Werror $(CPP)
 
 # ARGS=--inplace stores the new outputs.
 notebooks: $(NOTEBOOKS)
@@ -32,6 +36,10 @@ api: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The C++ on random shapes and layouts: under sanitisers, on each instruction set, and emulated.
+test-native: $(VENV)/.dev
+	$(MAKE) -f tests/backends/native/fuzz.mk PYTHON=$(BIN)/python $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh
@@ -53,7 +61,7 @@ GPU_JAX ?= 0.11.2
 GPU_VENV ?= .venv-gpu-check-$(GPU_JAX)
 
 gpu-check: $(GPU_VENV)/.ready
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/fused
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/backends/fused
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check $(ARGS)
 
 $(GPU_VENV)/.ready: pyproject.toml
@@ -66,11 +74,11 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "seqkit needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml | $(BIN)/python
+$(VENV)/.base: $(INSTALLED) | $(BIN)/python
 	$(BIN)/python $(INSTALL) -e .
 	@touch $@
 
 # One stamp for each extra in pyproject.toml.
-$(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.%: $(INSTALLED) | $(BIN)/python
 	$(BIN)/python $(INSTALL) -e '.[$*]'
 	@touch $@

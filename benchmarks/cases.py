@@ -18,7 +18,7 @@ import seqkit as sk
 from benchmarks import classifier
 from benchmarks.measure import Case, Side, jax_side, norms
 from benchmarks.reviews import LONGEST, padded, tokens
-from seqkit.recipes.kernels import fused_refusal
+from seqkit.recipes.kernels import refusal
 
 Reviews = list[np.ndarray]
 ROWS = 16  # They hold about 70 reviews.
@@ -31,7 +31,7 @@ def on_cpu() -> bool:
 
 
 def runs_fused() -> bool:
-    return fused_refusal(sk.LSTM, 64, "bfloat16") is None
+    return refusal("fused", sk.LSTM, 64, "bfloat16") is None
 
 
 @functools.cache
@@ -45,11 +45,9 @@ def torch_sides() -> Any:
 
 def _seqkit_sides(params: Any, batches: list[sk.Ragged], train: bool) -> list[Side]:
     sides = [classifier.seqkit_side("seqkit", params, batches, train)]
-    if on_cpu() and train:
-        sides.append(
-            classifier.seqkit_side(f"seqkit, {DEVICES} devices", params, batches, train, DEVICES)
-        )
-    if not on_cpu():
+    if on_cpu():
+        sides.append(classifier.seqkit_side("seqkit scan", params, batches, train, kernel="scan"))
+    else:
         sides.append(
             classifier.seqkit_side("seqkit bfloat16", params, batches, train, dtype="bfloat16")
         )
@@ -134,27 +132,75 @@ def imdb_variants(reviews: Reviews) -> Iterator[Case]:
         yield from imdb(reviews, cell, train)
 
 
-def _equal_lengths(batch: int, inputs: int, hidden: int, every_side: bool = True) -> Case:
+def _equal_lengths(
+    batch: int, inputs: int, hidden: int, every_side: bool = True, steps: int = 100
+) -> Case:
     """Without ``every_side``, only one program is compiled: seqkit's, in float32."""
     rng = np.random.default_rng(0)
-    group, params = (
-        [tokens(rng, 100) for _ in range(batch)],
-        classifier.init(sk.LSTM, inputs, hidden),
-    )
+    group = [tokens(rng, steps) for _ in range(batch)]
+    params = classifier.init(sk.LSTM, inputs, hidden)
     packed = [sk.Ragged.from_padded(*padded(group))]
     if every_side:
         sides = [*_seqkit_sides(params, packed, True), classifier.flax_side(params, [group], True)]
     else:
         sides = [classifier.seqkit_side("seqkit", params, packed, True)]
-    if on_cpu():
+    if on_cpu() and every_side:
         sides.append(classifier.flax_side(params, [group], True, DEVICES))
     sides += _torch_sides("PyTorch", params, [group], group, True)
-    name = f"100 steps, batch {batch}, inputs {inputs}, hidden {hidden}"
+    name = f"{steps} steps, batch {batch}, inputs {inputs}, hidden {hidden}"
     return Case(name, sides, classifier.flops_per_token(params, True))
 
 
 def equal(reviews: Reviews) -> Iterator[Case]:
     yield _equal_lengths(64, 256, 256)
+    yield _equal_lengths(32, 64, 64, steps=200)
+
+
+def wide(reviews: Reviews) -> Iterator[Case]:
+    for hidden in (512, 1280):
+        yield _equal_lengths(64, hidden, hidden, every_side=False)
+
+
+def half(reviews: Reviews) -> Iterator[Case]:
+    """bfloat16 on a CPU. On a GPU, the other suites have sides in half precision."""
+    if not on_cpu():
+        return
+    packed, groups, sorted_groups = _shuffled(reviews)
+    params = classifier.init(sk.LSTM, 128, 128)
+    sides = [
+        classifier.seqkit_side(f"seqkit {dtype}", params, packed[:2], True, dtype=dtype)
+        for dtype in ("bfloat16", "float32")
+    ]
+    sides += _torch_sides(
+        "PyTorch sorted bfloat16", params, sorted_groups, groups[0], True, half=True
+    )
+    for side in sides:
+        side.tolerance = 5e-2  # All are compared with a result in half precision.
+    yield Case("bfloat16, IMDB LSTM training", sides, classifier.flops_per_token(params, True))
+
+
+def alone(reviews: Reviews) -> Iterator[Case]:
+    """Inference on one sequence, from a given state: only the two recurrent layers."""
+    rnn = classifier.init(sk.LSTM, 128, 128)["rnn"]
+
+    def run(kernel: str, rnn: sk.StackedRNN, x: sk.Ragged, state: Any) -> Any:
+        return rnn(x, initial_state=state, kernel=kernel)
+
+    for steps in (1, 500):
+        values = np.random.default_rng(0).normal(size=(1, steps, 128)).astype(np.float32)
+        call = rnn, sk.Ragged.from_padded(values), rnn.zero_state(1)
+        sides = [
+            jax_side(
+                name,
+                jax.jit(functools.partial(run, kernel)),
+                [call],
+                steps,
+                numbers=lambda result: norms(result[1].values),
+            )
+            for name, kernel in (("seqkit", "auto"), ("seqkit scan", "scan"))
+        ]
+        sides += torch_sides().one_sequence_sides(rnn, values[0]) if torch_sides() else []
+        yield Case(f"One sequence of {steps}, inference", sides)
 
 
 def paddle(reviews: Reviews) -> Iterator[Case]:
@@ -220,18 +266,33 @@ def _layer_side(name: str, x: sk.Ragged, kind: Any = sk.LSTM, **options: Any) ->
     return jax_side(name, gradient, [call], int(x.mask.sum()), numbers=norms)
 
 
+def _64_of(reviews: Reviews) -> Reviews:
+    return [reviews[i] for i in np.random.default_rng(0).permutation(len(reviews))[:64]]
+
+
+def layouts(reviews: Reviews) -> Iterator[Case]:
+    """The whole classifier on the same reviews. A lead is how much longer a layout takes."""
+    chosen, params = _64_of(reviews), classifier.init(sk.LSTM, 128, 128)
+    longest, total = max(map(len, chosen)), sum(map(len, chosen))
+    batches = {
+        "packed": sk.pack(chosen, rows=-(-total * 102 // (100 * longest)), time=longest),
+        "padded to the longest": sk.pack(chosen, rows=len(chosen)),
+        "in one row": sk.pack(chosen, rows=1),
+    }
+    sides = [classifier.seqkit_side(name, params, [x], True) for name, x in batches.items()]
+    yield Case("Layouts of 64 reviews", sides, classifier.flops_per_token(params, True))
+
+
 def shrink(reviews: Reviews) -> Iterator[Case]:
-    chosen = np.random.default_rng(0).permutation(len(reviews))[:64]
-    x = sk.pack([reviews[i] for i in chosen], rows=64, time=LONGEST)
-    sides = [_layer_side("shrink=True", x, shrink=True), _layer_side("shrink=False", x)]
-    yield Case("64 reviews padded to 1024", sides)
+    x = sk.pack(_64_of(reviews), rows=64, time=LONGEST)
+    sides = [_layer_side(f"shrink={on}", x, shrink=on, kernel="scan") for on in (True, False)]
+    yield Case("The scan, 64 reviews padded to 1024", sides)
 
 
 def remat(reviews: Reviews) -> Iterator[Case]:
     x = sk.Ragged.from_padded(np.zeros((4, 16_384)))
-    yield Case(
-        "4 rows of 16,384 steps", [_layer_side("remat=64", x, remat=64), _layer_side("no remat", x)]
-    )
+    sides = [_layer_side(f"remat={size}", x, remat=size, kernel="scan") for size in (64, None)]
+    yield Case("The scan, 4 rows of 16,384 steps", sides)
 
 
 def parallel(reviews: Reviews) -> Iterator[Case]:
@@ -273,6 +334,10 @@ SUITES = {
         imdb,
         imdb_variants,
         equal,
+        wide,
+        alone,
+        layouts,
+        half,
         paddle,
         pooling,
         nce,

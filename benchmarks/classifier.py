@@ -41,7 +41,7 @@ def count(batches: Batches) -> int:
 
 
 def seqkit_losses(
-    params: Any, x: sk.Ragged, dtype: Any = jnp.float32, kernel: str = "scan"
+    params: Any, x: sk.Ragged, dtype: Any = jnp.float32, kernel: str = "auto"
 ) -> tuple[jax.Array, jax.Array]:
     """The summed loss, and the number of sequences."""
     x = sk.lookup(params["embedding"], x)

@@ -14,6 +14,7 @@ from benchmarks.measure import Side
 from benchmarks.reviews import padded
 
 DEVICE = "cpu" if jax.default_backend() == "cpu" else "cuda"
+HALF = torch.bfloat16 if DEVICE == "cpu" else torch.float16
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 
 
@@ -21,15 +22,19 @@ def _tensor(array: Any) -> torch.Tensor:
     return torch.tensor(np.asarray(array), device=DEVICE)
 
 
+def _twin(rnn: sk.StackedRNN, dtype: torch.dtype) -> torch.nn.RNNBase:
+    first = rnn.cells[0]
+    kind = torch.nn.LSTM if isinstance(first, sk.LSTM) else torch.nn.GRU
+    twin = kind(first.input_size, first.hidden_size, LAYERS)
+    twin.load_state_dict({name: _tensor(a) for name, a in sk.interop.to_torch(rnn).items()})
+    twin.to(DEVICE, dtype).flatten_parameters()
+    return twin
+
+
 class _Classifier(torch.nn.Module):
     def __init__(self, params: Any, pack: bool, dtype: torch.dtype) -> None:
         super().__init__()
-        cells = params["rnn"].cells
-        kind = torch.nn.LSTM if isinstance(cells[0], sk.LSTM) else torch.nn.GRU
-        self.rnn, self.pack = kind(cells[0].input_size, cells[0].hidden_size, LAYERS), pack
-        weights = sk.interop.to_torch(params["rnn"])
-        self.rnn.load_state_dict({name: _tensor(array) for name, array in weights.items()})
-        self.rnn.to(DEVICE, dtype).flatten_parameters()
+        self.rnn, self.pack = _twin(params["rnn"], dtype), pack
         self.embedding = torch.nn.Parameter(_tensor(params["embedding"]))
         self.output = torch.nn.Parameter(_tensor(params["output"]))
 
@@ -54,7 +59,7 @@ def classifier_side(
     half: bool = False,
 ) -> Side:
     """Times ``batches``. Its numbers come from the batch ``checked``, which all sides share."""
-    model = _Classifier(params, pack, torch.float16 if half else torch.float32)
+    model = _Classifier(params, pack, HALF if half else torch.float32)
 
     def prepare(batch: list[np.ndarray]) -> tuple[torch.Tensor, ...]:
         ids, lengths = padded(batch)
@@ -72,8 +77,32 @@ def classifier_side(
     numbers = [tensor.detach().double().norm().item() for tensor in step(prepare(checked))]
     inputs = [prepare(batch) for batch in batches]
     run = _finished(lambda: [step(batch) for batch in inputs])
-    tolerance = 1e-3 if DEVICE == "cpu" else 5e-2 if half else 1e-2
+    tolerance = 5e-2 if half else 1e-3 if DEVICE == "cpu" else 1e-2
     return Side(name, run, count(batches), numbers, tolerance, temp_bytes=_peak_bytes(run))
+
+
+def one_sequence_sides(rnn: sk.StackedRNN, values: np.ndarray) -> list[Side]:
+    """``nn.LSTM`` and, for a single step, the same layers as ``nn.LSTMCell``s."""
+    module, x = _twin(rnn, torch.float32), _tensor(values[:, None])
+    zero = torch.zeros(LAYERS, 1, module.hidden_size, device=DEVICE)
+    cells = [torch.nn.LSTMCell(cell.input_size, cell.hidden_size) for cell in rnn.cells]
+    for cell, weights in zip(cells, module.all_weights, strict=True):
+        cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh = weights
+    first, state = x[0], (zero[0], zero[0])
+
+    def by_cells() -> torch.Tensor:
+        h = first
+        for cell in cells:
+            h, _ = cell(h, state)
+        return h
+
+    ways = {"PyTorch": lambda: module(x, (zero, zero))[0]}
+    ways |= {"PyTorch LSTMCell": by_cells} if len(values) == 1 else {}
+    runs = {name: torch.inference_mode()(way) for name, way in ways.items()}
+    return [
+        Side(name, _finished(run), len(values), [run().double().norm().item()], 1e-2)
+        for name, run in runs.items()
+    ]
 
 
 def pooling_side(values: np.ndarray, lengths: np.ndarray, mode: str) -> Side:

@@ -23,9 +23,10 @@ from seqkit.ops.sampled import nce_loss, negative_sampling_loss, sampled_softmax
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
 from seqkit.packing import pack, unpack
 from seqkit.ragged import Ragged
+from seqkit.rnn.backends import KernelChoice
 from seqkit.rnn.cell import Cell
 from seqkit.rnn.decoding import Decoded, beam_search, greedy_decode, sample_decode
-from seqkit.rnn.dynamic import dynamic_rnn
+from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
 from seqkit.rnn.gru import GRU
 from seqkit.rnn.linear import linear_recurrence
 from seqkit.rnn.lstm import LSTM, LSTMState
@@ -44,6 +45,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Decoded",
+    "KernelChoice",
     "LSTMState",
     "LayerNorms",
     "LogUniformNoise",
@@ -94,6 +96,7 @@ __all__ = [
     "softmax",
     "unpack",
     "unpack_nested",
+    "which_kernel",
 ]
 
 

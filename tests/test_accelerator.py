@@ -41,7 +41,9 @@ def assert_right(name, options=None):
 
 
 @pytest.mark.usefixtures("pretending")
-@pytest.mark.parametrize("name", ["pool_mean", "pool_min", "softmax", "lstm", "gru_paddle_reverse"])
+@pytest.mark.parametrize(
+    "name", ["pool_mean", "pool_min", "softmax", "lstm_scan", "gru_paddle_reverse_scan"]
+)
 def test_the_accelerator_path_on_a_cpu(name):
     assert_right(name)
 

@@ -145,14 +145,18 @@ def test_4097_steps_in_blocks_of_64():
 def test_remat_needs_a_third_of_the_memory_at_16384_steps(kind):
     cell = CELLS[kind](64, 64)
     x = jax.eval_shape(lambda: sk.Ragged.from_padded(jnp.zeros((8, 16384, 64))))
-    lean, full = (temp_bytes(gradient(remat=r), cell, x.values, x) for r in (64, None))
+    lean, full = (
+        temp_bytes(gradient(remat=r, kernel="scan"), cell, x.values, x) for r in (64, None)
+    )
     assert lean <= full / 3
 
 
 def test_shrink_needs_half_the_memory():
     cell = CELLS["lstm"](128, 128)
     x = jax.eval_shape(lambda: sk.Ragged.from_padded(jnp.zeros((64, 1024, 128))))
-    lean, full = (temp_bytes(gradient(shrink=s), cell, x.values, x) for s in (True, False))
+    lean, full = (
+        temp_bytes(gradient(shrink=s, kernel="scan"), cell, x.values, x) for s in (True, False)
+    )
     assert lean <= full / 2
 
 
@@ -174,7 +178,9 @@ def test_shrink_really_skips_rows():
 @pytest.mark.parametrize("rate", [0, 0.5])
 def test_only_the_recurrent_product_stays_in_the_loop(kind, rate):
     cell, x = CELLS[kind](3, 2), random_batch([4, 4])
-    traced = jax.jit(gradient(recurrent_dropout=rate, key=KEY)).trace(cell, x.values, x)
+    traced = jax.jit(gradient(recurrent_dropout=rate, key=KEY, kernel="scan")).trace(
+        cell, x.values, x
+    )
     found = [inside for e, inside in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
     in_loop = [inside for inside in found if inside.count("scan") == 2]
     assert len(in_loop) == 2 * len(cell.recurrent_kernels())

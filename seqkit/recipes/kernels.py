@@ -1,4 +1,4 @@
-"""Whether ``--kernel fused`` can run a recipe's layers on this machine."""
+"""Which back end runs a recipe's layers on this machine."""
 
 from typing import Any
 
@@ -7,34 +7,48 @@ import jax.numpy as jnp
 
 from seqkit._arrays import PyTree
 from seqkit.ragged import Ragged
+from seqkit.recipes import report
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import CELLS
-from seqkit.rnn.dynamic import dynamic_rnn
-from seqkit.rnn.fused.support import DTYPES, Unsupported
+from seqkit.rnn.backends import fused, native
+from seqkit.rnn.backends.call import Unsupported
+from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
+
+_DTYPES = {"fused": fused.DTYPES, "native": native.DTYPES}
 
 
 def check(options: Any) -> None:
     """Raises now, before any file is touched, what the first step would."""
-    if options.kernel != "fused":
+    kernel = options.kernel
+    if kernel in ("auto", "scan"):
         return
-    if options.dtype not in DTYPES:
-        raise InputError(
-            f"--kernel fused needs --dtype {' or '.join(DTYPES)}. Pass one, or --kernel scan."
-        )
+    if options.dtype not in _DTYPES.get(kernel, [options.dtype]):
+        dtypes = " or ".join(_DTYPES[kernel])
+        raise InputError(f"--kernel {kernel} needs --dtype {dtypes}. Pass one, or --kernel scan.")
     for size in (options.hidden_dim, getattr(options, "char_dim", options.hidden_dim)):
-        if refusal := fused_refusal(CELLS[options.cell], size, options.dtype):
-            raise InputError(refusal.worded("--kernel {}"))
+        if refused := refusal(kernel, CELLS[options.cell], size, options.dtype):
+            raise InputError(refused.worded("--kernel {}"))
 
 
-def fused_refusal(kind: Any, hidden: int, dtype: str) -> Unsupported | None:
-    """Why the kernel cannot run such a cell here, or None if it can."""
+def announce(options: Any) -> str:
+    """Logs the back end, with the reason if a CPU is left with the scan, and returns its name."""
+    layer = jax.eval_shape(lambda: _layer(CELLS[options.cell], options.hidden_dim, options.dtype))
+    kernel, declined = which_kernel(*jax.tree.map(jnp.zeros_like, layer), kernel=options.kernel)
+    why = ""
+    if kernel == "scan" and "native" in declined and jax.default_backend() == "cpu":
+        why = f" The native one {declined['native']}."
+    report.log(options, f"The recurrent layers run on the {kernel} kernel.{why}")
+    return kernel
 
-    def layer() -> PyTree:
-        x = Ragged.from_padded(jnp.zeros((1, 1, 1), dtype))
-        return dynamic_rnn(kind.init(jax.random.key(0), 1, hidden), x, kernel="fused")
 
+def refusal(kernel: Any, kind: Any, hidden: int, dtype: str) -> Unsupported | None:
+    """Why a kernel cannot run such a cell here, or None if it can."""
     try:
-        jax.jit(layer).lower()
-    except Unsupported as refusal:
-        return refusal
+        jax.jit(lambda: dynamic_rnn(*_layer(kind, hidden, dtype), kernel=kernel)).lower()
+    except Unsupported as refused:
+        return refused
     return None
+
+
+def _layer(kind: Any, hidden: int, dtype: str) -> tuple[PyTree, Ragged]:
+    return kind.init(jax.random.key(0), 1, hidden), Ragged.from_padded(jnp.zeros((1, 1, 1), dtype))

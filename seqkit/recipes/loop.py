@@ -12,7 +12,7 @@ import optax
 
 from seqkit._arrays import PyTree
 from seqkit.checkpoint import Checkpoint
-from seqkit.recipes import report
+from seqkit.recipes import kernels, report
 from seqkit.recipes.devices import AXIS, Devices
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.meter import Meter
@@ -27,7 +27,7 @@ def fit(
     task: Task, params: PyTree, optimizer: optax.GradientTransformation, epochs: int, run: Run
 ) -> tuple[PyTree, dict[str, Any]]:
     """Trains on every device. Returns the weights that did best on dev data, and the metrics."""
-    loop = _Loop(task, params, optimizer, run)
+    kernel, loop = kernels.announce(run.options), _Loop(task, params, optimizer, run)
     if saved := run.resumed():
         loop.restore(saved)
     else:
@@ -51,7 +51,11 @@ def fit(
         )
     test = loop.evaluate(loop.devices.replicate(loop.best), "test")
     metrics = {f"test_{task.metric}": test, dev: best()[dev], "best_epoch": best()["epoch"]}
-    return jax.tree.map(jnp.asarray, loop.best), {**metrics, "history": loop.history}
+    return jax.tree.map(jnp.asarray, loop.best), {
+        **metrics,
+        "kernel": kernel,
+        "history": loop.history,
+    }
 
 
 class _Loop:

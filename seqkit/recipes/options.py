@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from seqkit._folders import is_url
 from seqkit.recipes.errors import InputError
-from seqkit.rnn.dynamic import KERNELS, Kernel
+from seqkit.rnn.backends import KERNELS, Kernel
 from seqkit.rnn.gru import GRU
 from seqkit.rnn.lstm import LSTM
 from seqkit.rnn.mingru import MinGRU

@@ -1,4 +1,4 @@
-"""Checks the flags, inputs and initial states that the engines are given."""
+"""Checks the arguments of ``dynamic_rnn``, once, for every back end."""
 
 from typing import Any
 
@@ -9,9 +9,70 @@ from jax.typing import ArrayLike
 
 from seqkit import _checks
 from seqkit._arrays import PyTree, common_dtype, is_concrete, zeros
-from seqkit.ragged import Ragged
+from seqkit.ragged import Ragged, require_ragged
+from seqkit.rnn import foreign
+from seqkit.rnn.backends import KERNELS
+from seqkit.rnn.backends.call import Call, Options
+from seqkit.rnn.backends.scan.steps import Step
 from seqkit.rnn.cell import Cell, compute_dtype, conform_state
-from seqkit.rnn.steps import Step
+from seqkit.rnn.mingru import LinearCell
+
+
+def checked(
+    cell: Any,
+    x: Ragged,
+    *,
+    initial_state: PyTree,
+    reverse: bool,
+    reset: ArrayLike | None,
+    done: ArrayLike | None,
+    shrink: bool,
+    kernel: str,
+    with_states: bool,
+    remat: int | None,
+    unroll: int | None,
+    parallel: bool | None,
+    recurrent_dropout: float,
+    key: Array | None,
+) -> Call:
+    require_ragged("x", x)
+    cell = foreign.as_function(foreign.unwrapped(cell), x, initial_state)
+    _checks.choice("kernel", kernel, KERNELS)
+    flags = stream_flags(x, reverse, reset, done)
+    _check_dropout(cell, recurrent_dropout)
+    key = key if recurrent_dropout else None
+    options = Options(
+        kernel="associative" if parallel and kernel in ("auto", "scan") else kernel,
+        reverse=bool(reverse),
+        with_states=bool(with_states),
+        shrink=bool(shrink),
+        remat=None if remat is None else _checks.integer("remat", remat),
+        unroll=None if unroll is None else _checks.integer("unroll", unroll),
+        parallel=None if parallel is None else bool(parallel),
+        recurrent_dropout=0.0 if key is None else float(recurrent_dropout),
+    )
+    _check_parallel(cell, options)
+    if isinstance(cell, Cell):
+        return Call(cell, *_for_cell(cell, x, initial_state), *flags, key, options)
+    return Call(cell, x, _for_function(cell, x, initial_state), *flags, key, options)
+
+
+def _check_parallel(cell: object, options: Options) -> None:
+    if options.parallel and not isinstance(cell, LinearCell):
+        raise ValueError("parallel is True, but the cell is not linear in its state. Use a MinGRU.")
+    if options.parallel and options.first_set("shrink", "remat", "unroll"):
+        raise ValueError(
+            "parallel is True, so there is no loop. Leave out shrink, remat and unroll."
+        )
+
+
+def _check_dropout(cell: object, rate: float) -> None:
+    _checks.rate("recurrent_dropout", rate)
+    if rate and (not isinstance(cell, Cell) or isinstance(cell, LinearCell)):
+        raise ValueError(
+            f"recurrent_dropout is {rate}, but a {type(cell).__name__} has no recurrent product "
+            "that seqkit can see. Pass 0, or use an LSTM, a GRU or your own sk.Cell."
+        )
 
 
 def stream_flags(
@@ -48,7 +109,7 @@ def _flags(name: str, flags: Any, x: Ragged) -> Array | None:
     return jnp.asarray(_checks.flags(name, flags))
 
 
-def for_cell(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyTree]:
+def _for_cell(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyTree]:
     """The inputs and the initial state, cast to the dtypes that the cell will work in."""
     dtype = compute_dtype(cell, x.values, "x.values")
     expected = (*x.segment_ids.shape, cell.input_size)
@@ -59,7 +120,7 @@ def for_cell(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyTree]:
     return x.with_values(x.values.astype(dtype)), initial
 
 
-def for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
+def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
     """Checks a function's initial state, and promotes it to the dtypes that the function makes."""
     if isinstance(cell, type):
         raise TypeError(f"cell is the class {cell.__name__}. Make a cell with its init.")

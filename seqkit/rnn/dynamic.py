@@ -1,20 +1,17 @@
-"""``dynamic_rnn``: checks its options, and hands the work to the right engine."""
+"""``dynamic_rnn``: checks a call, and hands it to a back end."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit import _checks, _platform
 from seqkit._arrays import PyTree
-from seqkit.ragged import Ragged, require_ragged
-from seqkit.rnn import arguments, engine, foreign, fused, linear
+from seqkit.ragged import Ragged
+from seqkit.rnn import arguments, backends
+from seqkit.rnn.backends import Kernel, KernelChoice
 from seqkit.rnn.cell import Cell
-from seqkit.rnn.regularise import with_recurrent_dropout
-
-Kernel = Literal["auto", "scan", "fused"]
-KERNELS = ("auto", "scan", "fused")
 
 
 def dynamic_rnn(
@@ -50,10 +47,12 @@ def dynamic_rnn(
         reset: ``[rows, time]``, bool or 0/1. Zeroes the state *before* each flagged step.
         done: ``[rows, time]``, bool or 0/1. Zeroes the state *after* each flagged step, the
             returned state included. The step's own output is kept.
-        shrink: Skips rows while they hold only padding, which speeds up a padded batch of uneven
-            lengths. It takes longer to compile, and rematerialises as ``remat`` does.
-        kernel: "scan"; "fused", one persistent kernel for a standard LSTM or GRU in half precision
-            on a Hopper GPU, which has not yet run on hardware; or "auto", which picks the scan.
+        shrink: Has the scan skip rows while they hold only padding, as the native kernel always
+            does. It takes longer to compile, and rematerialises as ``remat`` does.
+        kernel: The back end. "auto" takes the fastest that can run the call, and ``which_kernel``
+            says which that is. The others are "native", C++ for a standard LSTM or GRU on a CPU;
+            "fused", the same in half precision on a Hopper GPU; "associative", for a ``MinGRU``;
+            and "scan", which runs every call. One that is named and cannot run it raises.
         with_states: Makes the output's values a pair: the outputs, and each step's new state.
         remat: Keeps only one state in this many steps for the backward pass, and computes the
             rest again. Any ``time`` works.
@@ -75,51 +74,40 @@ def dynamic_rnn(
         >>> totals.tolist(), sums.values.tolist()
         ([6.0, 0.0, 9.0], [[1.0, 3.0, 6.0, 4.0, 9.0]])
     """
-    require_ragged("x", x)
-    cell = foreign.as_function(foreign.unwrapped(cell), x, initial_state)
-    _checks.choice("kernel", kernel, KERNELS)
-    flags = arguments.stream_flags(x, reverse, reset, done)
-    options = engine.Options(
-        reverse=bool(reverse),
-        shrink=bool(shrink),
-        remat=None if remat is None else _checks.integer("remat", remat),
-        unroll=None if unroll is None else _checks.integer("unroll", unroll),
-        with_states=bool(with_states),
+    call = arguments.checked(
+        cell,
+        x,
+        initial_state=initial_state,
+        reverse=reverse,
+        reset=reset,
+        done=done,
+        shrink=shrink,
+        kernel=kernel,
+        with_states=with_states,
+        remat=remat,
+        unroll=unroll,
+        parallel=parallel,
+        recurrent_dropout=recurrent_dropout,
+        key=key,
     )
-    _check_dropout(cell, recurrent_dropout)
-    key = key if recurrent_dropout else None
-    if kernel == "fused":
-        scan_only = {"shrink": shrink, "remat": remat, "unroll": unroll, "parallel": parallel}
-        fused.check_call(cell, **scan_only, recurrent_dropout=key is not None)
-    parallel = _is_parallel(cell, parallel, options)
-    if not isinstance(cell, Cell):
-        return engine.run(cell, x, arguments.for_function(cell, x, initial_state), *flags, options)
-    x, initial_state = arguments.for_cell(cell, x, initial_state)
-    if kernel == "fused":
-        return fused.run(cell, x, initial_state, *flags, options.reverse, options.with_states)
-    if parallel and isinstance(cell, linear.LinearCell):
-        return linear.run_cell(cell, x, initial_state, *flags, options.reverse, options.with_states)
-    if key is not None:
-        cell, x = with_recurrent_dropout(cell, x, float(recurrent_dropout), key)
-    return engine.run_compiled(cell, x, initial_state, *flags, options)
+    finals, outputs = backends.load(backends.choose(call).kernel).run(call)
+    return finals, x.with_values(outputs)
 
 
-def _is_parallel(cell: object, parallel: bool | None, options: engine.Options) -> bool:
-    possible = isinstance(cell, linear.LinearCell)
-    stepwise = options.shrink or options.remat or options.unroll
-    if parallel and not possible:
-        raise ValueError("parallel is True, but the cell is not linear in its state. Use a MinGRU.")
-    if parallel and stepwise:
-        raise ValueError(
-            "parallel is True, so there is no loop. Leave out shrink, remat and unroll."
-        )
-    return possible and not stepwise and not _platform.on_cpu() if parallel is None else parallel
+def which_kernel(
+    cell: Cell | Callable[[Any, Any], tuple[Any, Any]], x: Ragged, **options: Any
+) -> KernelChoice:
+    """Says which back end ``dynamic_rnn`` would use for the same arguments, and runs nothing.
 
+    It answers for the default device. If the program is then exported, compiled for another
+    platform or divided among devices by ``jit``, "auto" has the scan stand in for a kernel.
 
-def _check_dropout(cell: object, rate: float) -> None:
-    _checks.rate("recurrent_dropout", rate)
-    if rate and (not isinstance(cell, Cell) or isinstance(cell, linear.LinearCell)):
-        raise ValueError(
-            f"recurrent_dropout is {rate}, but a {type(cell).__name__} has no recurrent product "
-            "that seqkit can see. Pass 0, or use an LSTM, a GRU or your own sk.Cell."
-        )
+    Examples:
+        >>> cell = sk.LSTM.init(jax.random.key(0), 3, 8, peepholes=True)
+        >>> choice = sk.which_kernel(cell, sk.pack([np.ones((5, 3))]))
+        >>> choice.kernel, list(choice.declined)
+        ('scan', ['native', 'fused', 'associative'])
+    """
+    given = inspect.signature(dynamic_rnn).bind(cell, x, **options)
+    given.apply_defaults()
+    return backends.choose(arguments.checked(**given.arguments))

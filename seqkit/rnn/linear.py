@@ -1,28 +1,20 @@
 """Recurrences that are linear in their state, and so can run in parallel over time."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array
+from jax.typing import ArrayLike
 
 from seqkit import _checks
 from seqkit._arrays import (
-    PyTree,
     align,
     common_dtype,
-    flatten_slots,
-    select,
-    take,
     wide,
-    widen,
 )
 from seqkit.ragged import Ragged, laid_out_like
-from seqkit.rnn import schedule
 from seqkit.rnn.arguments import stream_flags
-from seqkit.rnn.cell import Cell, Product
+from seqkit.rnn.backends import associative
 
 
 def linear_recurrence(
@@ -70,62 +62,5 @@ def linear_recurrence(
         _checks.shape("initial_state", initial, zero.shape, "[num_segments, ...]")
     x = b.with_values((decay.astype(wide(dtype)), values.astype(wide(dtype))))
     flags = stream_flags(b, reverse, reset, done)
-    finals, states = _run(x, initial, *flags, bool(reverse))
+    finals, states = associative.recur(x, initial, *flags, bool(reverse))
     return finals, b.with_values(states.astype(dtype))
-
-
-class LinearCell(Cell):
-    """A cell whose step is ``h = a * h + b``, where ``project`` makes ``a`` and ``b`` of the input.
-
-    Its state adds up over many steps, so it is float32 or wider.
-    """
-
-    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Array:
-        return widen(super().zero_state(*batch, dtype=dtype))
-
-    def recurrent_kernels(self) -> tuple[Array, ...]:
-        return ()
-
-    def step(self, state: Array, projected: PyTree, *products: Product) -> tuple[Array, Array]:
-        a, b = projected
-        h = widen(a) * state + widen(b)
-        return h, h.astype(b.dtype)
-
-
-@functools.partial(jax.jit, static_argnames=("reverse", "with_states"))
-def run_cell(
-    cell: LinearCell,
-    x: Ragged,
-    initial: Array | None,
-    reset: Array | None,
-    done: Array | None,
-    reverse: bool,
-    with_states: bool,
-) -> tuple[Array, Ragged]:
-    """``dynamic_rnn`` in parallel over time, on checked arguments."""
-    a, b = jax.vmap(jax.vmap(cell.project))(select(x.mask, x.values))
-    finals, states = _run(x.with_values((a, b)), initial, reset, done, reverse)
-    ys = states.astype(b.dtype)
-    states = states if done is None else select(~done, states)
-    return finals, x.with_values((ys, states) if with_states else ys)
-
-
-@functools.partial(jax.jit, static_argnames="reverse")
-def _run(
-    x: Ragged, initial: Array | None, reset: Array | None, done: Array | None, reverse: bool
-) -> tuple[Array, Array]:
-    """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""
-    slots = schedule.whole(x.segment_ids, reverse, reset, done, len(x.segment_ids))
-    at, fresh, load, _ = slots
-    a, b = widen(take(flatten_slots(x.values), at, distinct=True))
-    if initial is not None:
-        b += select(load >= 0, a) * take(initial, load, distinct=True)
-
-    def join(earlier: PyTree, later: PyTree) -> PyTree:
-        # Selecting before multiplying keeps a NaN out of the gradients too.
-        a, b = select(~later[0], earlier[1:])
-        through = select(~later[0], later[1])
-        return earlier[0] | later[0], through * a, through * b + later[2]
-
-    states = lax.associative_scan(join, (fresh, a, b))[2]
-    return schedule.finals(x, slots, states, initial), schedule.in_rows(x, states, reverse)

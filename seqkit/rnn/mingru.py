@@ -1,4 +1,4 @@
-"""The minimal GRU."""
+"""Cells that are linear in their state: their base, and the minimal GRU."""
 
 from __future__ import annotations
 
@@ -10,8 +10,26 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit import _checks
-from seqkit.rnn.cell import activate, init_kernels
-from seqkit.rnn.linear import LinearCell
+from seqkit._arrays import PyTree, widen
+from seqkit.rnn.cell import Cell, Product, activate, init_kernels
+
+
+class LinearCell(Cell):
+    """A cell whose step is ``h = a * h + b``, where ``project`` makes ``a`` and ``b`` of the input.
+
+    Its state adds up over many steps, so it is float32 or wider.
+    """
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Array:
+        return widen(super().zero_state(*batch, dtype=dtype))
+
+    def recurrent_kernels(self) -> tuple[Array, ...]:
+        return ()
+
+    def step(self, state: Array, projected: PyTree, *products: Product) -> tuple[Array, Array]:
+        a, b = projected
+        h = widen(a) * state + widen(b)
+        return h, h.astype(b.dtype)
 
 
 @jax.tree_util.register_dataclass

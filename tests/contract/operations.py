@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import seqkit as sk
+from seqkit.rnn.backends import KERNELS
 from tests import reference
 from tests.helpers import randomised
 
@@ -35,13 +36,25 @@ def pooling(mode, reduce):
     return Operation(lambda _, x: sk.pool(x, mode, empty=7), plain)
 
 
-def recurrent(cell, *, initial=True, flags=None, **options):
+def runs_here(kernel, cell):
+    x = sk.Ragged.from_padded(jnp.zeros((1, 1, WIDTH)))
+    try:
+        jax.jit(lambda: sk.dynamic_rnn(cell, x, kernel=kernel)).lower()
+    except ValueError:
+        return False
+    return True
+
+
+def recurrent(cell, *, initial=True, flags=None, kernel="auto", **options):
     def flagged(values):
         return {flags: values[..., 0] > 0.3} if flags else {}
 
     def run(params, x):
         cell, state = params
-        return sk.dynamic_rnn(cell, x, initial_state=state, **flagged(x.values), **options)
+        # The native kernel has no float64, which the finite differences need.
+        own = "scan" if kernel == "native" and x.values.dtype == jnp.float64 else kernel
+        given = {**flagged(x.values), **options}
+        return sk.dynamic_rnn(cell, x, initial_state=state, kernel=own, **given)
 
     def plain(params, s, i):
         cell, states = params
@@ -202,21 +215,32 @@ OPERATIONS = {
     "nce": sampled(sk.nce_loss, logistic),
     "negative_sampling": sampled(sk.negative_sampling_loss, logistic),
     "sampled_softmax": sampled(sk.sampled_softmax_loss, softmax_among),
-    "lstm": recurrent(lstm(), initial=False),
     "lstm_peepholes_reverse": recurrent(lstm(peepholes=True), reverse=True),
     "lstm_done_remat": recurrent(lstm(), flags="done", remat=4),
-    "gru_reset": recurrent(gru(), flags="reset"),
-    "gru_paddle_reverse": recurrent(gru(reset_after=False, update="replace"), reverse=True),
     "gru_shrink": recurrent(gru(), shrink=True, remat=4),
     "lstm_layer_norm": recurrent(sk.LSTM.init(KEY, WIDTH, 4, layer_norm=True)),
     "gru_layer_norm": recurrent(sk.GRU.init(KEY, WIDTH, 4, layer_norm=True)),
     "recurrent_dropout": Operation(dropping, None, randomised(DROPPING)),
-    "min_gru": recurrent(MIN_GRU, parallel=False, reverse=True),
-    "min_gru_parallel_done": recurrent(MIN_GRU, parallel=True, flags="done"),
     "linear_recurrence": Operation(linear, plain_linear, weights(SEGMENTS, WIDTH)),
     "crf": Operation(crf, plain_crf, CRF),
     "function": function(),
     "function_reverse": function(reverse=True, remat=4),
     "bidirectional": stacked(direction="bidirectional", cell=sk.GRU),
     "alternating": stacked(direction="alternating"),
+}
+
+# Each of these joins the suite once for every back end that can run it here.
+LAYERS = {
+    "lstm": (lstm(), {"initial": False}),
+    "lstm_done": (lstm(), {"flags": "done"}),
+    "gru_reset": (gru(), {"flags": "reset"}),
+    "gru_paddle_reverse": (gru(reset_after=False, update="replace"), {"reverse": True}),
+    "min_gru_reverse": (MIN_GRU, {"reverse": True}),
+    "min_gru_done": (MIN_GRU, {"flags": "done"}),
+}
+OPERATIONS |= {
+    f"{name}_{kernel}": recurrent(cell, kernel=kernel, **options)
+    for name, (cell, options) in LAYERS.items()
+    for kernel in KERNELS[1:]
+    if runs_here(kernel, cell)
 }

@@ -1,4 +1,4 @@
-"""The ten promises, swept over every operation and cell.
+"""The ten promises, swept over every operation, cell and back end.
 
 All layouts here have one shape, so each operation compiles once for many tests.
 """
@@ -167,8 +167,12 @@ def test_6_forward_mode_and_second_derivatives_match_finite_differences(name):
     ahead, behind = (
         gradient(jax.tree.map(lambda p, d, h=h: p + h * d, point, direction)) for h in (step, -step)
     )
-    got = jax.jit(lambda: jax.jvp(gradient, (point,), (direction,))[1])()
-    assert_close(got, jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind), 1e-6)
+    want = jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+    slope = jax.jit(lambda point, direction: jax.jvp(gradient, (point,), (direction,))[1])
+    if name.endswith("native"):  # It runs only in float32.
+        assert_close(slope(*cast((point, direction), jnp.float32)), want, 2e-5)
+    else:
+        assert_close(slope(point, direction), want, 1e-6)
 
 
 def test_6_vmap_and_shard_map_over_batches_and_weights(name):
@@ -243,7 +247,7 @@ def test_8_a_bare_array_is_refused_with_the_remedy():
     calls += [lambda a: sk.pool(a, "sum"), lambda a: sk.lookup(a, a), lambda a: sk.expand(a, a)]
     calls += [lambda a: sk.slice(a, 0), lambda a: sk.repeat(a, 1), lambda a: sk.attend(x, a)]
     calls += [lambda a: sk.concatenate([x, a]), lambda a: sk.context_conv(a, a)]
-    calls += [lambda a: sk.dynamic_rnn(OPERATIONS["lstm"].params[0], a)]
+    calls += [lambda a: sk.dynamic_rnn(OPERATIONS["lstm_scan"].params[0], a)]
     for call in [*calls, OPERATIONS["alternating"].params]:
         with pytest.raises(TypeError, match=r"not a Ragged.*sk\.pack"):
             call(x.values)

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from seqkit.rnn.fused.steps import ROWS, UNITS, Step
-from seqkit.rnn.fused.worker import AHEAD, Worker
+from seqkit.rnn.backends.fused.steps import ROWS, UNITS, Step
+from seqkit.rnn.backends.fused.worker import AHEAD, Worker
 
 _BLOCK_WEIGHTS = 128 * 1024  # The bytes of weights that leave a block room for the rest.
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from seqkit._arrays import PyTree, put, varying_axes, zeros
 from seqkit.ops.rank import rank_table
 from seqkit.ragged import Ragged
-from seqkit.rnn.schedule import Slots
+from seqkit.rnn.backends.schedule import Slots
 
 Block: TypeAlias = Callable[[PyTree, Slots, PyTree], tuple[PyTree, PyTree]]
 

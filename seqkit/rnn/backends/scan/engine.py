@@ -4,7 +4,6 @@ A block is the unit of everything else. Products are hoisted within it, so their
 cache; it is what ``remat`` recomputes; and it is where ``shrink`` leaves rows out.
 """
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -23,24 +22,13 @@ from seqkit._arrays import (
     widen,
     zeros,
 )
-from seqkit.ragged import Ragged
-from seqkit.rnn import tuning
+from seqkit.rnn.backends.call import Call, Result
+from seqkit.rnn.backends.scan import tuning
+from seqkit.rnn.backends.scan.hoist import scan_cell
+from seqkit.rnn.backends.scan.shrink import skipping_idle_rows
+from seqkit.rnn.backends.scan.steps import Steps, entering, scan_steps
+from seqkit.rnn.backends.schedule import Slots, schedule
 from seqkit.rnn.cell import Cell, input_dtype, plain_step
-from seqkit.rnn.hoist import scan_cell
-from seqkit.rnn.schedule import Slots, schedule
-from seqkit.rnn.shrink import skipping_idle_rows
-from seqkit.rnn.steps import Step, Steps, entering, scan_steps
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The static arguments of ``dynamic_rnn``."""
-
-    reverse: bool
-    shrink: bool
-    remat: int | None
-    unroll: int | None
-    with_states: bool
 
 
 class _Filler(NamedTuple):
@@ -50,15 +38,8 @@ class _Filler(NamedTuple):
     x: PyTree
 
 
-def run(
-    cell: Cell | Step,
-    x: Ragged,
-    initial: PyTree,
-    reset: Array | None,
-    done: Array | None,
-    options: Options,
-) -> tuple[PyTree, Ragged]:
-    """``dynamic_rnn`` on checked arguments. ``initial`` may be None for a ``Cell``."""
+def run(call: Call) -> Result:
+    cell, x, initial, reset, done, _, options = call
     rows, time = x.segment_ids.shape
     tuned = tuning.choose(
         rows, time, shrink=options.shrink, remat=options.remat, unroll=options.unroll
@@ -111,7 +92,7 @@ def run(
         outputs = outputs[0], select(~done, outputs[1])
     if initial is not None:
         finals = select(x.lengths > 0, finals, initial)
-    return finals, x.with_values(outputs)
+    return finals, outputs
 
 
 def _write(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
@@ -144,6 +125,3 @@ def _steps(slots: Slots, xs: PyTree, initial: PyTree, filler: _Filler | None) ->
         spread = jax.tree.map(lambda leaf: lax.broadcast(leaf, slots.at.shape), filler)
         start, xs = select(slots.at >= 0, _Filler(start, xs), spread)
     return Steps(xs, slots.fresh, start)
-
-
-run_compiled = functools.partial(jax.jit, static_argnames="options")(run)

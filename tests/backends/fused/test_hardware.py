@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from seqkit.recipes.kernels import fused_refusal
-from seqkit.rnn.fused import support
-from tests.fused import comparison
-from tests.fused.comparison import Case
+from seqkit.recipes.kernels import refusal
+from seqkit.rnn.backends import fused
+from tests.backends.fused import comparison
+from tests.backends.fused.comparison import Case
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
-SHAPES = itertools.product(("lstm", "gru"), support.HIDDEN_SIZES, support.DTYPES)
+SHAPES = itertools.product(("lstm", "gru"), fused.HIDDEN_SIZES, fused.DTYPES)
 MODES = itertools.cycle(("forward", "reverse", "reset", "done", "reverse"))
 CASES = [Case(*s, next(MODES), i % 3 != 1, rows=19, time=40) for i, s in enumerate(SHAPES)]
 CASES += [Case("replacing_gru", 128, "float16", time=1), Case("lstm", 64, "float16", time=0)]
@@ -23,8 +23,8 @@ EACH_EXCHANGE = [Case("lstm", 128, "bfloat16"), Case("lstm", 256, "bfloat16")]
 
 @pytest.fixture
 def hopper():
-    if refusal := fused_refusal(sk.LSTM, 64, "bfloat16"):
-        pytest.skip(str(refusal))
+    if refused := refusal("fused", sk.LSTM, 64, "bfloat16"):
+        pytest.skip(str(refused))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -41,7 +41,7 @@ def test_vmap_over_weights():
     comparison.assert_vmap_works(Case("gru", 256, "float16"))
 
 
-@pytest.mark.parametrize("hidden", support.HIDDEN_SIZES)
+@pytest.mark.parametrize("hidden", fused.HIDDEN_SIZES)
 def test_more_tiles_than_the_gpu_holds_give_the_same_bits_again_and_again(hidden):
     """Every row is the same, so a race shows as a row, or a run, that differs from the rest."""
     cell = sk.LSTM.init(jax.random.key(0), 8, hidden)

@@ -9,16 +9,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import seqkit as sk
 from benchmarks import gpu_check
-from seqkit.rnn.fused import support
-from tests.fused import comparison
-from tests.fused.comparison import Case
+from seqkit.rnn.backends import fused
+from tests.backends.fused import comparison
+from tests.backends.fused.comparison import Case
 
 pytestmark = [pytest.mark.gpu_check, pytest.mark.usefixtures("with_optax")]
 
-SHAPES = itertools.product(("lstm", "gru"), support.HIDDEN_SIZES, support.DTYPES)
+SHAPES = itertools.product(("lstm", "gru"), fused.HIDDEN_SIZES, fused.DTYPES)
 # With states, a kernel has the most streams, and so needs the most registers and shared memory.
 CASES = [Case(*shape, "done", rows=20, time=50) for shape in SHAPES]
-CASES += [Case("lstm", size, "bfloat16", "reverse", False) for size in support.HIDDEN_SIZES]
+CASES += [Case("lstm", size, "bfloat16", "reverse", False) for size in fused.HIDDEN_SIZES]
 CASES += [Case("replacing_gru", 256, "bfloat16", states=False), Case("gru", 128, "float16", time=1)]
 
 

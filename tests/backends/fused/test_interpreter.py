@@ -6,14 +6,14 @@ import itertools
 import jax
 import pytest
 
-from seqkit.rnn.fused import guards, support
-from tests.fused import comparison
-from tests.fused.comparison import Case
+from seqkit.rnn.backends import fused
+from tests.backends.fused import comparison
+from tests.backends.fused.comparison import Case
 
 pytestmark = pytest.mark.gpu_check
 
 # Each cell at each size, in both dtypes, with the modes and the states dealt out among them.
-SHAPES = itertools.product(("lstm", "gru"), support.HIDDEN_SIZES, support.DTYPES)
+SHAPES = itertools.product(("lstm", "gru"), fused.HIDDEN_SIZES, fused.DTYPES)
 MODES = itertools.cycle(("forward", "reverse", "reset", "done", "reverse"))
 CASES = [Case(*shape, next(MODES), states=i % 3 != 1) for i, shape in enumerate(SHAPES)]
 CASES += [
@@ -31,7 +31,7 @@ def interpreted(monkeypatch):
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from seqkit.rnn.fused import sweep
+    from seqkit.rnn.backends.fused import sweep
 
     races, launch = [], sweep.sweep
 
@@ -46,7 +46,7 @@ def interpreted(monkeypatch):
         return results
 
     monkeypatch.setattr(sweep, "sweep", watched)
-    monkeypatch.setattr(guards, "on_hopper_only", lambda tree: tree)
+    monkeypatch.setattr(fused, "cannot_lower", lambda context: None)
     jax.clear_caches()
     # From jax 0.12, a race would otherwise raise inside one of the interpreter's threads.
     noting = {"on_race": "warn"} if hasattr(plgpu.InterpretGPUParams, "on_race") else {}

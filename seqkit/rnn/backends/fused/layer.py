@@ -1,4 +1,4 @@
-"""``dynamic_rnn`` around the fused loop. Everything here is ordinary XLA."""
+"""The two passes around the fused loop. Everything here is ordinary XLA."""
 
 import functools
 
@@ -6,31 +6,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._arrays import PyTree, flatten_slots, select, take, varying_as, widen
-from seqkit.ragged import Ragged
-from seqkit.rnn import schedule
-from seqkit.rnn.fused import guards, steps, support
-from seqkit.rnn.fused.recurrence import plus_products, recur
+from seqkit._arrays import flatten_slots, select, take
+from seqkit.rnn.backends import schedule, wrapper
+from seqkit.rnn.backends.call import Call, Result
+from seqkit.rnn.backends.fused import steps
+from seqkit.rnn.backends.fused.recurrence import plus_products, recur, replay
 from seqkit.rnn.gru import GRU
 from seqkit.rnn.lstm import LSTM, LSTMState
 
 
-@functools.partial(jax.jit, static_argnames=("reverse", "with_states"))
-def run(
-    cell: LSTM | GRU,
-    x: Ragged,
-    initial: PyTree,
-    reset: Array | None,
-    done: Array | None,
-    reverse: bool,
-    with_states: bool,
-) -> tuple[PyTree, Ragged]:
-    """``dynamic_rnn`` on arguments that it and ``check_call`` have checked."""
-    support.check_sizes(cell, x.values.dtype)
-    support.check_jax()
+def forward(keep: bool, call: Call) -> tuple[Result, list[Array]]:
+    """Keeps only the states. One large product remakes the gates, so the kernel stores little."""
+    return _layer(call, None)
+
+
+def backward(wanted: Call, call: Call, result: Result, kept: list[Array], d: Result) -> Call:
+    return wrapper.pull_back(lambda call: _layer(call, kept)[0], wanted, call, d)
+
+
+def _layer(call: Call, kept: list[Array] | None) -> tuple[Result, list[Array]]:
+    """The result, and every step's states. Given those, it runs no loop, and has a gradient."""
+    cell, x, initial, reset, done, _, options = call
     rows = max(1, -(-len(x.values) // steps.ROWS)) * steps.ROWS
-    slots = schedule.whole(x.segment_ids, reverse, reset, done, rows)
-    cell = widen(cell)
+    slots = schedule.whole(x.segment_ids, options.reverse, reset, done, rows)
     kernel, start = cell.recurrent_kernel.astype(jnp.float32), None
     gates = _gate_inputs(cell, take(flatten_slots(x.values), slots.at, distinct=True))
     if initial is not None:
@@ -38,16 +36,16 @@ def run(
         loaded = jax.tree.leaves(take(initial, slots.load, distinct=True))
         gates, start = plus_products(gates, loaded[0], kernel), loaded[-1]
 
-    kernel, gates, start = varying_as((kernel, gates, start), (kernel, gates, start))
     form = steps.LSTM_FORM if isinstance(cell, LSTM) else steps.GRU_FORMS[cell.update]
-    h, *c = recur(form, kernel, gates, guards.on_hopper_only(slots.fresh), start)
+    loop = recur if kept is None else functools.partial(replay, kept=kept)
+    h, *c = loop(form, kernel, gates, slots.fresh, start)
 
     states = LSTMState(h, *c) if c else h
-    outputs = schedule.in_rows(x, h, reverse)
-    if with_states:
-        shown = schedule.in_rows(x, states, reverse)
+    outputs = schedule.in_rows(x, h, options.reverse)
+    if options.with_states:
+        shown = schedule.in_rows(x, states, options.reverse)
         outputs = outputs, shown if done is None else select(~done, shown)
-    return schedule.finals(x, slots, states, initial), x.with_values(outputs)
+    return (schedule.finals(x, slots, states, initial), outputs), [h, *c]
 
 
 def _gate_inputs(cell: LSTM | GRU, xs: Array) -> Array:

@@ -10,9 +10,9 @@ from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
 from seqkit.recipes.cli import main
-from seqkit.rnn.fused import guards, support
-from tests.fused import comparison
-from tests.fused.comparison import Case
+from seqkit.rnn.backends import fused
+from tests.backends.fused import comparison
+from tests.backends.fused.comparison import Case
 from tests.helpers import equations, sum_cell
 
 KEY = jax.random.key(0)
@@ -37,17 +37,15 @@ def plain_sweep(step, weights, cut, inputs, outputs, *, reverse):
 @pytest.fixture(scope="module", autouse=True)
 def _stand_in():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("seqkit.rnn.fused.sweep.sweep", plain_sweep)
-        patch.setattr(support, "_OLDEST_JAX", (0,))
-        patch.setattr(support, "_UNCHECKED_JAX", (99,))
+        patch.setattr("seqkit.rnn.backends.fused.sweep.sweep", plain_sweep)
+        patch.setattr(fused, "_OLDEST_JAX", (0,))
+        patch.setattr(fused, "_UNCHECKED_JAX", (99,))
         yield
 
 
 @pytest.fixture
 def anywhere(monkeypatch):
-    monkeypatch.setattr(guards, "on_hopper_only", lambda tree: tree)
-    yield
-    sk.rnn.fused.run.clear_cache()
+    monkeypatch.setattr(fused, "cannot_lower", lambda context: None)
 
 
 @pytest.mark.usefixtures("anywhere")
@@ -96,6 +94,17 @@ def test_under_shard_map_the_weights_gradient_is_the_sum_over_devices():
     comparison.assert_near(mapped(cell, both), jax.tree.map(jnp.add, *alone), "float16")
 
 
+@pytest.mark.usefixtures("anywhere")
+def test_forward_mode_and_second_derivatives_are_the_scans():
+    (cell, values, _), x, options = comparison.arguments(Case("lstm", 64, "float16", states=False))
+
+    def curvature(kernel):
+        gradient = comparison.gradient(kernel, x, options)
+        return jax.jit(lambda c: jax.jvp(lambda c: gradient(c, values, None), (c,), (c,))[1])(cell)
+
+    comparison.assert_near(curvature("fused"), curvature("scan"), "bfloat16")
+
+
 def total(values, cell=None, **options):
     cell = cell or sk.LSTM.init(KEY, 3, 64)
     x = sk.Ragged.from_padded(values)
@@ -140,14 +149,10 @@ def test_an_older_gpu_is_refused(monkeypatch):
         (lambda v: total(v, sk.GRU.init(KEY, 3, 64, activation="relu")), "cell has 'relu'"),
         (lambda v: total(v, sk.GRU.init(KEY, 3, 64, reset_after=False)), "reset_after=True"),
         (lambda v: total(v, sk.MinGRU.init(KEY, 3, 64)), "cell is a MinGRU"),
-        (lambda v: total(v, sum_cell, initial_state=0.0), "cell is a function"),
+        (lambda v: total(v, sum_cell, initial_state=v[:, 0]), "cell is a function"),
         (lambda v: total(v, shrink=True), "does not do shrink"),
         (lambda v: total(v, remat=2), "does not do remat"),
         (lambda v: total(v, recurrent_dropout=0.1, key=KEY), "does not do recurrent_dropout"),
-        (lambda v: jax.jvp(total, (v,), (v,)), "forward-mode"),
-        (jax.jacfwd(total), "forward-mode"),
-        (jax.hessian(total), "second derivatives"),
-        (jax.grad(lambda v: jax.grad(total)(v).sum()), "second derivatives"),
     ],
 )
 def test_what_it_cannot_do_is_named(function, message):
@@ -156,7 +161,7 @@ def test_what_it_cannot_do_is_named(function, message):
 
 
 def test_an_unchecked_jax_is_refused(monkeypatch):
-    monkeypatch.setattr(support, "_OLDEST_JAX", (98,))
+    monkeypatch.setattr(fused, "_OLDEST_JAX", (98,))
     with refusal(f"but this is {jax.__version__}"):
         jax.eval_shape(total, np.ones((1, 9, 3), np.float16))
 
@@ -165,9 +170,9 @@ def test_a_stack_passes_it_on_and_auto_never_picks_it():
     rnn = sk.StackedRNN.init(KEY, 3, 64, direction="bidirectional")
 
     def fused_layers(kernel):
-        x = sk.pack([np.ones((2, 3), np.float16)])
+        x = sk.pack([np.ones((2, 3), np.float16)])  # The native kernel declines float16.
         jaxpr = jax.make_jaxpr(functools.partial(rnn, kernel=kernel))(x)
-        return sum(e.primitive.name == "seqkit_on_hopper" for e, _ in equations(jaxpr))
+        return sum(e.primitive.name == "seqkit_kernel" for e, _ in equations(jaxpr))
 
     assert (fused_layers("fused"), fused_layers("auto")) == (2, 0)
 

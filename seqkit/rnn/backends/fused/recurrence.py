@@ -1,4 +1,4 @@
-"""The time loop as a differentiable function: a kernel each way, with large products around."""
+"""The time loop and its gradient: a kernel each way, with large products around."""
 
 import functools
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from seqkit._arrays import select, varying_as, widen
-from seqkit.rnn.fused import guards, steps
-from seqkit.rnn.fused.steps import Form
+from seqkit.rnn.backends.fused import steps
+from seqkit.rnn.backends.fused.steps import Form
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def recur(form: Form, kernel: Array, x: Array, fresh: Array, start: Array | None) -> list[Array]:
     """Every step's ``h`` and, if the form has its own, memory: each ``[time, rows, hidden]``.
 
@@ -31,18 +31,22 @@ def recur(form: Form, kernel: Array, x: Array, fresh: Array, start: Array | None
     return _sweep(steps.forward(form, x.dtype), weights, fresh, inputs, outputs, reverse=False)
 
 
-@recur.defjvp
-def _recur_jvp(form: Form, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-    """Keeps only the states. One large product remakes the gates, so the kernel stores little."""
-    states, (d_kernel, d_x, _, d_start) = recur(form, *primals), tangents
-    pull_back = functools.partial(_backward, form)
-    return states, guards.transposed_only(pull_back, states, primals, (d_kernel, d_x, d_start))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def replay(
+    form: Form, kernel: Array, x: Array, fresh: Array, start: Array | None, kept: list[Array]
+) -> list[Array]:
+    """``recur`` with a gradient, for a caller that has ``kept`` its result."""
+    return kept
 
 
-def _backward(
-    form: Form, states: list[Array], primals: Any, d_states: list[Any]
-) -> tuple[Any, ...]:
-    kernel, x, fresh, start = primals
+def _forward(form: Form, *primals: Any) -> tuple[list[Array], Any]:
+    arguments = custom_vjp_primal_tree_values(primals)
+    return arguments[-1], arguments
+
+
+def _backward(form: Form, arguments: Any, d_states: list[Any]) -> tuple[Array | None, ...]:
+    kernel, x, fresh, start, states = arguments
+    d_states = [None if isinstance(d, SymbolicZero) else d for d in d_states]
     h = select(~fresh, jnp.roll(states[0], 1, axis=0))
     memory = select(~fresh, jnp.roll(states[-1], 1, axis=0), start)
     gates = plus_products(x, h, kernel)
@@ -59,7 +63,10 @@ def _backward(
 
     d_products = d_gates[..., : kernel.shape[1]]
     d_kernel = jnp.einsum("trh,trg->hg", h, d_products, preferred_element_type=jnp.float32)
-    return d_kernel, d_gates, select(fresh, d_memory[0]) if d_memory else None
+    return d_kernel, d_gates, None, select(fresh, d_memory[0]) if d_memory else None, None
+
+
+replay.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def plus_products(x: Array, h: Array, kernel: Array) -> Array:
@@ -72,7 +79,6 @@ def plus_products(x: Array, h: Array, kernel: Array) -> Array:
 def _sweep(
     step: steps.Step, weights: Array, cut: Array, inputs: list[Array], outputs: Any, reverse: bool
 ) -> list[Array]:
-    from seqkit.rnn.fused.sweep import sweep  # Importing Pallas takes half a second.
+    from seqkit.rnn.backends.fused.sweep import sweep  # Importing Pallas takes half a second.
 
-    launch = functools.partial(sweep, step, outputs=outputs, reverse=reverse)
-    return varying_as(guards.with_no_derivative(launch)(weights, cut, inputs), inputs)
+    return varying_as(sweep(step, weights, cut, inputs, outputs, reverse=reverse), inputs)

@@ -18,9 +18,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._arrays import PyTree, widen
+from seqkit.rnn.backends.scan.steps import Steps, entering, scan_steps
+from seqkit.rnn.backends.scan.tuning import Tuning
 from seqkit.rnn.cell import Cell, Product, input_dtype, product_with
-from seqkit.rnn.steps import Steps, entering, scan_steps
-from seqkit.rnn.tuning import Tuning
 
 Kernels = tuple[Array, ...]
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from seqkit.rnn.fused.steps import ROWS, UNITS, Planes, Step
+from seqkit.rnn.backends.fused.steps import ROWS, UNITS, Planes, Step
 
 AHEAD = 3
 """How many steps' inputs are in shared memory, or on their way."""

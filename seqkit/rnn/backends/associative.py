@@ -1,0 +1,57 @@
+"""``kernel="associative"``: a cell that is linear in its state, in parallel over time."""
+
+import functools
+
+import jax
+from jax import Array, lax
+
+from seqkit import _platform
+from seqkit._arrays import PyTree, flatten_slots, select, take, widen
+from seqkit.ragged import Ragged
+from seqkit.rnn.backends import schedule
+from seqkit.rnn.backends.call import Call, Refusal, Result
+from seqkit.rnn.mingru import LinearCell
+
+
+def declines(call: Call) -> Refusal | None:
+    options = call.options
+    if not isinstance(call.cell, LinearCell):
+        return Refusal("needs a cell that is linear in its state", "Use a MinGRU")
+    if name := options.first_set("shrink", "remat", "unroll"):
+        return Refusal(f"has no loop, so it does not do {name}", "Leave that out")
+    if options.parallel is False:
+        return Refusal("is ruled out by parallel=False", "Leave that out")
+    if not options.forced and _platform.on_cpu():
+        return Refusal("is slower than the scan on a CPU")
+    return None
+
+
+@jax.jit
+def run(call: Call) -> Result:
+    cell, x, initial, reset, done, _, options = call
+    a, b = jax.vmap(jax.vmap(cell.project))(select(x.mask, x.values))
+    finals, states = recur(x.with_values((a, b)), initial, reset, done, options.reverse)
+    ys = states.astype(b.dtype)
+    states = states if done is None else select(~done, states)
+    return finals, (ys, states) if options.with_states else ys
+
+
+@functools.partial(jax.jit, static_argnames="reverse")
+def recur(
+    x: Ragged, initial: Array | None, reset: Array | None, done: Array | None, reverse: bool
+) -> tuple[Array, Array]:
+    """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""
+    slots = schedule.whole(x.segment_ids, reverse, reset, done, len(x.segment_ids))
+    at, fresh, load, _ = slots
+    a, b = widen(take(flatten_slots(x.values), at, distinct=True))
+    if initial is not None:
+        b += select(load >= 0, a) * take(initial, load, distinct=True)
+
+    def join(earlier: PyTree, later: PyTree) -> PyTree:
+        # Selecting before multiplying keeps a NaN out of the gradients too.
+        a, b = select(~later[0], earlier[1:])
+        through = select(~later[0], later[1])
+        return earlier[0] | later[0], through * a, through * b + later[2]
+
+    states = lax.associative_scan(join, (fresh, a, b))[2]
+    return schedule.finals(x, slots, states, initial), schedule.in_rows(x, states, reverse)

@@ -1,0 +1,57 @@
+"""``kernel="native"``: a C++ kernel for a standard LSTM or GRU on a CPU."""
+
+import jax
+from jax.interpreters import mlir
+from jax.sharding import AxisType
+
+from seqkit import _platform
+from seqkit.rnn.backends import wrapper
+from seqkit.rnn.backends.call import Call, Refusal, Result
+from seqkit.rnn.backends.native import library, passes
+from seqkit.rnn.backends.standard import unless_standard
+
+DTYPES = ("float32", "bfloat16")
+_MOST_SLOTS = 2**31 - 1
+_DIVIDED = Refusal("cannot be divided among devices by jit", "Call it inside jax.shard_map")
+
+
+def declines(call: Call) -> Refusal | None:
+    if not call.options.forced and not _platform.on_cpu():
+        return Refusal("runs only on a CPU")
+    return unless_standard(call) or _unless_arrays_suit(call) or library.unavailable()
+
+
+def run(call: Call) -> Result:
+    return wrapper.run(_PASSES, call)
+
+
+def _unless_arrays_suit(call: Call) -> Refusal | None:
+    if call.options.with_states:
+        return Refusal("does not do with_states", "Leave that out")
+    if (dtype := call.x.values.dtype.name) not in DTYPES:
+        return Refusal(f"needs {' or '.join(DTYPES)}, but this call is in {dtype}", "Cast it")
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(call)]
+    if any(jax.export.is_symbolic_dim(size) for each in types for size in each.shape):
+        return Refusal("needs fixed shapes, but these are symbolic")
+    if call.x.segment_ids.size > _MOST_SLOTS or call.cell.input_kernel.size == 0:
+        return Refusal(f"needs weights that are not empty, and at most {_MOST_SLOTS:,} slots")
+    for mesh in {each.sharding.mesh for each in types}:
+        axes = zip(mesh.axis_sizes, mesh.axis_types, strict=True)
+        if any(kind == AxisType.Explicit or (kind == AxisType.Auto and n > 1) for n, kind in axes):
+            return _DIVIDED
+    return None
+
+
+def _cannot_lower(context: mlir.LoweringRuleContext) -> Refusal | None:
+    module = context.module_context
+    if others := [platform for platform in module.platforms if platform != "cpu"]:
+        return Refusal(f"runs only on a CPU, but this is compiled for {others[0]!r}")
+    if module.lowering_parameters.for_export:
+        return Refusal("cannot be exported, since the program must run without seqkit")
+    # Inside shard_map the context has a mesh in place of this count, and each device runs its own.
+    if getattr(module.axis_context, "num_devices", 1) > 1:
+        return _DIVIDED
+    return None
+
+
+_PASSES = wrapper.Passes(passes.forward, passes.backward, _cannot_lower)

@@ -1,0 +1,103 @@
+"""The kernel's two passes as XLA calls. Their arrays are in the order of native/ffi.cc."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from seqkit._arrays import PyTree, varying_as
+from seqkit.ragged import assemble
+from seqkit.rnn.backends.call import Call, Result
+from seqkit.rnn.backends.native import library
+from seqkit.rnn.gru import GRU
+from seqkit.rnn.lstm import LSTM, LSTMState
+
+_WEIGHTS = ("input_kernel", "recurrent_kernel", "bias", "recurrent_bias")
+_RECORD_PLANES = 5  # As kRecordPlanes in native/layer.h.
+
+Type = jax.ShapeDtypeStruct
+
+
+def forward(keep: bool, call: Call) -> tuple[Result, Array | None]:
+    cell, x = call.cell, call.x
+    slots, hidden = x.segment_ids.size, cell.hidden_size
+    zero = jax.eval_shape(lambda: cell.zero_state(x.num_segments, dtype=x.values.dtype))
+    results = [
+        Type((*x.segment_ids.shape, hidden), x.values.dtype),
+        *_float32_types(_h_and_c(zero)),
+        # The rows past the last real token are never written. As integers they cannot be NaNs.
+        Type((slots, _RECORD_PLANES * hidden), np.uint32) if keep else None,
+    ]
+    y, h, c, record = _run("forward", call, [], results)
+    return (_cast_like(zero, _state(h, c)), y), record
+
+
+def backward(wanted: Call, call: Call, result: Result, record: Array, d: Result) -> Call:
+    cell, x = call.cell, call.x
+    weights = _weights(cell) if any(jax.tree.leaves(wanted.cell)) else [None] * len(_WEIGHTS)
+    results = [
+        Type(x.values.shape, x.values.dtype) if wanted.x.values else None,
+        *_float32_types([*weights, *_h_and_c(call.initial)]),
+    ]
+    given = [result[1], record, d[1], *_in_float32(_h_and_c(d[0]))]
+    d_x, *d_weights, d_h, d_c = _run("backward", call, given, results)
+    named = {name: leaf for name, leaf in zip(_WEIGHTS, d_weights, strict=True) if leaf is not None}
+    return call._replace(
+        cell=_cast_like(cell, dataclasses.replace(cell, **named)),
+        x=assemble(d_x, x.segment_ids, x.segment_mask),
+        initial=_cast_like(call.initial, _state(d_h, d_c)),
+    )
+
+
+def _run(
+    direction: str, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
+) -> list[Array | None]:
+    """XLA has no optional arrays, so one that is None travels as an empty one."""
+    cell, x, initial, reset, done, _, options = call
+    arrays = [x.segment_ids, reset, done, x.values]
+    arrays += [*_in_float32([*_weights(cell), *_h_and_c(initial)]), *more]
+    kind = 0 if isinstance(cell, LSTM) else 1 if cell.reset_after else 2
+    half = x.values.dtype == jnp.bfloat16
+    shape = kind, half, *x.segment_ids.shape, x.num_segments, cell.input_size, cell.hidden_size
+    workspace = Type((library.workspace_bytes(direction, *shape),), np.uint8)
+
+    empty = jnp.zeros(0, np.uint8)
+    types = [*(each or Type(empty.shape, empty.dtype) for each in results), workspace]
+    # Each call already uses every core, so vmap loses little by making them one after another.
+    kernel = jax.ffi.ffi_call(library.target(direction), types, vmap_method="sequential")
+    *made, _ = kernel(
+        *varying_as([empty if array is None else array for array in arrays], arrays),
+        cell=np.int64(kind),
+        segments=np.int64(x.num_segments),
+        reverse=options.reverse,
+        replace=isinstance(cell, GRU) and cell.update == "replace",
+    )
+    pairs = zip(varying_as(made, arrays), results, strict=True)
+    return [None if each is None else array for array, each in pairs]
+
+
+def _weights(cell: LSTM | GRU) -> list[Array | None]:
+    return [getattr(cell, name, None) for name in _WEIGHTS]
+
+
+def _h_and_c(state: PyTree) -> list[Array | None]:
+    return list(state) if isinstance(state, LSTMState) else [state, None]
+
+
+def _state(h: Array | None, c: Array | None) -> PyTree:
+    return h if h is None or c is None else LSTMState(h, c)
+
+
+def _in_float32(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), tree)
+
+
+def _float32_types(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: Type(leaf.shape, np.float32), tree)
+
+
+def _cast_like(like: PyTree, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda twin, leaf: leaf.astype(twin.dtype), like, tree)

@@ -1,0 +1,25 @@
+"""The calls that a hand-written kernel can hope to take."""
+
+from seqkit.rnn.backends.call import Call, Refusal
+from seqkit.rnn.gru import GRU
+from seqkit.rnn.lstm import LSTM
+
+_EXTRAS = ("peepholes", "layer_norm")
+_ACTIVATIONS = {"gate_activation": "sigmoid", "activation": "tanh", "cell_activation": "tanh"}
+
+
+def unless_standard(call: Call) -> Refusal | None:
+    """Refuses all but a plain LSTM or GRU, run with none of the scan's own options."""
+    cell = call.cell
+    # A subclass may have a step of its own.
+    if type(cell) not in (LSTM, GRU):
+        return Refusal(f"runs sk.LSTM and sk.GRU, but cell is a {type(cell).__name__}")
+    for name in _EXTRAS:
+        if getattr(cell, name, None) is not None:
+            return Refusal(f"runs only the standard cell, but this one has {name}")
+    for name, standard in _ACTIVATIONS.items():
+        if (value := getattr(cell, name, standard)) != standard:
+            return Refusal(f"needs {name}={standard!r}, but the cell has {value!r}")
+    if option := call.options.first_set("shrink", "remat", "unroll", "recurrent_dropout"):
+        return Refusal(f"does not do {option}", "Leave that out")
+    return None
