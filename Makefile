@@ -38,8 +38,9 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The C++ on random shapes and layouts: under sanitisers, on each instruction set, and emulated.
+# BUILDS="address thread" picks some, and SEED and TRIALS change what is drawn.
 test-native: $(VENV)/.dev
-	$(MAKE) -f tests/backends/native/fuzz.mk PYTHON=$(BIN)/python $(ARGS)
+	$(MAKE) -f tests/backends/native/fuzz.mk PYTHON=$(BIN)/python $(BUILDS)
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh

@@ -32,6 +32,9 @@ if(NOT WORKS OR WIN32)
   return()
 endif()
 
+# This has GCC interleave the gates' long chains of arithmetic, as Clang does unasked.
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
 # These use only the instructions that every processor of the family has.
 add_library(common OBJECT ffi.cc plan.cc)
 target_include_directories(common SYSTEM PRIVATE ${JAXLIB}/include)

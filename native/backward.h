@@ -1,166 +1,169 @@
-// The backward pass. Block by block from the end, it takes the steps back, and then turns the
+// The backward sweep. Block by block from the end, it takes the steps back, and then turns the
 // gates' gradients into those of the inputs and the weights while they are still in the cache.
 #pragma once
 
-#include "pass.h"
+#include "sweep.h"
+#include "weights.h"
 
 namespace seqkit {
 
 template <class Cell, class Real>
-class BackwardPass : public Pass {
+class BackwardSweep : public Sweep {
   using Factor = FactorFor<Real>;
-  static constexpr int kGates = Cell::kGates;
-  // The plane of `d_gates` at which the gradient of the state's product begins. It is that of the
-  // input's product too, unless r scales a part of it.
-  static constexpr int kRecurrent = Cell::kResetsAfter ? kGates : 0;
-  // The gates whose product is with h itself.
-  static constexpr int kDirect = Cell::kResetsFirst ? 2 : kGates;
-  // The columns of a kernel's gradient that one task adds to.
-  static constexpr Index kStrip = 4 * kPanel;
+  using Sums = WeightSums<Cell, Real>;
+  static constexpr int kGates = Cell::kGates, kDirect = Sums::kDirect,
+                       kRecurrent = Sums::kRecurrent;
 
  public:
-  struct Workspace {
-    Workspace(const Sizes& sizes, Arena& arena) {
-      const Index plane = sizes.plane, tokens = RoundUp(sizes.most_tokens, kPanel);
-      input_kernel = Panels<Factor>::Take(arena, kGates * plane, sizes.inputs);
-      recurrent_kernel = Panels<Factor>::Take(arena, kDirect * plane, plane);
-      d_gates = arena.Take<Factor>(tokens, (kRecurrent + kGates) * plane);
-      d_x = arena.Take<float>(tokens, sizes.padded_inputs);
-      x = arena.Take<Factor>(sizes.padded_inputs, tokens);
-      h = arena.Take<Factor>(plane, tokens);
-      d_h = arena.Take<float>(sizes.most_lanes, plane);
-      d_memory = arena.Take<float>(sizes.most_lanes, plane);
-      if (Cell::kResetsFirst) {
-        candidate_kernel = Panels<Factor>::Take(arena, plane, plane);
-        reset = arena.Take<Factor>(plane, tokens);
-      }
+  using Arrays = Gradients;
+
+  // Transposed. The recurrent one holds the gates whose product is with h itself.
+  struct Kernels {
+    Kernels(const Sizes& sizes, Arena& arena) {
+      input = Panels<Factor>::Take(arena, kGates * sizes.plane, sizes.inputs);
+      recurrent = Panels<Factor>::Take(arena, kDirect * sizes.plane, sizes.plane);
+      if (Cell::kResetsFirst) candidate = Panels<Factor>::Take(arena, sizes.plane, sizes.plane);
     }
 
-    Panels<Factor> input_kernel, recurrent_kernel, candidate_kernel;  // Transposed.
-    // A row for each token of a block:
+    void UseInPlace(const Layer&) {}
+
+    void Pack(Worker& worker, const Layer& layer) const {
+      const Index plane = RoundUp(layer.hidden, kPanel), width = kGates * layer.hidden;
+      const auto pack = [&](Panels<Factor> to, const float* kernel, Index height) {
+        worker.ForMany(DivideUp(height, kPanel), [&](Index i) {
+          for (Index first = 0; first < to.depth; first += plane) {
+            const float* gate = kernel + first / plane * layer.hidden;
+            to.template Fill<Real>(
+                {first, first + plane}, {i * kPanel, (i + 1) * kPanel}, [&](Index k) {
+                  return k - first < layer.hidden ? Column{gate + (k - first), height, width}
+                                                  : Column{};
+                });
+          }
+        });
+      };
+      const auto& [input_kernel, recurrent_kernel, bias, recurrent_bias] = layer.weights;
+      pack(input, input_kernel, layer.inputs);
+      pack(recurrent, recurrent_kernel, layer.hidden);
+      if (Cell::kResetsFirst) pack(candidate, recurrent_kernel + 2 * layer.hidden, layer.hidden);
+    }
+
+    Panels<Factor> input, recurrent, candidate;
+  };
+
+  struct Workspace {
+    Workspace(const Sizes& sizes, Index route, Arena& arena) : sums(sizes, route, arena) {
+      d_gates = arena.Take<Factor>(sizes.most_tokens, (kRecurrent + kGates) * sizes.plane);
+      d_x = arena.Take<float>(sizes.most_tokens, sizes.padded_inputs);
+      d_h = arena.Take<float>(sizes.most_lanes, sizes.plane);
+      d_memory = arena.Take<float>(sizes.most_lanes, sizes.plane);
+    }
+
+    typename Sums::Workspace sums;
+    // For each token of a block:
     Matrix<Factor> d_gates;
     Matrix<float> d_x;
-    // A column for each, holding what the forward pass multiplied by the kernels:
-    Matrix<Factor> x, h, reset;
     // For each lane:
     Matrix<float> d_h, d_memory;
   };
 
-  BackwardPass(const Layer& layer, const Gradients& gradients, Arena arena)
-      : Pass(layer), cell_(CellOf<Cell>(layer)), io_(gradients), work_(*this, arena) {}
+  BackwardSweep(const Layer& layer, const Route& route, const Gradients& gradients,
+                const Kernels& kernels, const Workspace& work)
+      : Sweep(layer, route),
+        cell_{layer.replace},
+        io_(gradients),
+        kernels_(kernels),
+        work_(work),
+        sums_(layer, route, gradients, work.sums) {}
 
   void Run(Worker& worker) const {
-    ClearPadding(worker, d_x());
-    PassEmptyStates(worker, io_.d_final, io_.d_initial);
-    ClearWeightGradients(worker);
-    if (plan_.tokens.empty()) return;
-    PackKernels(worker);
-    for (auto steps = plan_.blocks.rbegin(); steps != plan_.blocks.rend(); ++steps) {
+    // Products read the columns between the planes, which nothing else writes.
+    if (plane > hidden) worker.ForMany(most_tokens, [&](Index i) { work_.d_gates[i].Clear(); });
+    Sums::Clear(worker, layer_, sums_.totals());
+    for (auto steps = route_.blocks.rbegin(); steps != route_.blocks.rend(); ++steps) {
       StepBack(worker, *steps);
-      if (d_x().data) ToInputs(worker, plan_.Tokens(*steps));
-      if (io_.d_weights.bias) ToWeights(worker, plan_.Tokens(*steps));
+      if (io_.d_weights.bias) sums_.Add(worker, route_.Tokens(*steps), work_.d_gates);
+      if (io_.d_x) ToInputs(worker, route_.Tokens(*steps));
     }
+  }
+
+  // The first route adds to the caller's arrays. The others' sums join them, in a fixed order.
+  static void Finish(Worker& worker, const Layer& layer, const Gradients& io,
+                     const std::vector<BackwardSweep>& sweeps) {
+    if (sweeps.empty()) Sums::Clear(worker, layer, io.d_weights);
+    for (std::size_t i = 1; i < sweeps.size(); ++i) sweeps[i].sums_.AddTo(worker, io.d_weights);
   }
 
  private:
   Matrix<Real> d_x() const { return {static_cast<Real*>(io_.d_x), inputs}; }
-  Matrix<const float> recorded(int p) const { return Gate(io_.record, p, kRecordPlanes); }
-
-  void ClearWeightGradients(Worker& worker) const {
-    const auto [input_kernel, recurrent_kernel, bias, recurrent_bias] = io_.d_weights;
-    const Matrix<float> input{input_kernel, kGates * hidden}, recurrent{recurrent_kernel, input.width};
-    const Row<float> biases[] = {Matrix<float>{bias, input.width}[0], ByHidden(recurrent_bias)[0]};
-    ForEachOf(worker, inputs, [&](Index row) { input[row].Clear(); });
-    ForEachOf(worker, hidden, [&](Index row) { recurrent[row].Clear(); });
-    ForEachOf(worker, 2, [&](Index i) { biases[i].Clear(); });
-  }
-
-  void PackKernels(Worker& worker) const {
-    const auto pack = [&](Panels<Factor> to, const float* kernel, Index rows, Index first_gate) {
-      ForEachOf(worker, DivideUp(rows, kPanel), [&](Index panel) {
-        to.Fill({panel * kPanel, (panel + 1) * kPanel}, [&](Index k, Index row) {
-          const std::int32_t gate = std::int32_t(k) / std::int32_t(plane), unit = k - gate * plane;
-          const auto from = Gate(kernel, first_gate + gate, kGates);
-          Vec column{};
-          for (int i = 0; i < kLanes; ++i) {
-            column[i] = unit < hidden && row + i < rows ? from[row + i].data[unit] : 0;
-          }
-          return Rounded<Real>(column);
-        });
-      });
-    };
-    const auto& weights = layer_.weights;
-    if (d_x().data) pack(work_.input_kernel, weights.input_kernel, inputs, 0);
-    pack(work_.recurrent_kernel, weights.recurrent_kernel, hidden, 0);
-    if (Cell::kResetsFirst) pack(work_.candidate_kernel, weights.recurrent_kernel, hidden, 2);
-  }
+  Matrix<const Real> d_y() const { return ByHidden(static_cast<const Real*>(io_.d_y)); }
 
   // A turn finishes one step and begins the one before it, so that only its product needs what
   // other workers have made.
   void StepBack(Worker& worker, Range steps) const {
     constexpr Index kTurns = 1 + Cell::kResetsFirst;
-    Recur(worker, plan_.Lanes(steps.begin), kTurns * steps.size() + 1, [&](Index turn, Patch all) {
+    Recur(worker, route_.Lanes(steps.begin), kTurns * steps.size() + 1, [&](Index turn, Patch all) {
       const auto at = [&](Index step, auto part) {
-        const Patch patch{all.rows.Below(plan_.Lanes(step)), all.units};
-        const Index row = plan_.First(step) - plan_.First(steps.begin);
-        (this->*part)(step, patch, work_.d_gates.From(row));
+        const Patch patch{all.rows.Below(route_.Lanes(step)), all.units};
+        (this->*part)(step, patch, work_.d_gates.From(route_.Tokens({steps.begin, step}).size()));
       };
       const Index step = steps.end - 1 - turn / kTurns;
       if constexpr (Cell::kResetsFirst) {
-        if (turn % 2) return at(step, &BackwardPass::ThroughReset);
+        if (turn % 2) return at(step, &BackwardSweep::ThroughReset);
       }
-      if (step + 1 < steps.end) at(step + 1, &BackwardPass::ThroughProduct);
-      if (step >= steps.begin) at(step, &BackwardPass::ThroughCell);
+      if (step + 1 < steps.end) at(step + 1, &BackwardSweep::ThroughProduct);
+      if (step >= steps.begin) at(step, &BackwardSweep::ThroughCell);
     });
   }
 
-  void ThroughCell(Index step, Patch patch, Matrix<Factor> d_gates) const {
-    const auto d_y = ByHidden(static_cast<const Real*>(io_.d_y));
+  [[gnu::flatten]] void ThroughCell(Index step, Patch patch, Matrix<Factor> d_gates) const {
     for (Index lane = patch.rows.begin; lane < patch.rows.end; ++lane) {
-      const Index index = plan_.First(step) + lane;
-      const Token token = plan_.tokens[index];
+      const Index index = route_.firsts[step] + lane;
+      const Token token = route_.tokens[index];
       const Row<float> d_h = work_.d_h[lane], d_memory = work_.d_memory[lane];
       if (token.last) {
         d_h.Copy(ByHidden(io_.d_final.h)[token.store], patch.units);
         d_memory.Copy(ByHidden(io_.d_final.c)[token.store], patch.units);
       }
-      const Row<const Real> d_output = d_y[token.slot];
-      const Row<Factor> out = d_gates[lane];
-      Row<const float> records[kRecordPlanes];
-      for (int p = 0; p < kRecordPlanes; ++p) records[p] = recorded(p)[index];
+      const Row<const Real> d_output = d_y()[token.slot];
+      const Planes<const float> records = Recorded(io_.record, index);
+      const Planes<Factor> out{d_gates[lane].data, plane, hidden};
 
-      for (Index u = patch.units.begin; u < RoundUp(patch.units.end, kPanel); u += kLanes) {
-        Record record;
-        for (int p = 0; p < kRecordPlanes; ++p) record[p] = records[p][u];
-        const State d = u < hidden ? State{d_h[u] + d_output[u], d_memory[u]} : State{};
-        Vec d_x[kGates];
-        d_memory.Set(u, cell_.PullBack(record, d, d_x));
+      ForVectors(patch.units, [&](auto u) {
+        const Record record{records[0][u], records[1][u], records[2][u], records[3][u],
+                            records[4][u]};
+        const State d{d_output.data ? d_h[u] + d_output[u] : d_h[u], d_memory[u]};
+        Vec d_gate[kGates];
+        d_memory.Set(u, cell_.PullBack(record, d, d_gate));
+#pragma GCC unroll 4
         for (int g = 0; g < kGates; ++g) {
-          out.Set(g * plane + u, d_x[g]);
-          if (kRecurrent) out.Set((kRecurrent + g) * plane + u, g < 2 ? d_x[g] : d_x[g] * record[0]);
+          out[g].Set(u, d_gate[g]);
+          if (kRecurrent) out[kRecurrent + g].Set(u, g < 2 ? d_gate[g] : d_gate[g] * record[0]);
         }
-      }
+      });
     }
   }
 
   void ThroughReset(Index step, Patch patch, Matrix<Factor> d_gates) const {
-    Multiply(Plane(d_gates, 2), work_.candidate_kernel, work_.d_h, patch.rows, patch.units);
+    Multiply(Plane(d_gates, 2), kernels_.candidate, work_.d_h, patch.rows, patch.units);
     for (Index lane = patch.rows.begin; lane < patch.rows.end; ++lane) {
-      const Index index = plan_.First(step) + lane;
-      const auto r = recorded(0)[index], before = recorded(4)[index];
+      const Index index = route_.firsts[step] + lane;
+      const auto r = Recorded(io_.record, index)[0], before = Recorded(io_.record, index)[4];
       const auto d_reset = work_.d_h[lane], d_memory = work_.d_memory[lane];
-      for (Index u = patch.units.begin; u < patch.units.end; u += kLanes) {
-        Vec d_r;
-        d_memory.Set(u, d_memory[u] + Cell::PullBackReset(r[u], before[u], d_reset[u], d_r));
-        d_gates[lane].Set(u, d_r);
-      }
+      const Row<Factor> d_r = Plane(d_gates, 0)[lane];
+      ForVectors(patch.units, [&](auto u) {
+        d_r.Set(u, d_reset[u] * before[u] * (r[u] * (1.0f - r[u])));
+        d_memory.Set(u, d_memory[u] + d_reset[u] * r[u]);
+      });
     }
   }
 
   void ThroughProduct(Index step, Patch patch, Matrix<Factor> d_gates) const {
-    Multiply(Plane(d_gates, kRecurrent), work_.recurrent_kernel, work_.d_h, patch.rows, patch.units);
+    Upcoming upcoming;
+    if (step > 0) Foresee(upcoming, step - 1, patch);
+    Multiply(Plane(d_gates, kRecurrent), kernels_.recurrent, work_.d_h, patch.rows, patch.units,
+             &upcoming);
     for (Index lane = patch.rows.begin; lane < patch.rows.end; ++lane) {
-      const Index id = plan_.tokens[plan_.First(step) + lane].load;
+      const Index id = route_.tokens[route_.firsts[step] + lane].load;
       if (id < 0) continue;
       const Row<float> d_h = work_.d_h[lane], d_memory = work_.d_memory[lane];
       for (Index u = patch.units.begin; u < patch.units.end; u += kLanes) {
@@ -170,87 +173,39 @@ class BackwardPass : public Pass {
     }
   }
 
+  // Lists what a step will read, and then what the weights' gradient will read of it.
+  void Foresee(Upcoming& upcoming, Index step, Patch patch) const {
+    const Range tokens{route_.firsts[step] + patch.rows.begin,
+                       route_.firsts[step] + patch.rows.end};
+    for (Index i = tokens.begin; i < tokens.end; ++i) {
+      upcoming.Add(d_y()[route_.Slot(i)], patch.units);
+      upcoming.Add(Recorded(io_.record, i), kRecordPlanes, patch.units);
+    }
+    for (Index i = tokens.begin; i < tokens.end && patch.units.begin == 0; ++i) {
+      upcoming.Add(sums_.InputOf(i));
+      upcoming.Add(sums_.OutputBefore(i));
+    }
+  }
+
   void ToInputs(Worker& worker, Range tokens) const {
     const Grid grid = Spread(worker, tokens.size(), inputs);
     worker.ForEach(grid.size(), [&](Index task) {
-      const auto [rows, columns] = grid[task];
-      Multiply(work_.d_gates, work_.input_kernel, work_.d_x, rows, columns);
-      for (Index i = rows.begin; i < rows.end; ++i) {
-        d_x()[plan_.tokens[tokens.begin + i].slot].Copy(work_.d_x[i], columns);
+      const auto [own, columns] = grid[task];
+      Upcoming upcoming;
+      for (Index i = own.begin; i < own.end; ++i)
+        upcoming.Add(d_x()[route_.Slot(tokens.begin + i)], columns);
+      Multiply(work_.d_gates, kernels_.input, work_.d_x, own, columns, &upcoming);
+      for (Index i = own.begin; i < own.end; ++i) {
+        d_x()[route_.Slot(tokens.begin + i)].Copy(work_.d_x[i], columns);
       }
     });
-  }
-
-  void ToWeights(Worker& worker, Range tokens) const {
-    ForEachOf(worker, DivideUp(tokens.size(), kPanel), [&](Index panel) {
-      const Index first = tokens.begin + panel * kPanel;
-      GatherFactors(Range{first, first + kPanel}.Below(tokens.end), panel * kPanel);
-    });
-    const Index strips = DivideUp(hidden, kStrip), tasks = 2 * kGates * strips;
-    const Index parts = DivideUp(2 * worker.team_size(), tasks);
-    worker.ForEach(tasks * parts, [&](Index i) {
-      const Index task = i / parts, strip = task / 2;
-      const Range own = Range{0, kStrip}.Below(hidden - strip % strips * kStrip);
-      AddToWeights(task % 2, strip / strips, strip % strips * kStrip, own, tokens.size(), i % parts,
-                   parts);
-    });
-  }
-
-  // Fills a panel's worth of columns, with zeros where there are no tokens left.
-  void GatherFactors(Range tokens, Index column) const {
-    const auto gather = [&](Matrix<Factor> to, Index size, auto read) {
-      for (Index first = 0; first < size; first += kPanel) {
-        alignas(64) Factor square[kPanel][kPanel] = {};
-        for (Index i = 0; i < tokens.size(); ++i) {
-          for (Index v = 0; v < kPanel; v += kLanes) {
-            Store(square[i] + v, read(tokens.begin + i, first + v));
-          }
-        }
-        for (Index row = 0; row < kPanel; ++row) {
-          Factor* out = to[first + row].data + column;
-          for (Index i = 0; i < kPanel; ++i) out[i] = square[i][row];
-        }
-      }
-    };
-    const Matrix<const Real> x{static_cast<const Real*>(layer_.x), inputs};
-    const auto y = ByHidden(static_cast<const Real*>(io_.y));
-    gather(work_.x, inputs, [&](Index i, Index k) { return x[plan_.tokens[i].slot][k]; });
-    gather(work_.h, hidden, [&](Index i, Index u) {
-      if (!Cell::kIsLstm) return recorded(4)[i][u];
-      const Token& token = plan_.tokens[i];
-      if (token.first) return ByHidden(layer_.initial.h)[token.load][u];
-      return y[token.slot + (layer_.reverse ? 1 : -1)][u];
-    });
-    if (Cell::kResetsFirst) {
-      gather(work_.reset, hidden, [&](Index i, Index u) { return recorded(3)[i][u]; });
-    }
-  }
-
-  void AddToWeights(bool recurrent, Index gate, Index first, Range own, Index tokens, Index part,
-                    Index parts) const {
-    const auto& d = io_.d_weights;
-    const auto d_gate = work_.d_gates.Columns((recurrent * kRecurrent + gate) * plane + first, RoundUp(own.end, kPanel));
-    alignas(64) float words[kBlockTokens * kStrip];
-    const Panels<Factor> strip{words, tokens};
-    strip.Fill(own, [&](Index token, Index u) { return d_gate[token][u]; });
-
-    const auto left = !recurrent ? work_.x : gate < kDirect ? work_.h : work_.reset;
-    const auto out = Gate(recurrent ? d.recurrent_kernel : d.input_kernel, gate, kGates);
-    const Range rows = Range{0, recurrent ? hidden : inputs}.Part(part, parts, kTileRows);
-    Multiply(left, strip, out.Columns(first, own.end), rows, own, /*add=*/true);
-
-    const auto biases = recurrent ? ByHidden(d.recurrent_bias) : Gate(d.bias, gate, kGates);
-    if (part > 0 || !biases.data || (recurrent && gate != 2)) return;
-    for (Index u = 0; u < own.end; u += kLanes) {
-      Vec sum{};
-      for (Index token = 0; token < tokens; ++token) sum += d_gate[token][u];
-      biases[0].Set(first + u, biases[0][first + u] + sum);
-    }
   }
 
   const Cell cell_;
   const Gradients io_;
+  const Kernels& kernels_;
   const Workspace work_;
+  const Sums sums_;
 };
 
 }  // namespace seqkit

@@ -19,6 +19,8 @@ struct Lstm {
   static constexpr int kGates = 4;
   static constexpr bool kIsLstm = true, kResetsFirst = false, kResetsAfter = false;
 
+  explicit Lstm(bool /*replace*/) {}
+
   State Step(const Vec* x, const Vec* h, Vec before, Record& record) const {
     const Vec i = Sigmoid(x[0] + h[0]), f = Sigmoid(x[1] + h[1]);
     const Vec g = Tanh(x[2] + h[2]), o = Sigmoid(x[3] + h[3]);
@@ -46,10 +48,9 @@ struct Gru {
   static constexpr int kGates = 3;
   static constexpr bool kIsLstm = false, kResetsFirst = kFirst, kResetsAfter = !kFirst;
 
-  float sign;  // -1 turns the share to replace into the share to keep.
+  explicit Gru(bool replace) : sign(replace ? -1 : 1) {}
 
-  // What the candidate's product multiplies, if r acts first.
-  static Vec Reset(Vec x_r, Vec h_r, Vec before) { return Sigmoid(x_r + h_r) * before; }
+  float sign;  // -1 turns the share to replace into the share to keep.
 
   State Step(const Vec* x, const Vec* h, Vec before, Record& record) const {
     const Vec r = Sigmoid(x[0] + h[0]), z = Sigmoid(sign * (x[1] + h[1]));
@@ -60,7 +61,7 @@ struct Gru {
     return {after, after};
   }
 
-  // If r acts first, its gradient has to wait for PullBackReset.
+  // If r acts first, its gradient has to wait for the candidate's product.
   Vec PullBack(const Record& record, State d, Vec* d_x) const {
     const auto& [r, z, n, h_n, before] = record;
     const Vec d_h = d.h + d.memory;
@@ -68,12 +69,6 @@ struct Gru {
     d_x[1] = d_h * (before - n) * (sign * z * (1.0f - z));
     d_x[0] = kFirst ? Vec{} : d_x[2] * h_n * (r * (1.0f - r));
     return d_h * z;
-  }
-
-  // From the gradient of what Reset made, to that of r's input. Returns the memory's share.
-  static Vec PullBackReset(Vec r, Vec before, Vec d_reset, Vec& d_r) {
-    d_r = d_reset * before * (r * (1.0f - r));
-    return d_reset * r;
   }
 };
 

@@ -5,6 +5,10 @@
 #include <stdexcept>
 #include <string_view>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "layer.h"
 
 #define SEQKIT_EXPORT extern "C" __attribute__((visibility("default")))
@@ -16,6 +20,18 @@ namespace ffi = xla::ffi;
 
 // It changes whenever a build from older sources would misread its arguments.
 constexpr int kInterface = 1;
+
+// XLA's large buffers are most often new to the process, and taking them a small page at a time
+// would cost a quarter of a pass. This is only advice, which NumPy gives for its arrays too.
+void PreferHugePages([[maybe_unused]] ffi::AnyBuffer array) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHugePage = 1 << 21;
+  const auto begin = reinterpret_cast<std::uintptr_t>(array.untyped_data());
+  const auto first = (begin + kHugePage - 1) & -kHugePage,
+             end = (begin + array.size_bytes()) & -kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 enum Need { kRequired, kOptional };
 
@@ -42,6 +58,7 @@ class Arrays {
     const ffi::AnyBuffer array = (*this)[taken_++];
     if (need == kOptional && array.size_bytes() == 0) return nullptr;
     Require(array.size_bytes() == count * sizeof(T));
+    if (taken_ > arguments_.size()) PreferHugePages(array);
     return static_cast<T*>(array.untyped_data());
   }
 
@@ -75,15 +92,16 @@ class Arrays {
   std::size_t taken_ = 0;
 };
 
-Layer NextLayer(Arrays& arrays, Index cell, Index segments, bool reverse, bool replace) {
+Layer NextLayer(Arrays& arrays, Index cell, Index segments, Index cores, bool reverse,
+                bool replace) {
   enum { kIds, kReset, kDone, kX, kInputKernel, kRecurrentKernel };
   Layer layer{};
   layer.cell = static_cast<CellKind>(cell);
   layer.half = arrays[kX].element_type() == ffi::BF16;
   layer.rows = arrays.Size(kIds, 0), layer.time = arrays.Size(kIds, 1), layer.segments = segments;
   layer.inputs = arrays.Size(kInputKernel, 0), layer.hidden = arrays.Size(kRecurrentKernel, 0);
-  layer.reverse = reverse, layer.replace = replace;
-  Arrays::Require(segments >= 0 && layer.inputs > 0 && layer.hidden > 0);
+  layer.cores = cores, layer.reverse = reverse, layer.replace = replace;
+  Arrays::Require(segments >= 0 && cores > 0 && layer.inputs > 0 && layer.hidden > 0);
   Arrays::Require(layer.slots() <= std::numeric_limits<std::int32_t>::max());
 
   layer.ids = arrays.Next<std::int32_t>(layer.slots(), kRequired);
@@ -118,7 +136,7 @@ void RunPass(bool backward, const Layer& layer, Arrays& arrays, ffi::ThreadPool&
   Backward(layer, gradients, resources());
 }
 
-XLA_FFI_Error* Handle(bool backward, XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error* Handle(bool is_backward, XLA_FFI_CallFrame* frame) {
   const auto handler = [](bool backward) {
     return ffi::Ffi::Bind()
         .Ctx<ffi::ThreadPool>()
@@ -126,13 +144,15 @@ XLA_FFI_Error* Handle(bool backward, XLA_FFI_CallFrame* frame) {
         .RemainingRets()
         .Attr<Index>("cell")
         .Attr<Index>("segments")
+        .Attr<Index>("cores")
         .Attr<bool>("reverse")
         .Attr<bool>("replace")
         .To([=](ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                Index cell, Index segments, bool reverse, bool replace) {
+                Index cell, Index segments, Index cores, bool reverse, bool replace) {
           try {
             Arrays arrays(arguments, results);
-            RunPass(backward, NextLayer(arrays, cell, segments, reverse, replace), arrays, pool);
+            RunPass(backward, NextLayer(arrays, cell, segments, cores, reverse, replace), arrays,
+                    pool);
             return ffi::Error::Success();
           } catch (const std::exception& error) {
             return ffi::Error::Internal(std::string("seqkit's native kernel: ") + error.what());
@@ -141,13 +161,17 @@ XLA_FFI_Error* Handle(bool backward, XLA_FFI_CallFrame* frame) {
         .release();
   };
   static const ffi::Ffi* const handlers[] = {handler(false), handler(true)};
-  return handlers[backward]->Call(frame);
+  return handlers[is_backward]->Call(frame);
 }
 
 }  // namespace
 
-SEQKIT_EXPORT XLA_FFI_Error* SeqkitForward(XLA_FFI_CallFrame* frame) { return Handle(false, frame); }
-SEQKIT_EXPORT XLA_FFI_Error* SeqkitBackward(XLA_FFI_CallFrame* frame) { return Handle(true, frame); }
+SEQKIT_EXPORT XLA_FFI_Error* SeqkitForward(XLA_FFI_CallFrame* frame) {
+  return Handle(false, frame);
+}
+SEQKIT_EXPORT XLA_FFI_Error* SeqkitBackward(XLA_FFI_CallFrame* frame) {
+  return Handle(true, frame);
+}
 SEQKIT_EXPORT int SeqkitInterface() { return kInterface; }
 
 SEQKIT_EXPORT std::size_t SeqkitWorkspaceBytes(const Shape* shape, int backward) {

@@ -3,26 +3,28 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "pass.h"
 
 namespace seqkit {
 namespace {
 
 // Calls `use` with a null pointer to the pass, which stands for its type.
-template <template <class, class> class Pass, class Use>
-void WithPass(const Shape& shape, Use use) {
+template <template <class, class> class Direction, class Use>
+auto WithPass(const Shape& shape, Use use) {
   const auto with_cell = [&](auto cell) {
-    if (shape.half) return use(static_cast<Pass<decltype(cell), Bfloat>*>(nullptr));
-    use(static_cast<Pass<decltype(cell), float>*>(nullptr));
+    if (shape.half)
+      return use(static_cast<const Pass<Direction<decltype(cell), Bfloat>>*>(nullptr));
+    return use(static_cast<const Pass<Direction<decltype(cell), float>>*>(nullptr));
   };
-  if (shape.cell == CellKind::kLstm) return with_cell(Lstm{});
-  if (shape.cell == CellKind::kGru) return with_cell(Gru<false>{});
-  with_cell(Gru<true>{});
+  if (shape.cell == CellKind::kLstm) return with_cell(Lstm(false));
+  if (shape.cell == CellKind::kGru) return with_cell(Gru<false>(false));
+  return with_cell(Gru<true>(false));
 }
 
-template <template <class, class> class Pass, class Arrays>
+template <template <class, class> class Direction, class Arrays>
 void Run(const Layer& layer, const Arrays& arrays, const Resources& resources) {
-  WithPass<Pass>(layer, [&](auto* type) {
-    using Chosen = const std::remove_pointer_t<decltype(type)>;
+  WithPass<Direction>(layer, [&](auto* type) {
+    using Chosen = std::remove_pointer_t<decltype(type)>;
     const auto pass = std::make_shared<Chosen>(layer, arrays, Arena(resources.workspace));
     RunTogether(pass, pass->WorkersFor(resources.threads), resources);
   });
@@ -31,20 +33,19 @@ void Run(const Layer& layer, const Arrays& arrays, const Resources& resources) {
 }  // namespace
 
 std::size_t WorkspaceBytes(const Shape& shape, bool backward) {
-  Arena arena(nullptr);
   const auto measure = [&](auto* type) {
-    typename std::remove_pointer_t<decltype(type)>::Workspace(Sizes(shape), arena);
+    return std::remove_pointer_t<decltype(type)>::WorkspaceBytes(Sizes(shape));
   };
-  backward ? WithPass<BackwardPass>(shape, measure) : WithPass<ForwardPass>(shape, measure);
-  return arena.used();
+  return backward ? WithPass<BackwardSweep>(shape, measure)
+                  : WithPass<ForwardSweep>(shape, measure);
 }
 
 void Forward(const Layer& layer, const Outputs& outputs, const Resources& resources) {
-  Run<ForwardPass>(layer, outputs, resources);
+  Run<ForwardSweep>(layer, outputs, resources);
 }
 
 void Backward(const Layer& layer, const Gradients& gradients, const Resources& resources) {
-  Run<BackwardPass>(layer, gradients, resources);
+  Run<BackwardSweep>(layer, gradients, resources);
 }
 
 }  // namespace seqkit

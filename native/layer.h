@@ -16,6 +16,7 @@ struct Shape {
   CellKind cell;
   Index half;  // Whether x, y and their gradients are bfloat16. All else is float32.
   Index rows, time, segments, inputs, hidden;
+  Index cores;  // To plan for. The threads that really come change no bit of a result.
 
   Index slots() const { return rows * time; }
   Index gates() const { return cell == CellKind::kLstm ? 4 : 3; }

@@ -1,32 +1,23 @@
-// Views of rows and matrices, ranges of their indices, and the workspace that they are cut from.
+// Views of rows and matrices, and the workspace that they are cut from.
 #pragma once
 
 #include <algorithm>
 
-#include "layer.h"
 #include "simd.h"
+#include "sizes.h"
 
 namespace seqkit {
 
-// Columns are dealt with in panels of this many: a cache line of floats.
-inline constexpr Index kPanel = 16;
+// A column at which a whole vector is known to lie within the row.
+enum Whole : Index {};
 
-constexpr Index DivideUp(Index n, Index by) { return (n + by - 1) / by; }
-constexpr Index RoundUp(Index n, Index to) { return DivideUp(n, to) * to; }
-
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-  Range Below(Index limit) const { return {std::min(begin, limit), std::min(end, limit)}; }
-
-  // Part `i` of `parts` that are as equal as they can be, cut at multiples of `grain`.
-  Range Part(Index i, Index parts, Index grain = 1) const {
-    const Index grains = DivideUp(size(), grain);
-    const auto cut = [&](Index k) { return begin + (k * grains / parts) * grain; };
-    return Range{cut(i), cut(i + 1)}.Below(end);
-  }
-};
+// Calls visit(column) for each vector of the columns. All but a last, partial one are Whole.
+template <class Visit>
+[[gnu::always_inline]] inline void ForVectors(Range columns, Visit visit) {
+  Index column = columns.begin;
+  for (; column + kLanes <= columns.end; column += kLanes) visit(Whole{column});
+  if (column < columns.end) visit(column);
+}
 
 // A row that reads as zeros past its end, and ignores what is written there. So a size need not
 // be a multiple of anything, and an array that the caller left out is a row of width 0.
@@ -35,18 +26,20 @@ struct Row {
   T* data = nullptr;
   Index width = 0;
 
+  Vec operator[](Whole column) const { return Load(data + column); }
   Vec operator[](Index column) const {
     if (column + kLanes <= width) return Load(data + column);
-    return column < width ? LoadEnd(data + column, width - column) : Vec{};
+    return column < width ? LoadFirst(data + column, width - column) : Vec{};
   }
 
+  void Set(Whole column, Vec v) const { Store(data + column, v); }
   void Set(Index column, Vec v) const {
     if (column + kLanes <= width) return Store(data + column, v);
-    if (column < width) StoreEnd(data + column, width - column, v);
+    if (column < width) StoreFirst(data + column, width - column, v);
   }
 
   template <class From>
-  void Copy(Row<From> from, Range columns) const {
+  [[gnu::noinline]] void Copy(Row<From> from, Range columns) const {
     for (Index column = columns.begin; column < columns.end; column += kLanes) {
       Set(column, from[column]);
     }
@@ -58,18 +51,26 @@ struct Row {
   }
 
   void Clear() const { std::fill_n(data, width, T{}); }
+};
 
- private:
-  [[gnu::noinline]] static Vec LoadEnd(T* from, Index count) {
-    std::remove_const_t<T> whole[kLanes] = {};
-    std::copy_n(from, count, whole);
-    return Load(whole);
-  }
+// Rows of one width that lie side by side, as a token's gates do.
+template <class T>
+struct Planes {
+  T* data;
+  Index stride, width;
 
-  [[gnu::noinline]] static void StoreEnd(T* to, Index count, Vec v) {
-    T whole[kLanes];
-    Store(whole, v);
-    std::copy_n(whole, count, to);
+  Row<T> operator[](Index i) const { return {data + i * stride, width}; }
+};
+
+// A matrix's column, which reads as a Row does.
+struct Column {
+  const float* data;
+  Index height, stride;
+
+  Vec operator[](Index row) const {
+    Vec v{};
+    for (Index i = 0; i < kLanes && row + i < height; ++i) v[i] = data[(row + i) * stride];
+    return v;
   }
 };
 
@@ -113,7 +114,6 @@ class Arena {
   }
 
  private:
-  static constexpr Index kLine = 64;
   std::byte* memory_;
   std::size_t used_;
 };

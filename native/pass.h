@@ -1,148 +1,90 @@
-// What the forward and the backward pass share: their sizes, and how work is cut into tasks.
+// A whole pass: what comes before the sweeps, the sweeps along each route, and what comes after.
 #pragma once
 
-#include "cells.h"
-#include "plan.h"
-#include "product.h"
-#include "team.h"
+#include "sweep.h"
 
 namespace seqkit {
 
-// The least work, in multiplications, that is worth waking a thread for,
+// The least work, in multiplications, that is worth waking a thread for.
 inline constexpr Index kWorkForThread = 1 << 21;
-// and the least that is worth a stage of its own in every step.
-inline constexpr Index kWorkForStage = 1 << 15;
-// A product of fewer rows than this takes as long, since it waits for its weights.
-inline constexpr Index kFewestRows = 4;
 
-// A task: some lanes or tokens, by some hidden units.
-struct Patch {
-  Range rows, units;
-};
+// A Direction is ForwardSweep or BackwardSweep. It has Kernels, which are packed once for all
+// routes, and a Workspace for each.
+template <class Direction>
+class Pass {
+  using Arrays = typename Direction::Arrays;
 
-struct Grid {
-  Patch whole;
-  Index row_parts, unit_parts;
-
-  Index size() const { return row_parts * unit_parts; }
-  Patch operator[](Index i) const {
-    return {whole.rows.Part(i / unit_parts, row_parts),
-            whole.units.Part(i % unit_parts, unit_parts, kPanel)};
-  }
-};
-
-struct Sizes : Shape {
-  explicit Sizes(const Shape& shape) : Shape(shape) {}
-
-  // Each gate takes a *plane* of whole panels in the workspace.
-  const Index plane = RoundUp(hidden, kPanel), padded_inputs = RoundUp(inputs, kPanel);
-  const Index most_lanes = std::min(slots(), kMostLanes);
-  const Index most_tokens = std::min(slots(), kBlockTokens);
-  const Range units{0, hidden};
-
-  template <class T>
-  Matrix<T> Plane(Matrix<T> planes, Index gate) const {
-    return planes.Columns(gate * plane, hidden);
-  }
-
-  // The same for the caller's arrays, which have no room between their gates.
-  template <class T>
-  Matrix<T> Gate(T* array, Index gate, Index count) const {
-    return Matrix<T>{array, count * hidden}.Columns(gate * hidden, hidden);
-  }
-};
-
-class Pass : protected Sizes {
  public:
-  explicit Pass(const Layer& layer) : Sizes(layer), layer_(layer), plan_(layer) {}
-
-  Index WorkersFor(Index threads) const {
-    const Index rows = std::max<Index>(plan_.tokens.size(), kFewestRows);
-    const double work = 1.0 * rows * (inputs + hidden) * gates() * hidden;
-    return std::clamp<double>(work / kWorkForThread, 1, std::max<Index>(threads, 1));
+  static std::size_t WorkspaceBytes(const Sizes& sizes) {
+    Arena arena(nullptr);
+    typename Direction::Kernels{sizes, arena};
+    for (Index i = 0; i < sizes.most_routes; ++i) typename Direction::Workspace{sizes, i, arena};
+    return arena.used();
   }
 
- protected:
-  // Cuts a product that has no order in time into a few tasks for each worker.
-  static Grid Spread(const Worker& worker, Index rows, Index columns) {
-    const Index tasks = worker.team_size() == 1 ? 1 : 4 * worker.team_size();
-    const Index row_parts = std::clamp<Index>(rows / (8 * kTileRows), 1, tasks);
-    const Index unit_parts = std::min(tasks / row_parts, DivideUp(columns, 4 * kPanel));
-    return {{{0, rows}, {0, columns}}, row_parts, unit_parts};
-  }
-
-  // Calls turn(i, patch) for each i below `turns` in order, on patches that cover `lanes`.
-  //
-  // Lanes never meet, so workers that each have lanes of their own go through all the turns
-  // without waiting. If there are too few for that, they share out the hidden units too, and
-  // each turn is a stage.
-  template <class Turn>
-  void Recur(Worker& worker, Index lanes, Index turns, Turn turn) const {
-    const Grid grid = ForRecurrence(worker.team_size(), lanes);
-    const Index together = grid.unit_parts == 1 ? turns : 1;
-    for (Index begin = 0; begin < turns; begin += together) {
-      worker.ForEach(grid.size(), [&](Index task) {
-        for (Index i = begin; i < begin + together; ++i) turn(i, grid[task]);
-      });
+  Pass(const Layer& layer, const Arrays& arrays, Arena arena)
+      : layer_(layer), sizes_(layer), plan_(layer), arrays_(arrays), kernels_(sizes_, arena) {
+    kernels_.UseInPlace(layer);
+    for (const Route& route : plan_.routes) {
+      const typename Direction::Workspace work(sizes_, sweeps_.size(), arena);
+      sweeps_.emplace_back(layer_, route, arrays, kernels_, work);
     }
   }
 
-  // Calls task(i) for each i below `count`, in a stage of about equal parts.
-  template <class Task>
-  static void ForEachOf(Worker& worker, Index count, Task task) {
-    const Index parts = std::min(count, 4 * worker.team_size());
-    worker.ForEach(parts, [&](Index part) {
-      const Range own = Range{0, count}.Part(part, parts);
-      for (Index i = own.begin; i < own.end; ++i) task(i);
-    });
+  Index WorkersFor(Index threads) const {
+    const double work = 1.0 * std::max(plan_.tokens, kFewestRows) * sizes_.weight_count;
+    return std::clamp<double>(work / kWorkForThread, 1, std::max<Index>(threads, 1));
   }
 
-  template <class Real>
-  void ClearPadding(Worker& worker, Matrix<Real> values) const {
-    if (!values.data || static_cast<Index>(plan_.tokens.size()) == slots()) return;
-    ForEachOf(worker, slots(), [&](Index slot) {
-      if (layer_.ids[slot] < 0) values[slot].Clear();
+  void Run(Worker& worker) const {
+    FillIdleParts(worker, arrays_);
+    if (!sweeps_.empty()) kernels_.Pack(worker, layer_);
+    if (sweeps_.size() == 1) {
+      sweeps_[0].Run(worker);
+    } else {
+      worker.ForEach(sweeps_.size(), [&](Index i) {
+        Team only(1);
+        Worker alone(only, 0);
+        sweeps_[i].Run(alone);
+      });
+    }
+    Direction::Finish(worker, layer_, arrays_, sweeps_);
+  }
+
+ private:
+  void FillIdleParts(Worker& worker, const Outputs& out) const {
+    ClearPadding(worker, out.y, sizes_.hidden);
+    PassEmptyStates(worker, layer_.initial, out.final);
+  }
+
+  void FillIdleParts(Worker& worker, const Gradients& io) const {
+    ClearPadding(worker, io.d_x, sizes_.inputs);
+    PassEmptyStates(worker, io.d_final, io.d_initial);
+  }
+
+  void ClearPadding(Worker& worker, void* values, Index width) const {
+    if (!values || plan_.tokens == sizes_.slots()) return;
+    const Matrix<std::byte> bytes{static_cast<std::byte*>(values), width * (sizes_.half ? 2 : 4)};
+    worker.ForMany(sizes_.slots(), [&](Index slot) {
+      if (layer_.ids[slot] < 0) bytes[slot].Clear();
     });
   }
 
   // An empty sequence hands its state straight through. The others' are zeros until written.
   void PassEmptyStates(Worker& worker, States<const float> from, States<float> to) const {
-    ForEachOf(worker, segments, [&](Index id) {
+    worker.ForMany(sizes_.segments, [&](Index id) {
       const Index source = plan_.has_steps[id] ? -1 : id;
-      ByHidden(to.h)[id].Copy(ByHidden(from.h)[source]);
-      ByHidden(to.c)[id].Copy(ByHidden(from.c)[source]);
+      Gate(sizes_, to.h, 0, 1)[id].Copy(Gate(sizes_, from.h, 0, 1)[source]);
+      Gate(sizes_, to.c, 0, 1)[id].Copy(Gate(sizes_, from.c, 0, 1)[source]);
     });
   }
 
-  template <class T>
-  Matrix<T> ByHidden(T* array) const {
-    return {array, hidden};
-  }
-
   const Layer layer_;
+  const Sizes sizes_;
   const Plan plan_;
-
- private:
-  // The grid whose slowest task should end first.
-  Grid ForRecurrence(Index workers, Index lanes) const {
-    const auto cost = [&](const Grid& grid) {
-      const Index rows = std::max(DivideUp(lanes, grid.row_parts), kFewestRows);
-      const Index columns = DivideUp(plane / kPanel, grid.unit_parts) * kPanel * gates();
-      return rows * hidden * columns + (grid.unit_parts > 1) * kWorkForStage;
-    };
-    Grid best{{{0, lanes}, units}, std::min(workers, lanes), 1};
-    for (Index parts = 2; parts <= std::min(workers, plane / kPanel); ++parts) {
-      const Grid grid{best.whole, std::min(workers / parts, lanes), parts};
-      if (cost(grid) < cost(best)) best = grid;
-    }
-    return best;
-  }
+  const Arrays arrays_;
+  typename Direction::Kernels kernels_;
+  std::vector<Direction> sweeps_;
 };
-
-template <class Cell>
-Cell CellOf(const Layer& layer) {
-  if constexpr (Cell::kIsLstm) return {};
-  else return {layer.replace ? -1.0f : 1.0f};
-}
 
 }  // namespace seqkit

@@ -40,20 +40,24 @@ std::vector<Run> FindRuns(const Layer& layer, std::vector<bool>& has_steps) {
   return runs;
 }
 
-// Puts each run, longest first, on the lane that is shortest so far. Returns the lanes' lengths.
-std::vector<Index> DealRuns(std::vector<Run>& runs) {
-  if (runs.empty()) return {};
-  std::stable_sort(runs.begin(), runs.end(),
-                   [](const Run& a, const Run& b) { return a.length > b.length; });
-  Index tokens = 0;
-  for (const Run& run : runs) tokens += run.length;
-  // About as many lanes as can be kept busy for as long as the longest run, and an even number.
-  const Index busy = (tokens + runs[0].length) / (2 * runs[0].length) * 2;
-  std::vector<Index> lengths(std::min({busy, kMostLanes, static_cast<Index>(runs.size())}));
+Index TokensOf(const std::vector<Run>& runs) {
+  return std::accumulate(runs.begin(), runs.end(), Index{0},
+                         [](Index sum, const Run& run) { return sum + run.length; });
+}
 
+// About as many lanes as can be kept busy for as long as the longest run, which comes first.
+Index LanesFor(const std::vector<Run>& runs) {
+  if (runs.empty()) return 0;
+  const Index busy = (2 * TokensOf(runs) + runs[0].length) / (2 * runs[0].length);
+  return std::min({busy, kMostLanes, static_cast<Index>(runs.size())});
+}
+
+// Puts each run, longest first, on the lane that is shortest so far. Returns the lanes' lengths.
+std::vector<Index> DealRuns(std::vector<Run>& runs, Index lanes) {
+  std::vector<Index> lengths(lanes);
   using Entry = std::pair<Index, Index>;  // A length, and its lane.
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> shortest;
-  for (std::size_t lane = 0; lane < lengths.size(); ++lane) shortest.emplace(0, lane);
+  for (Index lane = 0; lane < lanes; ++lane) shortest.emplace(0, lane);
   for (Run& run : runs) {
     std::tie(run.step, run.lane) = shortest.top();
     shortest.pop();
@@ -73,31 +77,61 @@ void SortLanes(std::vector<Index>& lengths, std::vector<Run>& runs) {
   std::sort(lengths.begin(), lengths.end(), std::greater<>());
 }
 
-}  // namespace
-
-Plan::Plan(const Layer& layer) : has_steps(layer.segments), firsts_{0} {
-  std::vector<Run> runs = FindRuns(layer, has_steps);
-  std::vector<Index> lengths = DealRuns(runs);
+Route RouteThrough(std::vector<Run> runs, bool reverse, Index block_tokens, Index recorded) {
+  std::vector<Index> lengths = DealRuns(runs, LanesFor(runs));
   SortLanes(lengths, runs);
 
+  Route route{{}, {0}, {}, recorded};
+  auto& [tokens, firsts, blocks, first_record] = route;
   for (Index step = 0; !lengths.empty(); ++step) {
-    firsts_.push_back(firsts_.back() + lengths.size());
-    if (blocks.empty() || firsts_.back() - First(blocks.back().begin) > kBlockTokens) {
+    firsts.push_back(firsts.back() + lengths.size());
+    if (blocks.empty() || firsts.back() - firsts[blocks.back().begin] > block_tokens) {
       blocks.push_back({step, step});
     }
     ++blocks.back().end;
     while (!lengths.empty() && lengths.back() == step + 1) lengths.pop_back();
   }
-  firsts_.push_back(firsts_.back());
+  firsts.push_back(firsts.back());
 
-  tokens.resize(firsts_.back());
+  tokens.resize(firsts.back());
   for (const Run& run : runs) {
     for (Index i = 0; i < run.length; ++i) {
       const bool first = i == 0, last = i == run.length - 1;
-      const Index slot = run.begin + (layer.reverse ? run.length - 1 - i : i);
-      tokens[First(run.step + i) + run.lane] = {
-          static_cast<std::int32_t>(slot), first ? run.load : -1, last ? run.store : -1, first, last};
+      const std::int32_t slot = run.begin + (reverse ? run.length - 1 - i : i);
+      tokens[firsts[run.step + i] + run.lane] = {slot, first ? run.load : -1, last ? run.store : -1,
+                                                 first, last};
     }
+  }
+  return route;
+}
+
+// A share of the runs for each core, or all in one if the cores would do better together.
+std::vector<std::vector<Run>> ShareRuns(const Sizes& sizes, std::vector<Run> runs) {
+  const Index count = sizes.most_routes, tokens = TokensOf(runs);
+  // A thin product waits for its weights, and goes faster if each core holds only some of them.
+  const bool thin = LanesFor(runs) < kFewestRows * count;
+  if (count == 1 || (thin && sizes.hidden * sizes.gates() * sizes.hidden > kCachedFloats)) {
+    return {runs};
+  }
+  const std::vector<Index> lengths = DealRuns(runs, count);
+  if (*std::max_element(lengths.begin(), lengths.end()) * count > tokens * 5 / 4) return {runs};
+  std::vector<std::vector<Run>> shares(count);
+  for (const Run& run : runs) shares[run.lane].push_back(run);
+  return shares;
+}
+
+}  // namespace
+
+Plan::Plan(const Layer& layer) : has_steps(layer.segments) {
+  std::vector<Run> runs = FindRuns(layer, has_steps);
+  std::stable_sort(runs.begin(), runs.end(),
+                   [](const Run& a, const Run& b) { return a.length > b.length; });
+  const Sizes sizes(layer);
+  std::vector<std::vector<Run>> shares = ShareRuns(sizes, std::move(runs));
+  for (std::vector<Run>& share : shares) {
+    if (share.empty()) continue;
+    routes.push_back(RouteThrough(std::move(share), layer.reverse, sizes.most_tokens, tokens));
+    tokens += routes.back().tokens.size();
   }
 }
 

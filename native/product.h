@@ -1,56 +1,49 @@
 // The matrix product, which is nearly all of the work.
 //
 // Each result is summed in the same order however the product is cut into tasks and tiles. That is
-// why the bits depend neither on the number of threads nor on a sequence's neighbours.
+// why its bits depend neither on the number of threads nor on a sequence's neighbours.
 #pragma once
 
-#include <type_traits>
-
-#include "matrix.h"
+#include "panels.h"
 
 namespace seqkit {
 
-// Factors are floats, or bfloat16s where the CPU multiplies those. Either way they are read in
-// words of 32 bits, which for bfloat16 hold two neighbours along the depth of the product.
-template <class Real>
-using FactorFor = std::conditional_t<kHasBfloatProducts, Real, float>;
-
-template <class Factor>
-inline constexpr Index kPerWord = 4 / sizeof(Factor);
-
-// The right factor, [depth, columns], stored panel by panel so that a tile reads it in order.
-// Strides count words.
-template <class Factor>
-struct Panels {
-  float* words = nullptr;
-  Index depth = 0;
-  Index panel_stride = DivideUp(depth, kPerWord<Factor>) * kPanel;
-  Index word_stride = kPanel;
-
-  static Panels Take(Arena& arena, Index depth, Index columns) {
-    const Index words = DivideUp(depth, kPerWord<Factor>) * RoundUp(columns, kPanel);
-    return {arena.Take<float>(words), depth};
+// Cache lines that will soon be needed. A product fetches them bit by bit as it goes, so that the
+// wait for main memory is hidden behind arithmetic.
+class Upcoming {
+ public:
+  template <class T>
+  [[gnu::noinline]] void Add(Row<T> row, Range columns) {
+    if (!row.data) return;
+    const char* line = reinterpret_cast<const char*>(row.data + columns.begin);
+    const Index count = std::min(DivideUp(columns.size() * sizeof(T), kLine), kMost - count_);
+    const char** to = lines_ + count_;
+    count_ += count;
+    for (Index i = 0; i < count; ++i) to[i] = line + i * kLine;
   }
 
-  Panels FromColumn(Index column) const {
-    return {words + column / kPanel * panel_stride, depth, panel_stride, word_stride};
+  template <class T>
+  void Add(Row<T> row) {
+    Add(row, {0, row.width});
   }
 
-  // Fills the panels of `columns`, with `read(k, column)` giving a vector of row k.
-  template <class Reader>
-  void Fill(Range columns, Reader read) const {
-    for (Index column = columns.begin; column < RoundUp(columns.end, kPanel); column += kLanes) {
-      float* to = FromColumn(column).words + column % kPanel;
-      for (Index k = 0; k < depth; k += kPerWord<Factor>, to += kPanel) {
-        Vec v = read(k, column);
-        if constexpr (kPerWord<Factor> == 2) {
-          const Vec next = k + 1 < depth ? read(k + 1, column) : Vec{};
-          v = (Vec)(RoundToBfloat(v) >> 16 | RoundToBfloat(next));
-        }
-        Store(to, v);
-      }
-    }
+  template <class T>
+  void Add(Planes<T> planes, Index count, Range columns) {
+    if (columns.size() == planes.stride) return Add(Row<T>{planes.data, count * planes.stride});
+    for (Index i = 0; planes.data && i < count; ++i) Add(planes[i], columns);
   }
+
+  // Hands over up to `most` of them.
+  std::pair<const char* const*, const char* const*> Take(Index most) {
+    const Index first = taken_;
+    taken_ = std::min(count_, first + most);
+    return {lines_ + first, lines_ + taken_};
+  }
+
+ private:
+  static constexpr Index kMost = 4096;  // More would push out what is in use.
+  const char* lines_[kMost];
+  Index count_ = 0, taken_ = 0;
 };
 
 namespace tiles {
@@ -65,87 +58,114 @@ constexpr int PanelsFor(Index rows) {
   return most >= 4 ? 4 : most >= 2 ? 2 : 1;
 }
 
-template <class Factor>
 struct Tile {
-  const Factor* left;
-  Index left_stride;
+  Left left;
   const float* right;
   Index panel_stride, word_stride, words;
   float* out;
   Index out_stride;
   bool add;
-  // Each tile fetches its share of the panels that come next, `ahead_stride` bytes at a time.
-  const char* ahead;
-  Index ahead_stride;
+  Index ahead;  // From `right` to a panel that a later tile reads, which this one fetches.
+  std::pair<const char* const*, const char* const*> upcoming;
 };
 
-template <int kHeight, int kPanels, class Factor>
-[[gnu::noinline]] void Run(const Tile<Factor>& tile) {
+template <class Factor, int kHeight, int kPanels>
+[[gnu::noinline]] void Run(const Tile& tile) {
   using Word = std::conditional_t<kPerWord<Factor> == 1, float, std::uint32_t>;
   using Vector = std::conditional_t<kPerWord<Factor> == 1, Vec, Words>;
   constexpr int kWidth = kPanels * kPerPanel;
   Vec sums[kHeight][kWidth] = {};
-  const float* right = tile.right;
-  const char* ahead = tile.ahead;
+  const float *left = tile.left.words, *right = tile.right;
 
-#pragma GCC unroll 8
-  for (int r = 0; r < kHeight; ++r) {
-#pragma GCC unroll 4
-    for (int p = 0; p < kPanels; ++p) {
-      __builtin_prefetch(tile.out + r * tile.out_stride + p * kPanel, 1);
-    }
-  }
-#pragma GCC unroll 2
-  for (Index k = 0; k < tile.words; ++k, right += tile.word_stride, ahead += tile.ahead_stride) {
-    const auto a = [&](int r) {
-      return Read<Word>(tile.left + r * tile.left_stride + k * kPerWord<Factor>) - Vector{};
-    };
-    const auto b = [&](int v) {
-      return Read<Vector>(right + v / kPerPanel * tile.panel_stride + v % kPerPanel * kLanes);
-    };
-    if constexpr (kHeight > 2) {
-#pragma GCC unroll 4
-      for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + 4 * p * tile.panel_stride, 0, 2);
-    }
+  const auto add_word = [&]() __attribute__((always_inline)) {
+    if (kHeight > 2) __builtin_prefetch(right + tile.ahead, 0, 2);
     // Whichever side of the tile is shorter stays in registers, while the other passes through.
 #pragma GCC unroll 24
     for (int i = 0; i < kHeight * kWidth; ++i) {
       const int r = kHeight < kWidth ? i % kHeight : i / kWidth;
       const int v = kHeight < kWidth ? i / kHeight : i % kWidth;
-      sums[r][v] = MultiplyAdd(a(r), b(v), sums[r][v]);
+      const float* from = right + v / kPerPanel * tile.panel_stride + v % kPerPanel * kLanes;
+      const Vector a = Read<Word>(left + r * tile.left.row_stride) - Vector{};
+      sums[r][v] = MultiplyAdd(a, Read<Vector>(from), sums[r][v]);
     }
+    left += tile.left.word_stride, right += tile.word_stride;
+  };
+  Index words = tile.words;
+  for (auto [line, end] = tile.upcoming; line < end; ++line, words -= 2) {
+    __builtin_prefetch(*line, 0, 2);
+    add_word(), add_word();
   }
-  float* const out = tile.out;
+#pragma GCC unroll 2
+  for (; words > 0; --words) add_word();
+
+  float* out = tile.out;
   const Index stride = tile.out_stride;
   const bool add = tile.add;
-#pragma GCC unroll 24
-  for (int i = 0; i < kHeight * kWidth; ++i) {
-    const int r = i / kWidth, v = i % kWidth;
-    float* to = out + r * stride + v * kLanes;
-    Store(to, add ? sums[r][v] + Load(to) : sums[r][v]);
+#pragma GCC unroll 12
+  for (int r = 0; r < kHeight; ++r, out += stride) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kWidth; ++v) {
+      Store(out + v * kLanes, add ? sums[r][v] + Load(out + v * kLanes) : sums[r][v]);
+    }
   }
 }
 
 // Picks the Run that was compiled for this size.
-template <int kHeight = kTileRows, class Factor>
-inline void Dispatch(Index height, int panels, const Tile<Factor>& tile) {
+template <class Factor, int kHeight = kTileRows>
+inline void Dispatch(Index height, int panels, const Tile& tile) {
   if constexpr (kHeight > 1) {
-    if (height < kHeight) return Dispatch<kHeight - 1>(height, panels, tile);
+    if (height < kHeight) return Dispatch<Factor, kHeight - 1>(height, panels, tile);
   }
-  if (panels == 4) return Run<kHeight, PanelsFor(kHeight)>(tile);
-  if (panels == 2) return Run<kHeight, std::min(PanelsFor(kHeight), 2)>(tile);
-  Run<kHeight, 1>(tile);
+  if (panels == 4) return Run<Factor, kHeight, PanelsFor(kHeight)>(tile);
+  if (panels == 2) return Run<Factor, kHeight, std::min(PanelsFor(kHeight), 2)>(tile);
+  Run<Factor, kHeight, 1>(tile);
 }
 
 // For a tile that hangs over the result's last column.
 template <class Factor>
-[[gnu::noinline]] void DispatchAtEdge(Index height, int panels, Index width, Tile<Factor> tile) {
-  alignas(64) float whole[kTileRows][4 * kPanel];
+[[gnu::noinline]] void DispatchAtEdge(Index height, int panels, Index width, Tile tile) {
+  alignas(kLine) float whole[kTileRows][4 * kPanel];
   const Matrix<float> out{tile.out, width, tile.out_stride}, copy{whole[0], 4 * kPanel};
   for (Index r = 0; tile.add && r < height; ++r) copy[r].Copy(out[r]);
   tile.out = copy.data, tile.out_stride = copy.stride;
-  Dispatch(height, panels, tile);
+  Dispatch<Factor>(height, panels, tile);
   for (Index r = 0; r < height; ++r) out[r].Copy(copy[r]);
+}
+
+// Covers some rows and columns with tiles, for one slice `k` of the depth.
+template <class Factor>
+void Cover(Left left, Panels<Factor> right, Matrix<float> out, Range rows, Range columns, Range k,
+           bool add, Upcoming* upcoming) {
+  const Index count = DivideUp(rows.size(), kTileRows);
+  const Index low = rows.size() / count, taller = rows.size() % count;
+  const int widest = PanelsFor(low + (taller > 0));
+  Tile tile{left,     nullptr, right.panel_stride, right.word_stride,
+            k.size(), nullptr, out.stride,         add,
+            0,        {}};
+  for (Index column = columns.begin; column < columns.end;) {
+    int panels = widest;
+    while (column + (panels - 1) * kPanel >= columns.end) panels /= 2;
+    const Index width = std::min(panels * kPanel, out.width - column);
+    tile.right = right.FromColumn(column).words + k.begin * right.word_stride;
+    for (Index i = 0, row = rows.begin; i < count; ++i) {
+      const Index height = low + (i < taller), next = panels + (i & (panels - 1));
+      tile.left.words = left.words + row * left.row_stride + k.begin * left.word_stride;
+      tile.out = out[row].data + column;
+      tile.ahead = column + next * kPanel < columns.end ? next * right.panel_stride : 0;
+      if (upcoming) tile.upcoming = upcoming->Take(k.size() / 2);
+      for (Index r = 0; add && r < height; ++r) {
+        for (int p = 0; p < panels; ++p)
+          __builtin_prefetch(tile.out + r * out.stride + p * kPanel, 1);
+      }
+      if (width % kPanel) {
+        DispatchAtEdge<Factor>(height, panels, width, tile);
+      } else {
+        Dispatch<Factor>(height, panels, tile);
+      }
+      row += height;
+    }
+    column += panels * kPanel;
+  }
 }
 
 }  // namespace tiles
@@ -153,45 +173,15 @@ template <class Factor>
 // Sets those rows and columns of `out` to the same of `left @ right`, or adds them to it.
 // The columns must begin at a panel.
 template <class Factor>
-void Multiply(Matrix<Factor> left, Panels<Factor> right, Matrix<float> out, Range rows,
-              Range columns, bool add = false) {
-  using namespace tiles;
-  const Index words = DivideUp(right.depth, kPerWord<Factor>);
-  const Index blocks = DivideUp(rows.size(), kRows), slices = DivideUp(words, kDepth);
-  columns = columns.Below(out.width);
+[[gnu::noinline]] void Multiply(Left left, Panels<Factor> right, Matrix<float> out, Range rows,
+                                Range columns, Upcoming* upcoming = nullptr, bool add = false) {
+  const Range words{0, DivideUp(right.depth, kPerWord<Factor>)};
+  const Index blocks = DivideUp(rows.size(), tiles::kRows),
+              slices = DivideUp(words.end, tiles::kDepth);
   for (Index block = 0; block < blocks; ++block) {
-    const Range own = rows.Part(block, blocks, kTileRows);
-    const Index count = DivideUp(own.size(), kTileRows);
-    const Index low = own.size() / count, taller = own.size() % count;
-    const int widest = PanelsFor(low + (taller > 0));
     for (Index slice = 0; slice < slices; ++slice) {
-      const Range k = Range{0, words}.Part(slice, slices);
-      Tile<Factor> tile{};
-      tile.left_stride = left.stride, tile.out_stride = out.stride;
-      tile.panel_stride = right.panel_stride, tile.word_stride = right.word_stride;
-      tile.words = k.size(), tile.add = add || slice > 0;
-      tile.ahead_stride = DivideUp(4 * right.word_stride, count);
-      for (Index column = columns.begin; column < columns.end;) {
-        int panels = widest;
-        while (column + (panels - 1) * kPanel >= columns.end) panels /= 2;
-        const Index width = std::min(panels * kPanel, out.width - column);
-        tile.right = right.FromColumn(column).words + k.begin * right.word_stride;
-        const bool more = column + 2 * panels * kPanel <= RoundUp(columns.end, kPanel);
-        tile.ahead = reinterpret_cast<const char*>(tile.right + more * panels * right.panel_stride);
-        for (Index i = 0, row = own.begin; i < count; ++i) {
-          const Index height = low + (i < taller);
-          tile.left = left[row].data + k.begin * kPerWord<Factor>;
-          tile.out = out[row].data + column;
-          if (width % kPanel) {
-            DispatchAtEdge(height, panels, width, tile);
-          } else {
-            Dispatch(height, panels, tile);
-          }
-          row += height;
-          tile.ahead += 4 * tile.words * tile.word_stride / count;
-        }
-        column += panels * kPanel;
-      }
+      tiles::Cover(left, right, out, rows.Part(block, blocks, kTileRows), columns.Below(out.width),
+                   words.Part(slice, slices), add || slice > 0, upcoming);
     }
   }
 }

@@ -46,31 +46,84 @@ inline T Read(const void* from) {
 
 inline Vec Splat(float value) { return value - Vec{}; }
 
-// Rounds to the nearest bfloat16, ties to even, and leaves it in the upper half of each word.
-inline Words RoundToBfloat(Vec v) {
-  const Words bits = (Words)v;
-  const Words rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return (v == v ? rounded : bits | 0x400000) & 0xffff0000;
+// Rounds to the nearest bfloat16, ties to even.
+inline Halves Narrow(Vec v) {
+#if defined(__AVX512BF16__)
+  return (Halves)_mm512_cvtneps_pbh(v);
+#else
+  const Words bits = (Words)v, rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector((v == v ? rounded : bits | 0x400000) >> 16, Halves);
+#endif
+}
+
+inline Words Widen(Halves halves) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
 }
 
 inline Vec Load(const float* from) { return Read<Vec>(from); }
-inline Vec Load(const Bfloat* from) {
-  return (Vec)(__builtin_convertvector(Read<Halves>(from), Words) << 16);
-}
+inline Vec Load(const Bfloat* from) { return (Vec)(Widen(Read<Halves>(from)) << 16); }
 
 inline void Store(float* to, Vec v) {
   using Unaligned = Vec __attribute__((aligned(4)));
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 inline void Store(Bfloat* to, Vec v) {
-  const Halves halves = __builtin_convertvector(RoundToBfloat(v) >> 16, Halves);
+  const Halves halves = Narrow(v);
   std::memcpy(to, &halves, sizeof halves);
+}
+
+// The same for fewer than kLanes numbers. The rest read as zeros, and are not written.
+template <class T>
+[[gnu::noinline]] Vec LoadFirst(const T* from, int count) {
+  T whole[kLanes] = {};
+  std::memcpy(whole, from, count * sizeof(T));
+  return Load(whole);
+}
+
+template <class T>
+[[gnu::noinline]] void StoreFirst(T* to, int count, Vec v) {
+  T whole[kLanes];
+  Store(whole, v);
+  std::memcpy(to, whole, count * sizeof(T));
+}
+
+#if defined(__AVX512F__)
+inline __mmask16 First(int count) { return (1u << count) - 1; }
+inline Vec LoadFirst(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(First(count), from);
+}
+inline Vec LoadFirst(const Bfloat* from, int count) {
+  return (Vec)(Widen((Halves)_mm256_maskz_loadu_epi16(First(count), from)) << 16);
+}
+inline void StoreFirst(float* to, int count, Vec v) { _mm512_mask_storeu_ps(to, First(count), v); }
+inline void StoreFirst(Bfloat* to, int count, Vec v) {
+  _mm256_mask_storeu_epi16(to, First(count), (__m256i)Narrow(v));
+}
+#elif defined(__AVX2__)
+inline __m256i First(int count) {
+  return (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} < unsigned(count));
+}
+inline Vec LoadFirst(const float* from, int count) {
+  return _mm256_maskload_ps(from, First(count));
+}
+inline void StoreFirst(float* to, int count, Vec v) { _mm256_maskstore_ps(to, First(count), v); }
+#endif
+
+// Words that each hold a bfloat16 of `low` and one of `high`.
+inline Vec Pairs(Vec low, Vec high) {
+  return (Vec)(Widen(Narrow(low)) | Widen(Narrow(high)) << 16);
 }
 
 // The value that `v` would have after a stay in an array of Real.
 template <class Real>
 inline Vec Rounded(Vec v) {
-  return sizeof(Real) == 2 ? (Vec)RoundToBfloat(v) : v;
+  return sizeof(Real) == 2 ? Pairs(Vec{}, v) : v;
 }
 
 // sum + a * b. Naming the instruction makes tiles of every shape round alike.
@@ -99,7 +152,9 @@ inline Vec MultiplyAdd(Words a, Words b, Vec sum) {
 // Limits `v` to [-limit, limit]. A NaN stays one.
 inline Vec Clamp(Vec v, float limit) {
   const Vec high = Splat(limit), low = Splat(-limit);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(-1, low, _mm512_maskz_min_ps(-1, high, v));
+#elif defined(__AVX2__)
   return _mm256_max_ps(low, _mm256_min_ps(high, v));
 #else
   v = high < v ? high : v;
@@ -109,7 +164,7 @@ inline Vec Clamp(Vec v, float limit) {
 
 // A minimax ratio of polynomials on [0, 9]. Its relative error is below 4e-7, and it is exactly
 // 1 from 9.4 up, so a saturated gate neither leaks nor grows.
-inline Vec Tanh(Vec x) {
+[[gnu::always_inline]] inline Vec Tanh(Vec x) {
   x = Clamp(x, 10);
   const Vec s = x * x;
   const Vec p = (((1.34198261e-8f * s + 2.06612658e-5f) * s + 3.49899614e-3f) * s + 0.133839801f);
@@ -117,7 +172,7 @@ inline Vec Tanh(Vec x) {
   return Clamp(x * (p * s + 1.0f) / (q * s + 1.0f), 1);
 }
 
-inline Vec Sigmoid(Vec x) { return 0.5f * Tanh(0.5f * x) + 0.5f; }
+[[gnu::always_inline]] inline Vec Sigmoid(Vec x) { return 0.5f * Tanh(0.5f * x) + 0.5f; }
 
 // Tells the core that this thread is waiting for another.
 inline void Pause() {

@@ -37,6 +37,28 @@ class Worker {
   // Returns once task(i) has been run, by some worker, for each i below `count`.
   template <class Task>
   void ForEach(Index count, Task task) {
+    RunStage(count, std::ref(task));
+  }
+
+  // The same, for tasks so small that they are best run in a few stretches.
+  template <class Task>
+  void ForMany(Index count, Task task) {
+    const Index parts = std::min(count, 4 * team_size());
+    ForEach(parts, [&](Index part) {
+      const Range own = Range{0, count}.Part(part, parts);
+      for (Index i = own.begin; i < own.end; ++i) task(i);
+    });
+  }
+
+ private:
+  static constexpr Index kStage = 1 << 24;
+  static constexpr int kBriefly = 32, kPatiently = 256;
+
+  [[gnu::noinline]] void RunStage(Index count, const std::function<void(Index)>& task) {
+    if (team_size() == 1) {
+      for (Index i = 0; i < count; ++i) task(i);
+      return;
+    }
     stage_ += kStage, due_ += count;
     for (Index i = 0; i < team_size() && !IsFinished(); ++i) {
       const Index share = (me_ + i) % team_size();
@@ -49,10 +71,6 @@ class Worker {
     }
     while (!Spin(kPatiently)) std::this_thread::yield();
   }
-
- private:
-  static constexpr Index kStage = 1 << 24;
-  static constexpr int kBriefly = 32, kPatiently = 256;
 
   bool IsFinished() const { return team_.finished.value.load(std::memory_order_acquire) >= due_; }
 

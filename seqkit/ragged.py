@@ -122,8 +122,8 @@ class Ragged:
     def from_offsets(flat_values: PyTree, offsets: ArrayLike | Sequence[int]) -> Ragged:
         """Wraps sequences that lie end to end, as in a Paddle LoD tensor.
 
-        The result is one long row, which suits pooling. An RNN is faster on many short rows:
-        use ``Ragged.from_padded(*x.to_padded())`` or ``sk.pack(sk.unpack(x))`` first.
+        The result is one long row, which suits pooling. The scan is faster on many short rows:
+        for it, use ``Ragged.from_padded(*x.to_padded())`` or ``sk.pack(sk.unpack(x))`` first.
         Under ``jit``, impossible offsets make every step NaN.
 
         Args:

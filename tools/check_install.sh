@@ -1,23 +1,27 @@
 #!/usr/bin/env bash
-# Installs the last commit from a wheel and from a git URL, each in a new environment outside the
-# checkout, and there trains, saves and predicts.
+# Installs the last commit from a wheel, from a git URL, and with no C++ compiler, each in a new
+# environment outside the checkout. There it trains on the expected kernel, saves and predicts.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-for source in wheel git; do
+for source in ${@:-wheel git no-compiler}; do
     "${PYTHON:-python3}" -m venv "$source"
-    python=$source/bin/python
+    python=$source/bin/python kernel=native
     if [ "$source" = wheel ]; then
         git clone -q "$root" clone
         "$python" -m pip wheel -q --no-deps -w dist ./clone
         "$python" -m pip install -q dist/seqkit-*.whl
-    else
+    elif [ "$source" = git ]; then
         "$python" -m pip install -q "git+file://$root"
+    else
+        CXX=/bin/false "$python" -m pip install -q "git+file://$root"
+        kernel=scan
     fi
     echo "From the $source install:"
     "$python" -m seqkit sentiment --epochs 1 --quiet --out "$source/run"
+    grep "\"kernel\": \"$kernel\"" "$source/run/metrics.json"
     "$python" -m seqkit sentiment --infer-only --out "$source/run" --text "A warm and funny film."
 done

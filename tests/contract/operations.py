@@ -81,8 +81,8 @@ def function(**options):
     )
 
 
-def stacked(**options):
-    rnn = randomised(sk.StackedRNN.init(KEY, WIDTH, HIDDEN, num_layers=2, **options))
+def stacked(hidden=HIDDEN, **options):
+    rnn = randomised(sk.StackedRNN.init(KEY, WIDTH, hidden, num_layers=2, **options))
     return Operation(lambda rnn, x: rnn(x), lambda rnn, s, i: reference.stack(rnn, s), rnn)
 
 
@@ -226,7 +226,7 @@ OPERATIONS = {
     "function": function(),
     "function_reverse": function(reverse=True, remat=4),
     "bidirectional": stacked(direction="bidirectional", cell=sk.GRU),
-    "alternating": stacked(direction="alternating"),
+    "alternating": stacked(6, direction="alternating"),  # Wide enough for the native kernel.
 }
 
 # Each of these joins the suite once for every back end that can run it here.

@@ -99,6 +99,7 @@ class Trial {
   void DrawShape() {
     layer_.cell = static_cast<CellKind>(Between(0, 2));
     layer_.half = OneIn(3), layer_.replace = OneIn(2);
+    layer_.cores = OneIn(4) ? Between(1, 32) : Between(2, 4);
     layer_.rows = Between(0, 6), layer_.time = Between(0, 20);
     layer_.inputs = Between(1, 40), layer_.hidden = OneIn(4) ? 16 * Between(1, 4) : Between(1, 70);
     if (OneIn(8)) {
@@ -157,7 +158,9 @@ class Trial {
   }
 
   Results Run(int threads) const {
-    const auto blank = [](Index size, bool half = false) { return Array(Doubles(size, kNan), half); };
+    const auto blank = [](Index size, bool half = false) {
+      return Array(Doubles(size, kNan), half);
+    };
     const Index states = layer_.segments * layer_.hidden, values = layer_.slots() * layer_.hidden;
     std::vector<Array> in, d_out, d_in;
     std::vector<Array> out{blank(values, layer_.half), blank(states),
@@ -175,7 +178,8 @@ class Trial {
     layer.weights = {in[kInputKernel].data(), in[kRecurrentKernel].data(), in[kBias].data(),
                      in[kRecurrentBias].data()};
     layer.initial = {in[kH].data(), in[kC].data()};
-    const Outputs outputs{out[kY].data(), {out[kFinalH].data(), out[kFinalC].data()}, record.data()};
+    const Outputs outputs{
+        out[kY].data(), {out[kFinalH].data(), out[kFinalC].data()}, record.data()};
     const Gradients gradients{outputs.y,
                               outputs.record,
                               d_out[kY].data(),

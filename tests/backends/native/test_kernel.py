@@ -176,7 +176,7 @@ def test_a_gru_without_its_second_bias_and_weights_in_half_precision():
 
 
 def test_a_broken_layout_under_jit_leaves_the_sound_sequences_alone():
-    cell, values = sk.LSTM.init(KEY, 3, 5), randomised(jnp.zeros((2, 6, 3)))
+    cell, values = sk.LSTM.init(KEY, 3, 7), randomised(jnp.zeros((2, 6, 3)))
     ids = jnp.array([[0, 0, 0, -1, -1, -1], [2**31 - 1, 1, -(2**31), 1, 7, 1]])
     run = jax.jit(lambda ids: sk.dynamic_rnn(cell, assemble(values, ids, jnp.ones(2, bool))))
     (finals, y), (sound, sound_y) = run(ids), run(ids.at[1].set(-1))
@@ -196,10 +196,9 @@ def test_arrays_that_do_not_fit_are_refused_by_the_kernel_itself():
     none, out = zeros(0), jax.ShapeDtypeStruct((1,), jnp.float32)
     call = jax.ffi.ffi_call(library.target("forward"), [out] * 5)
     arrays = jnp.zeros((2, 3), jnp.int32), none, none, zeros(5), zeros((1, 4)), zeros((1, 4))
+    sizes = {"cell": np.int64(0), "segments": np.int64(1), "cores": np.int64(1)}
     with pytest.raises(jax.errors.JaxRuntimeError, match="do not fit together"):
-        jax.block_until_ready(
-            call(*arrays, cell=np.int64(0), segments=np.int64(1), reverse=False, replace=False)
-        )
+        jax.block_until_ready(call(*arrays, **sizes, reverse=False, replace=False))
 
 
 def test_an_unknown_instruction_set_is_named(monkeypatch):

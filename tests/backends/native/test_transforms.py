@@ -15,7 +15,7 @@ from seqkit.recipes.cli import main
 from tests.helpers import assert_close, randomised
 
 KEY = jax.random.key(0)
-CELL = randomised(sk.LSTM.init(KEY, 3, 4))
+CELL = randomised(sk.LSTM.init(KEY, 3, 6))
 X = sk.pack([np.zeros((n, 3), np.float32) for n in (3, 0, 4, 1)], rows=2, time=5)
 VALUES = randomised(X.values, 1)
 BOTH = jnp.stack([VALUES, -VALUES])
@@ -157,7 +157,7 @@ def test_rows_that_jit_divides_among_devices_go_to_the_scan():
     mesh = Mesh(jax.devices("cpu")[:2], "data", axis_types=(AxisType.Auto,))
     rows = NamedSharding(mesh, PartitionSpec("data"))
     divided = jax.device_put(VALUES, rows)
-    assert "shard_map" not in sk.which_kernel(CELL, X).declined.get("native", "")
+    assert sk.which_kernel(CELL, X) == ("native", {})
     assert "divided" in sk.which_kernel(CELL, X.with_values(divided)).declined["native"]
     late = jax.jit(jax.grad(lambda values: loss("auto", CELL, values)), out_shardings=rows)
     assert not passes(late.lower(np.asarray(VALUES)).as_text())
@@ -188,6 +188,16 @@ def test_what_it_declines_goes_to_the_scan(cell, values, options, message):
         sk.dynamic_rnn(cell, X.with_values(values), kernel="native", **options)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "rows", "time", "kernel"),
+    [(5, 9, 9, "scan"), (128, 1, 1, "native"), (256, 1, 127, "scan"), (256, 32, 4, "native")],
+)
+def test_auto_leaves_to_the_scan_what_that_runs_faster(hidden, rows, time, kernel):
+    cell, x = sk.LSTM.init(KEY, 128, hidden), sk.Ragged.from_padded(jnp.zeros((rows, time, 128)))
+    assert sk.which_kernel(cell, x).kernel == kernel
+    assert sk.which_kernel(cell, x, kernel="native").kernel == "native"
+
+
 @pytest.mark.usefixtures("with_optax")
 @pytest.mark.parametrize(
     ("flags", "kernel", "line"),
@@ -200,8 +210,9 @@ def test_what_it_declines_goes_to_the_scan(cell, values, options, message):
 def test_a_recipe_says_which_kernel_it_runs_on(flags, kernel, line, tmp_path, capsys):
     rows = (f"{i % 2}\tword{i % 2} and {i}\n" for i in range(40))
     (tmp_path / "train.tsv").write_text("".join(["label\ttext\n", *rows]))
-    small = ["--epochs", "1", "--emb-dim", "4", "--hidden-dim", "4", "--stacked-num", "1"]
-    files = ["--train", str(tmp_path / "train.tsv"), "--out", str(tmp_path / "run")]
+    small = ["--epochs", "1", "--emb-dim", "4", "--hidden-dim", "8", "--stacked-num", "1"]
+    data = str(tmp_path / "train.tsv")
+    files = ["--train", data, "--test", data, "--out", str(tmp_path / "run")]
     assert main(["sentiment", *small, *files, *flags]) == 0
     assert line in capsys.readouterr().err
     assert json.loads((tmp_path / "run/metrics.json").read_text())["kernel"] == kernel

@@ -12,13 +12,16 @@ from seqkit.rnn.backends.standard import unless_standard
 
 DTYPES = ("float32", "bfloat16")
 _MOST_SLOTS = 2**31 - 1
+# Where the scan was measured to overtake it.
+_FEWEST_UNITS, _SMALL_WEIGHTS, _FEWEST_SLOTS, _FEWEST_STEPS = 6, 2**17, 128, 4
 _DIVIDED = Refusal("cannot be divided among devices by jit", "Call it inside jax.shard_map")
 
 
 def declines(call: Call) -> Refusal | None:
     if not call.options.forced and not _platform.on_cpu():
         return Refusal("runs only on a CPU")
-    return unless_standard(call) or _unless_arrays_suit(call) or library.unavailable()
+    refusal = unless_standard(call) or _unless_arrays_suit(call) or library.unavailable()
+    return refusal or (None if call.options.forced else _unless_faster(call))
 
 
 def run(call: Call) -> Result:
@@ -39,6 +42,17 @@ def _unless_arrays_suit(call: Call) -> Refusal | None:
         axes = zip(mesh.axis_sizes, mesh.axis_types, strict=True)
         if any(kind == AxisType.Explicit or (kind == AxisType.Auto and n > 1) for n, kind in axes):
             return _DIVIDED
+    return None
+
+
+def _unless_faster(call: Call) -> Refusal | None:
+    """The kernel works in vectors of 16 units, and copies the weights at the start of each pass."""
+    cell, (rows, time) = call.cell, call.x.segment_ids.shape
+    if cell.hidden_size < _FEWEST_UNITS:
+        return Refusal(f"is slower than the scan for hidden sizes below {_FEWEST_UNITS}")
+    large = cell.input_kernel.size + cell.recurrent_kernel.size > _SMALL_WEIGHTS
+    if large and (rows * time < _FEWEST_SLOTS or time < _FEWEST_STEPS):
+        return Refusal("is slower than the scan for so few steps of so large a cell")
     return None
 
 

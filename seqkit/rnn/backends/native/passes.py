@@ -1,6 +1,7 @@
 """The kernel's two passes as XLA calls. Their arrays are in the order of native/ffi.cc."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
 import jax
@@ -62,7 +63,7 @@ def _run(
     kind = 0 if isinstance(cell, LSTM) else 1 if cell.reset_after else 2
     half = x.values.dtype == jnp.bfloat16
     shape = kind, half, *x.segment_ids.shape, x.num_segments, cell.input_size, cell.hidden_size
-    workspace = Type((library.workspace_bytes(direction, *shape),), np.uint8)
+    workspace = Type((library.workspace_bytes(direction, *shape, _cores()),), np.uint8)
 
     empty = jnp.zeros(0, np.uint8)
     types = [*(each or Type(empty.shape, empty.dtype) for each in results), workspace]
@@ -72,11 +73,17 @@ def _run(
         *varying_as([empty if array is None else array for array in arrays], arrays),
         cell=np.int64(kind),
         segments=np.int64(x.num_segments),
+        cores=np.int64(_cores()),
         reverse=options.reverse,
         replace=isinstance(cell, GRU) and cell.update == "replace",
     )
     pairs = zip(varying_as(made, arrays), results, strict=True)
     return [None if each is None else array for array, each in pairs]
+
+
+def _cores() -> int:
+    """As many as XLA gives its pool threads for."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _weights(cell: LSTM | GRU) -> list[Array | None]:
