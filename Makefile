@@ -10,20 +10,28 @@ PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 # Installing builds the native kernel, so an environment is out of date when one of these changes.
 INSTALLED := pyproject.toml native/CMakeLists.txt $(wildcard native/*.cc native/*.h)
-CPP := $(wildcard native/*.cc native/*.h tests/backends/native/*.cc tests/backends/native/*.h)
+CPP := $(wildcard native/*.cc native/*.h tests/rnn/backends/native/*.cc tests/rnn/backends/native/*.h)
 
 .PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-native test-install test-versions gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/python -m seqkit sentiment $(ARGS)
 
+# The numerical core as users compile it, then the rest without XLA's optimisations. To run a few
+# tests, call pytest itself.
+define TEST_WITH
+$(1) $(PYTEST) -m core $(ARGS)
+SEQKIT_QUICK_COMPILE=1 $(1) $(PYTEST) -m 'not core and not gpu_check' $(ARGS)
+endef
+
 test: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) $(ARGS)
+	$(call TEST_WITH,$(BIN)/python)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --style=file:native/.clang-format --dry-run -Werror $(CPP)
 
 # ARGS=--inplace stores the new outputs.
@@ -40,10 +48,11 @@ bench: $(VENV)/.bench
 # The C++ on random shapes and layouts: under sanitisers, on each instruction set, and emulated.
 # BUILDS="address thread" picks some, and SEED and TRIALS change what is drawn.
 test-native: $(VENV)/.dev
-	$(MAKE) -f tests/backends/native/fuzz.mk PYTHON=$(BIN)/python $(BUILDS)
+	$(MAKE) -f tests/rnn/backends/native/fuzz.mk PYTHON=$(BIN)/python $(BUILDS)
 
+# SOURCES=wheel tries only the first of: wheel git no-compiler.
 test-install:
-	PYTHON=$(PYTHON) tools/check_install.sh
+	PYTHON=$(PYTHON) tools/check_install.sh $(SOURCES)
 
 # Each JAX has an environment of its own. EXTRAS=dev adds PyTorch, several GB, and so its tests.
 JAX_VERSIONS := 0.10.2 0.11.2 newest
@@ -54,7 +63,7 @@ test-versions: $(JAX_VERSIONS:%=test-jax-%)
 test-jax-%:
 	$(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) -m venv .venv-jax-$*
 	.venv-jax-$*/bin/python $(INSTALL) -U -e '.[$(EXTRAS)]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
-	.venv-jax-$*/bin/python $(PYTEST) -rfEs $(ARGS)
+	$(call TEST_WITH,.venv-jax-$*/bin/python)
 
 # The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB.
 GPU_PYTHON ?= $(PYTHON_312)
@@ -62,13 +71,13 @@ GPU_JAX ?= 0.11.2
 GPU_VENV ?= .venv-gpu-check-$(GPU_JAX)
 
 gpu-check: $(GPU_VENV)/.ready
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/backends/fused
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/rnn/backends/fused
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check $(ARGS)
 
 $(GPU_VENV)/.ready: pyproject.toml
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
 	$(GPU_VENV)/bin/python $(INSTALL) -e . jax==$(GPU_JAX) jax-cuda13-plugin==$(GPU_JAX) \
-		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc pytest pytest-xdist
+		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc chex pytest pytest-xdist
 	@touch $@
 
 $(BIN)/python:

@@ -20,12 +20,13 @@ os.environ["KERAS_BACKEND"] = "numpy"
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")
-# The tests are nearly all compilation of small programs, which these shorten.
-jax.config.update("jax_disable_most_optimizations", True)
-os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# The tests are nearly all compilation of small programs, which these settings halve. `make test`
+# asks for them outside the numerical core. Otherwise XLA makes the programs that users get.
+if os.environ.get("SEQKIT_QUICK_COMPILE"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    flags = [os.getenv("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    flags += ["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []
+    os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
 def pytest_configure(config):

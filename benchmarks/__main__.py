@@ -18,7 +18,7 @@ import jax
 
 from benchmarks import cases, measure, report
 from benchmarks.reviews import reviews
-from seqkit.recipes.heap import keep_heap
+from seqkit.recipes.training.heap import keep_heap
 
 
 def hardware() -> str:

@@ -18,7 +18,7 @@ import seqkit as sk
 from benchmarks import classifier
 from benchmarks.measure import Case, Side, jax_side, norms
 from benchmarks.reviews import LONGEST, padded, tokens
-from seqkit.recipes.kernels import refusal
+from seqkit.recipes.training.kernels import refusal
 
 Reviews = list[np.ndarray]
 ROWS = 16  # They hold about 70 reviews.

@@ -16,7 +16,7 @@ from flax import nnx
 import seqkit as sk
 from benchmarks.measure import Side, jax_side, norms
 from benchmarks.reviews import WORDS, padded
-from seqkit.recipes.devices import AXIS, Devices
+from seqkit.recipes.training.devices import Devices
 
 LAYERS = 2
 Batches = Sequence[list[np.ndarray]]
@@ -129,7 +129,7 @@ def _side(
             (total, number), grads = jax.value_and_grad(losses, has_aux=True)(params, batch)
         else:
             (total, number), grads = losses(params, batch), {}
-        return jax.lax.psum((total, number, grads), AXIS), None
+        return mesh.summed((total, number, grads)), None
 
     def numbers(result: Any) -> list[float]:
         """The mean loss, and the size of the gradient that has come through every layer."""

@@ -18,8 +18,9 @@ import numpy as np
 from jax.experimental import topologies
 
 import seqkit as sk
-from seqkit.recipes import sentiment, training
-from seqkit.recipes.devices import Devices
+from seqkit.recipes import training
+from seqkit.recipes.tasks import sentiment
+from seqkit.recipes.training.devices import Devices
 
 ROWS, TIME, HIDDEN = 16, 1024, 256
 

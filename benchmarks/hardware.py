@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu"]
-TESTS = ["tests/backends/fused/test_hardware.py", "tests/test_accelerator.py"]
+TESTS = ["tests/rnn/backends/fused/test_hardware.py", "tests/test_accelerator.py"]
 TESTS_SHARE = 0.4
 
 

@@ -30,7 +30,7 @@ struct Range {
 };
 
 inline constexpr Index kCachedFloats = 1 << 17;  // What a core's own cache can be trusted to hold.
-inline constexpr Index kMostLanes = 128, kBlockTokens = 256;
+inline constexpr Index kMostLanes = 128, kBlockTokens = 512;
 // A product of fewer rows than this takes as long, since it waits for its weights.
 inline constexpr Index kFewestRows = 4;
 
@@ -46,7 +46,9 @@ struct Sizes : Shape {
   const Index most_routes =
       2 * cores * weight_count <= slots() * kRecordPlanes * hidden ? cores : 1;
   const Index most_lanes = std::min(slots(), kMostLanes);
-  const Index most_tokens = std::min(slots(), kBlockTokens);
+  // Weights that come from main memory are worth reading for more tokens at a time.
+  const Index most_tokens =
+      std::min(slots(), weight_count > 8 * kCachedFloats ? kBlockTokens : kBlockTokens / 2);
 };
 
 }  // namespace seqkit

@@ -1,39 +1,45 @@
 """Variable-length sequences for JAX: packed batches, pooling and recurrent networks."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from seqkit import interop
-from seqkit._platform import compiler_options
-from seqkit._storage import CheckpointError
-from seqkit.batching import batches
+from seqkit import _moved, interop
+from seqkit._base.hardware import compiler_options
 from seqkit.checkpoint import Checkpoint, restore, save
-from seqkit.nesting import nested_from_offsets, nested_to_offsets, pack_nested, unpack_nested
+from seqkit.checkpoint.storage import CheckpointError
 from seqkit.ops.attention import attend, attention_mask
 from seqkit.ops.check import check
-from seqkit.ops.crf import crf_decode, crf_loss, crf_marginals
 from seqkit.ops.dropout import dropout
-from seqkit.ops.head import OutputHead
 from seqkit.ops.lookup import descend, lookup
-from seqkit.ops.noise import LogUniformNoise, UniformNoise, UnigramNoise
+from seqkit.ops.losses.crf import crf_decode, crf_loss, crf_marginals
+from seqkit.ops.losses.head import OutputHead
+from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
+from seqkit.ops.losses.sampled import nce_loss, negative_sampling_loss, sampled_softmax_loss
 from seqkit.ops.pooling import pool
 from seqkit.ops.rank import RankTable, rank_table
 from seqkit.ops.restructure import concatenate, repeat, slice
-from seqkit.ops.sampled import nce_loss, negative_sampling_loss, sampled_softmax_loss
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
 from seqkit.packing import pack, unpack
+from seqkit.packing.batching import Epoch, batches
+from seqkit.packing.nesting import (
+    nested_from_offsets,
+    nested_to_offsets,
+    pack_nested,
+    unpack_nested,
+)
+from seqkit.packing.streams import chunks
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends import KernelChoice
-from seqkit.rnn.cell import Cell
+from seqkit.rnn.cells.base import Cell
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM, LSTMState
+from seqkit.rnn.cells.mingru import MinGRU
+from seqkit.rnn.cells.regularise import LayerNorms
 from seqkit.rnn.decoding import Decoded, beam_search, greedy_decode, sample_decode
 from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
-from seqkit.rnn.gru import GRU
 from seqkit.rnn.linear import linear_recurrence
-from seqkit.rnn.lstm import LSTM, LSTMState
-from seqkit.rnn.mingru import MinGRU
-from seqkit.rnn.regularise import LayerNorms
 from seqkit.rnn.stacked import StackedRNN
-from seqkit.streams import chunks
 
 if TYPE_CHECKING:
     from seqkit import recipes
@@ -45,6 +51,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Decoded",
+    "Epoch",
     "KernelChoice",
     "LSTMState",
     "LayerNorms",
@@ -99,8 +106,10 @@ __all__ = [
     "which_kernel",
 ]
 
+_moved.serve(__name__)
 
-def __getattr__(name: str) -> Any:
+
+def __getattr__(name: str) -> ModuleType:
     """Imports the recipes on first use, since they bring in Optax."""
     if name == "recipes":
         return importlib.import_module("seqkit.recipes")

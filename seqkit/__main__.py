@@ -4,7 +4,7 @@ import io
 import sys
 
 from seqkit.recipes.cli import main
-from seqkit.recipes.heap import keep_heap
+from seqkit.recipes.training.heap import keep_heap
 
 if __name__ == "__main__":
     keep_heap()

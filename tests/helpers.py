@@ -2,6 +2,7 @@
 
 import contextlib
 
+import chex
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -53,12 +54,22 @@ def randomised(tree, seed=0, scale=0.5):
 
 def assert_close(got, want, tolerance=2e-5):
     """``abs(got - want) <= tolerance * (1 + abs(want))`` in every leaf. A NaN never passes."""
-    got, want = jax.tree.leaves(got), jax.tree.leaves(want)
-    assert len(got) == len(want)
+    got, want = (
+        [np.asarray(a).astype(np.float64) for a in jax.tree.leaves(t)] for t in (got, want)
+    )
+    chex.assert_trees_all_equal_shapes(got, want)
+    assert not any(np.isnan(a).any() for a in got)
+    chex.assert_trees_all_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+def assert_within(got, want, share):
+    """Each leaf is right to within that share of its own largest entry."""
+    got, want = (
+        [np.asarray(a).astype(np.float64) for a in jax.tree.leaves(t)] for t in (got, want)
+    )
+    chex.assert_trees_all_equal_shapes(got, want)
     for a, b in zip(got, want, strict=True):
-        a, b = np.asarray(a).astype(np.float64), np.asarray(b).astype(np.float64)
-        assert a.shape == b.shape
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+        np.testing.assert_allclose(a, b, 0, share * np.abs(b).max(initial=0), equal_nan=False)
 
 
 def equations(jaxpr, inside=()):

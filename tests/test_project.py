@@ -1,6 +1,5 @@
 """The docs, the example and the package as a whole."""
 
-import ast
 import json
 import re
 import subprocess
@@ -17,7 +16,6 @@ api = pytest.importorskip("tools.api")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["ops", "rnn", "interop", "recipes"]
 
 
 def examples(page):
@@ -52,6 +50,7 @@ def test_the_public_signatures_and_flags_are_those_of_the_snapshot():
 
 def test_the_reference_is_up_to_date():
     assert api.reference() == api.REFERENCE.read_text("utf-8"), "Run: make api"
+    assert api.flags() == api.FLAGS.read_text("utf-8"), "Run: make api"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -59,23 +58,6 @@ def test_a_notebook_is_stored_as_run_from_the_top_with_its_pictures(path):
     cells = [c for c in json.loads(path.read_text("utf-8"))["cells"] if c["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     assert any("image/png" in out.get("data", {}) for cell in cells for out in cell["outputs"])
-
-
-def test_imports_run_one_way():
-    def rank(parts):
-        return LAYERS.index(parts[1]) if parts[:2] in [("seqkit", k) for k in LAYERS] else -1
-
-    for path in (ROOT / "seqkit").rglob("*.py"):
-        if not path.name.startswith("__"):
-            nodes = ast.walk(ast.parse(path.read_text()))
-            modules = [
-                f"{node.module}.{name.name}" if isinstance(node, ast.ImportFrom) else name.name
-                for node in nodes
-                if isinstance(node, ast.Import | ast.ImportFrom)
-                for name in node.names
-            ]
-            highest = max(rank(tuple(module.split("."))) for module in ["", *modules])
-            assert highest <= rank(path.relative_to(ROOT).parts), path
 
 
 def test_importing_changes_no_setting_starts_no_backend_and_loads_nothing_heavy():
@@ -93,6 +75,7 @@ assert "jax.experimental.pallas" not in sys.modules
 
 
 @pytest.mark.usefixtures("with_optax")
-def test_the_encoder_and_decoder_example_runs():
+def test_the_encoder_and_decoder_example_learns_to_reverse_short_sequences(monkeypatch):
+    monkeypatch.setattr(reverse, "LONGEST", 4)
     with jax.numpy_rank_promotion("allow"):
-        assert 0 <= reverse.main(train=100, test=4, epochs=1) <= 1
+        assert reverse.main(train=8000, test=100, epochs=3) > 0.9

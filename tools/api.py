@@ -1,5 +1,6 @@
-"""Writes the reference, and the snapshot of the public signatures, from the code: ``make api``."""
+"""Writes the reference, the list of flags and the snapshot of public signatures: ``make api``."""
 
+import argparse
 import dataclasses
 import functools
 import inspect
@@ -16,14 +17,15 @@ from seqkit.recipes.cli import parser
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, SNAPSHOT = ROOT / "docs" / "reference.md", ROOT / "tests" / "signatures.txt"
+FLAGS = ROOT / "docs" / "flags.md"
 
 # A name goes in the first section that matches its module.
 SECTIONS = {
-    "Batches": r"ragged|packing|batching|nesting|streams",
-    "Losses": r"ops\.(sampled|noise|head|crf)",
+    "Batches": r"ragged|packing",
+    "Losses": r"ops\.losses",
     "Operations": r"ops",
-    "Recurrent networks": r"rnn|_platform",
-    "Checkpoints": r"checkpoint|_storage",
+    "Recurrent networks": r"rnn|_base\.hardware",
+    "Checkpoints": r"checkpoint",
     "Other frameworks": r"interop",
     "Recipes": r"recipes",
 }
@@ -97,6 +99,30 @@ def reference() -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def flags() -> str:
+    """A table of the flags that all recipes have, and one of each recipe's own."""
+    (commands,) = parser()._subparsers._group_actions  # type: ignore[union-attr]
+    rows = {
+        recipe: [_flag_row(action) for action in command._actions if action.dest != "help"]
+        for recipe, command in commands.choices.items()
+    }
+    shared = [row for row in rows["lm"] if all(row in own for own in rows.values())]
+    tables = {"Every recipe": shared}
+    tables |= {recipe: [row for row in own if row not in shared] for recipe, own in rows.items()}
+    parts = [
+        "# The recipes' flags",
+        "`make api` builds this page from each recipe's `--help`.",
+    ]
+    for title, table in tables.items():
+        parts += [f"## {title}", "\n".join(["| Flag | Meaning |", "| --- | --- |", *table])]
+    return "\n\n".join(parts) + "\n"
+
+
+def _flag_row(action: argparse.Action) -> str:
+    value = action.metavar or ",".join(action.choices or ())
+    return f"| `{f'{action.option_strings[0]} {value}'.strip()}` | {action.help} |"
+
+
 def _link(name: str) -> str:
     return f"[`{name}`](#{name.replace('.', '').lower()})"
 
@@ -128,4 +154,5 @@ def _line(text: str) -> str:
 
 if __name__ == "__main__":
     REFERENCE.write_text(reference(), encoding="utf-8")
+    FLAGS.write_text(flags(), encoding="utf-8")
     SNAPSHOT.write_text(snapshot(), encoding="utf-8")

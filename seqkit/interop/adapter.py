@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from seqkit._arrays import PyTree, flatten, is_floating
-from seqkit.rnn.cell import Cell
+from seqkit._base.arrays import PyTree, flatten, is_floating
+from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.stacked import StackedRNN
 
 
@@ -39,14 +39,14 @@ class Adapter(nnx.Module):
         self.rngs = nnx.data(rngs["dropout"].fork() if self.drops and rngs is not None else None)
 
     @property
-    def layer(self) -> Any:
+    def layer(self) -> PyTree:
         """The seqkit layer, with the present weights."""
         return self.structure.unflatten(self.weights[name].get_value() for name in self.order)
 
-    def __seqkit_cell__(self) -> Any:
+    def __seqkit_cell__(self) -> PyTree:
         return self.layer
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self, *args: PyTree, **options: PyTree) -> PyTree:
         if self.drops and not self.deterministic and "key" not in options:
             if self.rngs is None:
                 raise ValueError(
@@ -57,7 +57,9 @@ class Adapter(nnx.Module):
         layer = self.layer
         return (_batched(layer) if isinstance(layer, Cell) else layer)(*args, **options)
 
-    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None) -> PyTree:
+    def initialize_carry(
+        self, input_shape: tuple[int, ...], rngs: nnx.Rngs | None = None
+    ) -> PyTree:
         """A cell's zero state, for one step's inputs ``[*batch, input_size]``."""
         if not isinstance(layer := self.layer, Cell):
             raise TypeError(
@@ -91,5 +93,5 @@ def _batched(cell: Cell) -> Callable[..., PyTree]:
     return step
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")

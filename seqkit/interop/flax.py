@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._arrays import PyTree
-from seqkit.rnn.cell import Activation
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM
+from seqkit._base.arrays import PyTree
+from seqkit.rnn.cells.base import Activation
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM
 
 if TYPE_CHECKING:
-    from flax import nnx
+    from flax import linen, nnx
 
     from seqkit.interop.adapter import Adapter
 
@@ -24,7 +24,7 @@ _GATES = {"LSTMCell": "ifgo", "OptimizedLSTMCell": "ifgo", "GRUCell": "rzn"}
 _NAMED = {jax.nn.sigmoid: "sigmoid", jnp.tanh: "tanh", jax.nn.relu: "relu"}
 
 
-def from_flax(cell: Any, variables: Mapping[str, Any] | None = None) -> LSTM | GRU:
+def from_flax(cell: Any, variables: Mapping[str, PyTree] | None = None) -> LSTM | GRU:
     """The cell that computes what a Flax ``LSTMCell``, ``OptimizedLSTMCell`` or ``GRUCell`` does.
 
     Flax's LSTM state is ``(c, h)``, and seqkit's is ``sk.LSTMState(h, c)``. The conversion is
@@ -100,7 +100,7 @@ def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
 Layers = Callable[[str], Mapping[str, Array]]
 
 
-def _nnx_layers(cell: Any) -> Layers:
+def _nnx_layers(cell: nnx.Module) -> Layers:
     def dense(name: str) -> dict[str, Array]:
         layer = getattr(cell, "if_" if name == "if" else name, None)
         found = {weight: getattr(layer, weight, None) for weight in ("kernel", "bias")}
@@ -109,12 +109,12 @@ def _nnx_layers(cell: Any) -> Layers:
     return dense
 
 
-def _linen_layers(cell: Any, variables: Mapping[str, Any] | None) -> Layers:
+def _linen_layers(cell: linen.Module, variables: Mapping[str, PyTree] | None) -> Layers:
     if variables is None and cell.scope is None:
         raise ValueError("cell is from linen, so it holds no weights. Pass its variables too.")
     given = cell.variables if variables is None else variables
     return lambda name: given.get("params", given).get(name, {})
 
 
-def _activation(function: Any) -> Activation:
+def _activation(function: Callable[..., Array]) -> Activation:
     return _NAMED.get(function, function)

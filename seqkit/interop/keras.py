@@ -1,21 +1,28 @@
 """Keras's recurrent layers, read through their attributes."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
 from seqkit.interop import weights
-from seqkit.rnn.cell import Activation, Cell
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM
+from seqkit.rnn.cells.base import Activation, Cell
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.stacked import StackedRNN
+
+if TYPE_CHECKING:
+    from keras import Layer
 
 _RECURRENT = ("LSTM", "GRU", "RNN", "Bidirectional")
 _ACTIVATIONS = {"sigmoid": "sigmoid", "tanh": "tanh", "relu": "relu", "linear": "identity"}
 
 
-def from_keras(layers: Any, *, activations: Mapping[str, Activation] | None = None) -> StackedRNN:
+def from_keras(
+    layers: Layer | Sequence[Layer], *, activations: Mapping[str, Activation] | None = None
+) -> StackedRNN:
     """The stack that computes what built Keras layers do, at every step.
 
     Dropout, ``stateful`` and ``return_sequences`` are ways of running a layer, and are not copied.
@@ -36,7 +43,7 @@ def from_keras(layers: Any, *, activations: Mapping[str, Activation] | None = No
     return StackedRNN(cells, "bidirectional" if len(found[0]) == 2 else "forward")
 
 
-def _refuse_whole_model(model: Any) -> None:
+def _refuse_whole_model(model: Layer) -> None:
     """Skipping the other layers would change the result, so the user must pick."""
     members = model.layers if hasattr(model, "get_layer") else ()
     names = [layer.name for layer in members if type(layer).__name__ in _RECURRENT]
@@ -47,7 +54,7 @@ def _refuse_whole_model(model: Any) -> None:
         )
 
 
-def _layers(layer: Any) -> Iterator[tuple[Any, ...]]:
+def _layers(layer: Layer) -> Iterator[tuple[Layer, ...]]:
     """Each layer's Keras cell, or its two."""
     kind = type(layer).__name__
     if isinstance(layer, list | tuple):
@@ -70,7 +77,7 @@ def _layers(layer: Any) -> Iterator[tuple[Any, ...]]:
         yield (layer,)
 
 
-def _require_forward(layer: Any) -> None:
+def _require_forward(layer: Layer) -> None:
     if layer.go_backwards:
         raise ValueError(
             f"{layer.name} has go_backwards=True, which also reverses its outputs. Convert its "
@@ -78,7 +85,7 @@ def _require_forward(layer: Any) -> None:
         )
 
 
-def _cell(cell: Any, known: Mapping[str, Activation]) -> Cell:
+def _cell(cell: Layer, known: Mapping[str, Activation]) -> Cell:
     kind = type(cell).__name__
     if kind not in ("LSTMCell", "GRUCell") or not hasattr(cell, "get_weights"):
         raise TypeError(
@@ -103,7 +110,7 @@ def _cell(cell: Any, known: Mapping[str, Activation]) -> Cell:
     return weights.with_two_biases(kernel, recurrent, first, second, **options)
 
 
-def _activation(cell: Any, role: str, known: Mapping[str, Activation]) -> Activation:
+def _activation(cell: Layer, role: str, known: Mapping[str, Activation]) -> Activation:
     function = getattr(cell, role)
     name = getattr(function, "__name__", type(function).__name__)
     if name not in known:

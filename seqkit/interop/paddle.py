@@ -4,20 +4,21 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from seqkit import _checks
+from seqkit._base import checks
 from seqkit.interop import weights
-from seqkit.rnn.cell import Activation
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM
+from seqkit.rnn.cells.base import Activation
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM
 
 
 def from_paddle(
-    weight: Any,
-    bias: Any = None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    input_kernel: Any = None,
-    input_bias: Any = None,
+    input_kernel: ArrayLike | None = None,
+    input_bias: ArrayLike | None = None,
     origin_mode: bool = False,
     gate_activation: Activation = "sigmoid",
     candidate_activation: Activation = "tanh",
@@ -45,7 +46,7 @@ def from_paddle(
     if input_kernel is None:
         input_kernel = jnp.eye(width, dtype=weight.dtype)
     kernel = weights.read("input_kernel", input_kernel)
-    _checks.shape("input_kernel", kernel, (*kernel.shape[:1], width), "[inputs, gates * hidden]")
+    checks.shape("input_kernel", kernel, (*kernel.shape[:1], width), "[inputs, gates * hidden]")
     bias = _vector("bias", bias, weight, {width, 7 * hidden} if gates == 4 else {width})
     total = bias[:width] + _vector("input_bias", input_bias, weight, {width})
     options: dict[str, Any] = {
@@ -68,7 +69,7 @@ def from_paddle(
     return GRU(kernel, weight, total, reset_after=False, **options)
 
 
-def _vector(name: str, value: Any, weight: Array, sizes: set[int]) -> Array:
+def _vector(name: str, value: ArrayLike | None, weight: Array, sizes: set[int]) -> Array:
     if value is None:
         return jnp.zeros_like(weight[0])
     vector = weights.read(name, value)

@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit import _checks
+from seqkit._base import checks
 from seqkit.interop import weights
-from seqkit.rnn.cell import Cell
+from seqkit.rnn.cells.base import Cell
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.foreign import unwrapped
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM
 from seqkit.rnn.stacked import StackedRNN
 
 _KEY = re.compile(r"(?:weight|bias)_(?:ih|hh)(?:_l(\d+)(_reverse)?)?")
@@ -26,7 +25,7 @@ _FIXED = {
 
 
 def from_torch(
-    state_dict: Mapping[str, Any], *, prefix: str = "", dropout: float = 0.0
+    state_dict: Mapping[str, object], *, prefix: str = "", dropout: float = 0.0
 ) -> StackedRNN:
     """The stack that computes what a PyTorch ``LSTM``, ``GRU``, ``LSTMCell`` or ``GRUCell`` does.
 
@@ -97,7 +96,7 @@ def _suffixes(layers: int, both: bool) -> Iterator[str]:
     return (f"_l{layer}{way}" for layer in range(layers) for way in ways)
 
 
-def _own_entries(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _own_entries(state_dict: Mapping[str, object], prefix: str) -> dict[str, object]:
     """The entries under ``prefix``, all of which must belong to a plain LSTM or GRU."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict is a {type(state_dict).__name__}. Pass module.state_dict().")
@@ -127,10 +126,10 @@ def _cell(arrays: dict[str, Array], suffix: str, inputs: int | None) -> Cell:
     w_ih, w_hh = arrays[names[0]], arrays[names[1]]
     weights.count_gates(names[1], w_hh.shape, hidden_axis=1)
     expected = len(w_hh), *((inputs,) if inputs else w_ih.shape[-1:])
-    _checks.shape(names[0], w_ih, expected, "[gates * hidden, inputs]")
+    checks.shape(names[0], w_ih, expected, "[gates * hidden, inputs]")
     biases = [arrays.get(name, jnp.zeros_like(w_hh[:, 0])) for name in names[2:]]
     for name, bias in zip(names[2:], biases, strict=True):
-        _checks.shape(name, bias, (len(w_hh),), "[gates * hidden]")
+        checks.shape(name, bias, (len(w_hh),), "[gates * hidden]")
     return weights.with_two_biases(w_ih.T, w_hh.T, *biases)
 
 

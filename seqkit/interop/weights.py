@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit import _checks
-from seqkit._arrays import wide
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM
+from seqkit._base import checks
+from seqkit._base.arrays import wide
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM
 
 
 def read(name: str, value: Any) -> Array:
@@ -18,7 +18,7 @@ def read(name: str, value: Any) -> Array:
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # NumPy has no such dtype of its own.
             return jnp.array(value.float().numpy(), jnp.bfloat16)
-    array = _checks.array(name, value)
+    array = checks.array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{name} has dtype {array.dtype}. Pass floats, and dequantise first.")
     return jnp.array(array)

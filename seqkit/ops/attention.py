@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit import _checks, _layout
-from seqkit._arrays import common_dtype, flatten_slots, is_concrete, take, widen
-from seqkit.ragged import Ragged, laid_out_like, require_same_ids
+from seqkit._base import checks
+from seqkit._base.arrays import common_dtype, flatten_slots, is_concrete, take, widen
+from seqkit.ragged import Ragged, laid_out_like, layout, require_same_ids
 
 
 def attention_mask(
@@ -55,7 +55,7 @@ def _require_same_rows(queries: Ragged, keys: Ragged) -> None:
         raise ValueError(
             f"queries has {len(layouts[0])} rows and keys {len(layouts[1])}. Leave by_row off."
         )
-    firsts = [_layout.bounds(ids, keys.num_segments)[0] for ids in layouts]
+    firsts = [layout.bounds(ids, keys.num_segments)[0] for ids in layouts]
     if is_concrete(firsts):
         q, k = (np.asarray(f) // max(i.shape[1], 1) for f, i in zip(firsts, layouts, strict=True))
         if (apart := (q != k) & (q >= 0) & (k >= 0)).any():
@@ -96,8 +96,8 @@ def attend(
     """
     require_same_ids("queries", queries, "keys", keys)
     values = keys if values is None else laid_out_like("values", values, "keys", keys)
-    q, k, v = (_checks.array("values", x.values) for x in (queries, keys, values))
-    _checks.floats("queries, keys or values", (q, k, v))
+    q, k, v = (checks.array("values", x.values) for x in (queries, keys, values))
+    checks.floats("queries, keys or values", (q, k, v))
     if q.ndim < 3 or q.shape[2:] != k.shape[2:] or v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
             f"queries, keys and values have shapes {q.shape}, {k.shape} and {v.shape}. Pass "

@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import checkify
 
-from seqkit import _layout
-from seqkit._arrays import align, as_index, is_floating, poison_value
-from seqkit.ragged import Ragged, require_ragged
+from seqkit._base.arrays import align, as_index, is_floating, poison_value
+from seqkit.ragged import Ragged, layout, require_ragged
 
 _MARKED = "A constructor under jit marks impossible lengths, masks, ids or offsets this way."
 
@@ -37,7 +36,7 @@ def check(x: Ragged, *, num_classes: int | None = None) -> None:
         f"segment_ids holds {{}}. Use -1 for padding, and ids below {size}.",
         ids,
     )
-    runs, each = _layout.runs(ids, size), jnp.arange(size)
+    runs, each = layout.runs(ids, size), jnp.arange(size)
     _never(runs > 1, "Sequence {} is in several places. Keep it contiguous in one row.", each)
     _never((runs > 0) & ~x.segment_mask, "Sequence {} has steps. Set its segment_mask.", each)
     for leaf in jax.tree.leaves(x.values):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit import _checks
-from seqkit._arrays import flatten, select
+from seqkit._base import checks
+from seqkit._base.arrays import flatten, select
 from seqkit.ragged import Ragged, require_ragged
 
 
@@ -23,8 +23,8 @@ def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
         [0.0, 2.0]
     """
     require_ragged("x", x)
-    _checks.rate("rate", rate)
-    _checks.floats("x.values", x.values)
+    checks.rate("rate", rate)
+    checks.floats("x.values", x.values)
     return _dropout(x, float(rate), key)
 
 

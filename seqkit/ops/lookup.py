@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit import _checks
-from seqkit._arrays import (
+from seqkit._base import checks
+from seqkit._base.arrays import (
     PyTree,
     align,
     as_index,
@@ -37,7 +37,7 @@ def lookup(table: PyTree, ids: Ragged) -> Ragged:
         >>> y.values.tolist()
         [[12.0, 10.0], [11.0, 0.0]]
     """
-    table, size = _checks.table("table", table, "size")
+    table, size = checks.table("table", table, "size")
     require_ids("ids", ids, size, f"The table has {size} rows, so ids run from 0 to {size - 1}.")
     return _lookup(table, ids)
 
@@ -45,10 +45,10 @@ def lookup(table: PyTree, ids: Ragged) -> Ragged:
 def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
     """Checks that a batch holds integers and, if they are concrete, that they are in range."""
     require_ragged(name, ids)
-    values = _checks.integers(f"{name}.values", ids.values)
+    values = checks.integers(f"{name}.values", ids.values)
     if is_concrete(ids):
         real = np.asarray(ids.segment_ids) >= 0
-        _checks.in_range(f"{name}.values", values, size, remedy, where=align(real, values))
+        checks.in_range(f"{name}.values", values, size, remedy, where=align(real, values))
 
 
 @jax.jit
@@ -81,7 +81,7 @@ def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
     require_ragged("inner", inner)
     size = inner.num_segments
     require_ids("outer", outer, size, f"inner has {size} ids. Pass the level just above it.")
-    _checks.shape("outer.values", outer.values, outer.segment_ids.shape, "[rows, time]")
+    checks.shape("outer.values", outer.values, outer.segment_ids.shape, "[rows, time]")
     results = laid_out_like("results", results, "outer", outer)
     index, bad = as_index(outer.values, size)
     index = jnp.where(outer.mask, index, -1).ravel()

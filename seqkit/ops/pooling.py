@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit import _checks, _layout
-from seqkit._arrays import PyTree, align, flatten_slots, is_floating, take, widen
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, take, widen
 from seqkit.ops.segments import segment_argmax, segment_sum
-from seqkit.ragged import Ragged, require_ragged
+from seqkit.ragged import Ragged, layout, require_ragged
 
 Mode = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
 MODES: tuple[str, ...] = get_args(Mode)
@@ -39,9 +39,9 @@ def pool(x: Ragged, mode: Mode, *, empty: ArrayLike = 0) -> PyTree:
         ([-2.0, 0.0, 4.0], [-1.0, 9.0, 4.0])
     """
     require_ragged("x", x)
-    _checks.choice("mode", mode, MODES)
+    checks.choice("mode", mode, MODES)
     for leaf in jax.tree.leaves(x.values):
-        _checks.filler("empty", empty, leaf, exact=mode not in ("mean", "sqrt"))
+        checks.filler("empty", empty, leaf, exact=mode not in ("mean", "sqrt"))
     # A sum of nothing is already zero, and finding the lengths takes a tenth of the time.
     is_zero = mode == "sum" and isinstance(empty, int | float) and empty == 0
     return _pool(x, mode, None if is_zero else jnp.asarray(empty))
@@ -75,7 +75,7 @@ def _picked(x: Ragged, leaf: Array, mode: Mode) -> Array:
     """Gathers one step for each result, so that exactly that step takes the gradient."""
     flat = flatten_slots(leaf)
     if mode in ("first", "last") or leaf.size == 0 or x.num_segments == 0:
-        first, last = _layout.bounds(x.segment_ids, x.num_segments)
+        first, last = layout.bounds(x.segment_ids, x.num_segments)
         return take(flat, last if mode == "last" else first)
     order = lax.stop_gradient(leaf)
     if mode == "min":

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit import _checks, _layout
-from seqkit._arrays import PyTree, flatten_slots, poison, select, take
-from seqkit.ragged import Ragged, assemble, require_ragged
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, flatten_slots, poison, select, take
+from seqkit.ragged import Ragged, assemble, layout, require_ragged
 
 
 class RankTable(NamedTuple):
@@ -43,9 +43,9 @@ class RankTable(NamedTuple):
         Shapes are static, so the others become zeros, or in a ``Ragged`` unused ids, and get no
         gradient. ``step`` may be traced.
         """
-        step = _checks.integers("step", step)
-        _checks.shape("step", step, (), "one step")
-        _checks.in_range("step", step, 2**31, "Pass a step of 0 or more.")
+        step = checks.integers("step", step)
+        checks.shape("step", step, (), "one step")
+        checks.in_range("step", step, 2**31, "Pass a step of 0 or more.")
         alive = self.lengths > jnp.asarray(step, jnp.int32)
 
         def keep(node: PyTree) -> PyTree:
@@ -76,10 +76,10 @@ class RankTable(NamedTuple):
         """The inverse of ``to_steps``, laid out as ``like``: Paddle's ``array_to_lod_tensor``."""
         require_ragged("like", like)
         count = len(self.index)
-        _checks.shape("like.segment_mask", like.segment_mask, (count,), "the ranked batch's")
-        steps, time = _checks.table("steps", steps, "time")
-        _checks.leading("steps", steps, (time, count), "time, num_segments")
-        _checks.in_range("like.lengths", like.lengths, time + 1, f"There are only {time} steps.")
+        checks.shape("like.segment_mask", like.segment_mask, (count,), "the ranked batch's")
+        steps, time = checks.table("steps", steps, "time")
+        checks.leading("steps", steps, (time, count), "time, num_segments")
+        checks.in_range("like.lengths", like.lengths, time + 1, f"There are only {time} steps.")
         slots = like.positions * count + take(_inverse(self.index), like.segment_ids)
         values = take(flatten_slots(steps), jnp.where(like.mask, slots, -1))
         return like.with_values(poison(like.mask & (like.positions >= time), values))
@@ -99,7 +99,7 @@ def rank_table(x: Ragged) -> RankTable:
 
 @jax.jit
 def _rank_table(ids: Array, in_use: Array) -> RankTable:
-    lengths = _layout.lengths(ids, len(in_use))
+    lengths = layout.lengths(ids, len(in_use))
     index = jnp.argsort(jnp.where(in_use, -lengths, 1), stable=True).astype(jnp.int32)
     ended = jnp.zeros(ids.shape[1] + 1, jnp.int32).at[lengths].add(1)
     return RankTable(index, lengths[index], len(index) - jnp.cumsum(ended, dtype=jnp.int32)[:-1])
@@ -123,9 +123,9 @@ def _for_each_state(function: Callable[[PyTree], PyTree], states: PyTree, count:
     """Maps over the arrays and batches of a pytree, each of which must have ``count`` entries."""
 
     def checked(node: PyTree) -> PyTree:
-        node = node if isinstance(node, Ragged) else _checks.array("states", node)
+        node = node if isinstance(node, Ragged) else checks.array("states", node)
         entries = node.segment_mask if isinstance(node, Ragged) else node
-        _checks.leading("states", entries, (count,), "num_segments")
+        checks.leading("states", entries, (count,), "num_segments")
         return function(node)
 
     return jax.tree.map(checked, states, is_leaf=lambda node: isinstance(node, Ragged))

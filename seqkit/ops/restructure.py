@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit import _checks
-from seqkit._arrays import PyTree, is_concrete, poison, put, select, take, take_often
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, is_concrete, poison, put, select, take, take_often
 from seqkit.ragged import Ragged, assemble, require_ragged, require_same_ids, steps_at
 
 
@@ -68,9 +68,9 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
     """
     _check_parts(parts)
     if time is not None:
-        time = _checks.integer("time", time, minimum=0)
+        time = checks.integer("time", time, minimum=0)
         remedy = f"That is over time={time}. Raise time."
-        _checks.in_range("The joined lengths", _total_lengths(parts), time + 1, remedy)
+        checks.in_range("The joined lengths", _total_lengths(parts), time + 1, remedy)
     return _concatenate(parts, time)
 
 
@@ -118,7 +118,7 @@ def repeat(
     """
     require_ragged("x", x)
     each = jnp.where(x.segment_mask, _for_each("counts", counts, x), 0)
-    _checks.in_range("counts", each, 2**31, "Pass counts of 0 or more.")
+    checks.in_range("counts", each, 2**31, "Pass counts of 0 or more.")
     size = _room_for(each, counts, num_segments, x)
     time = x.segment_ids.shape[1] if time is None else time
     return _repeat(x.to_padded(time), each, size, time)
@@ -136,7 +136,7 @@ def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ra
 
 def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragged) -> int:
     if num_segments is not None:
-        size = _checks.integer("num_segments", num_segments, minimum=0)
+        size = checks.integer("num_segments", num_segments, minimum=0)
         if is_concrete(each) and each.sum() > size:
             raise ValueError(f"num_segments is {size}. Pass {each.sum()} or more, one a copy.")
         return size
@@ -146,9 +146,9 @@ def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragge
 
 
 def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
-    numbers = _checks.integers(name, value)
+    numbers = checks.integers(name, value)
     if numbers.ndim:
-        _checks.shape(name, numbers, (x.num_segments,), "one number, or [num_segments]")
+        checks.shape(name, numbers, (x.num_segments,), "one number, or [num_segments]")
     return jnp.broadcast_to(jnp.asarray(numbers, jnp.int32), (x.num_segments,))
 
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit import _layout, _platform
-from seqkit._arrays import PyTree, flatten_slots, select, take
+from seqkit._base import hardware
+from seqkit._base.arrays import PyTree, flatten_slots, select, take
+from seqkit.ragged import layout
 
 
 def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    if not _platform.on_cpu():
+    if not hardware.on_cpu():
         return _scanned(jnp.add, values, ids, num_segments)
     return jax.ops.segment_sum(flatten_slots(values), ids.ravel(), num_segments)
 
@@ -22,7 +23,7 @@ def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
 def segment_argmax(values: Array, ids: Array, num_segments: int) -> Array:
     """The earliest flat slot that holds each maximum. A NaN counts as the maximum."""
     slots = lax.broadcasted_iota(jnp.int32, flatten_slots(values).shape, 0)
-    if not _platform.on_cpu():
+    if not hardware.on_cpu():
         return _scanned(_larger, (values, slots.reshape(values.shape)), ids, num_segments)[1]
     values, ids = flatten_slots(values), ids.ravel()
     largest = take(jax.ops.segment_max(values, ids, num_segments), ids)
@@ -45,5 +46,5 @@ def _scanned(
     def join(earlier: PyTree, later: PyTree) -> PyTree:
         return earlier[0] | later[0], select(later[0], later[1], combine(earlier[1], later[1]))
 
-    _, running = lax.associative_scan(join, (_layout.starts(ids), select(ids >= 0, values)), axis=1)
-    return take(flatten_slots(running), _layout.bounds(ids, num_segments)[1])
+    _, running = lax.associative_scan(join, (layout.starts(ids), select(ids >= 0, values)), axis=1)
+    return take(flatten_slots(running), layout.bounds(ids, num_segments)[1])

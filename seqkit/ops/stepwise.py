@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit import _checks
-from seqkit._arrays import PyTree, multiply_dtype, select, take, take_often, widen
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, multiply_dtype, select, take, take_often, widen
 from seqkit.ops.pooling import pool
 from seqkit.ragged import Ragged, require_ragged, steps_at
 
@@ -25,8 +25,8 @@ def expand(values: PyTree, like: Ragged) -> Ragged:
         [[10, 10, 10], [20, 0, 0]]
     """
     require_ragged("like", like)
-    values = _checks.arrays("values", values)
-    _checks.leading("values", values, (like.num_segments,), "num_segments")
+    values = checks.arrays("values", values)
+    checks.leading("values", values, (like.num_segments,), "num_segments")
     return like.with_values(take_often(values, like.segment_ids))
 
 
@@ -40,7 +40,7 @@ def softmax(x: Ragged) -> Ragged:
         [[0.5, 0.5], [1.0, 0.0]]
     """
     require_ragged("x", x)
-    _checks.floats("x.values", x.values)
+    checks.floats("x.values", x.values)
     return _softmax(x)
 
 
@@ -83,7 +83,7 @@ def shift(x: Ragged, *, fill: ArrayLike = 0) -> Ragged:
     first = x.mask & (x.positions == 0)
 
     def delay(leaf: Array) -> Array:
-        _checks.filler("fill", fill, leaf)
+        checks.filler("fill", fill, leaf)
         filler = jnp.broadcast_to(jnp.asarray(fill).astype(leaf.dtype), leaf.shape)
         return select(first, filler, _neighbour(x, leaf, -1))
 
@@ -108,15 +108,15 @@ def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> R
         [[3.0, 3.0, 4.0]]
     """
     require_ragged("x", x)
-    values, kernel = _checks.array("x.values", x.values), _checks.array("kernel", kernel)
-    _checks.floats("x.values", values)
+    values, kernel = checks.array("x.values", x.values), checks.array("kernel", kernel)
+    checks.floats("x.values", values)
     if kernel.ndim != 3 or len(kernel) == 0 or values.shape[2:] != kernel.shape[1:2]:
         raise ValueError(
             f"x.values has shape {values.shape} and kernel {kernel.shape}. "
             "Pass [rows, time, inputs] and [window, inputs, outputs]."
         )
     window = len(kernel)
-    start = -(window // 2) if start is None else _checks.integer("start", start, minimum=None)
+    start = -(window // 2) if start is None else checks.integer("start", start, minimum=None)
     dtype = multiply_dtype(values, kernel)
     windows = jnp.stack([_neighbour(x, values, start + k) for k in range(window)], axis=2)
     result = jnp.tensordot(windows.astype(dtype), jnp.asarray(kernel, dtype), axes=2)

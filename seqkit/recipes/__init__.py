@@ -1,11 +1,12 @@
 """Complete training programs: what ``python -m seqkit`` runs, for use from Python."""
 
+from seqkit import _moved
 from seqkit.recipes.catalogue import load, train
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.lm import LanguageModel
 from seqkit.recipes.reading.splits import film_reviews
-from seqkit.recipes.sentiment import Classifier
-from seqkit.recipes.tag import Tagger
+from seqkit.recipes.tasks.lm import LanguageModel
+from seqkit.recipes.tasks.sentiment import Classifier
+from seqkit.recipes.tasks.tag import Tagger
 from seqkit.recipes.text import Vocabulary, tokenize
 from seqkit.recipes.training import Result
 
@@ -21,3 +22,5 @@ __all__ = [
     "tokenize",
     "train",
 ]
+
+_moved.serve(__name__)

@@ -2,18 +2,25 @@
 
 import dataclasses
 import difflib
+import importlib
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from seqkit.recipes import devices, kernels, lm, report, runs, sentiment, tag
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.training import Result
+from seqkit.recipes.options import RunOptions
+from seqkit.recipes.tasks import lm, sentiment, tag
+from seqkit.recipes.training import Result, devices, kernels, report, runs
 
-RECIPES: dict[str, Any] = {"sentiment": sentiment, "lm": lm, "tag": tag}
+RECIPES: dict[str, ModuleType] = {
+    name: importlib.import_module(f"seqkit.recipes.tasks.{name}")
+    for name in ("sentiment", "lm", "tag")
+}
+"""Each has a dataclass ``Options``, ``run(options)`` and ``restore(saved, options)``."""
 
 
-def train(recipe: str, /, **options: Any) -> Result:
+def train(recipe: str, /, **options: object) -> Result:
     """Runs a recipe as the command line does, with a progress bar that also works in a notebook.
 
     Args:
@@ -23,7 +30,11 @@ def train(recipe: str, /, **options: Any) -> Result:
     """
     chosen = _options(recipe, options)
     devices.connect(chosen)
-    if chosen.resume and (saved := runs.open_run(chosen.out, recipe, required=False)):
+    if (
+        chosen.resume
+        and chosen.out
+        and (saved := runs.open_run(chosen.out, recipe, required=False))
+    ):
         kept = dict(saved.metadata["options"])
         if options.get("train"):  # Files, perhaps fetched by hand, take the place of a download.
             kept.pop("data", None)
@@ -34,18 +45,18 @@ def train(recipe: str, /, **options: Any) -> Result:
 
 
 def load(
-    path: str | os.PathLike[str], **options: Any
+    path: str | os.PathLike[str], **options: object
 ) -> sentiment.Classifier | lm.LanguageModel | tag.Tagger:
     """The model that a recipe saved in its ``out`` folder, with the best epoch's weights so far.
 
     Args:
         path: That folder.
-        **options: Any that do not shape the model, such as ``kernel`` or ``temperature``.
+        **options: Those that do not shape the model, such as ``kernel`` or ``temperature``.
     """
     return load_as(None, Path(path).expanduser(), options)
 
 
-def load_as(recipe: str | None, folder: Path, options: dict[str, Any]) -> Any:
+def load_as(recipe: str | None, folder: Path, options: dict[str, object]) -> Any:
     """``load``, which insists on a recipe if it is given one."""
     saved = runs.open_run(folder, recipe, required=True)
     assert saved is not None
@@ -58,7 +69,7 @@ def load_as(recipe: str | None, folder: Path, options: dict[str, Any]) -> Any:
     return RECIPES[recipe].restore(saved, chosen)
 
 
-def _options(recipe: str, given: dict[str, Any]) -> Any:
+def _options(recipe: str, given: dict[str, object]) -> RunOptions:
     if recipe not in RECIPES:
         raise InputError(f"There is no recipe {recipe!r}. Pass one of {', '.join(RECIPES)}.")
     names = [field.name for field in dataclasses.fields(RECIPES[recipe].Options)]

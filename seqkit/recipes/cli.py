@@ -4,9 +4,8 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-from seqkit._storage import CheckpointError
+from seqkit.checkpoint.storage import CheckpointError
 from seqkit.recipes import catalogue, infer
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import add_flags
@@ -30,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(recipe: str, given: dict[str, Any]) -> None:
+def _train(recipe: str, given: dict[str, object]) -> None:
     infer.refuse_flags(given)
     metrics = catalogue.train(recipe, **given).metrics
     name = next(name for name in metrics if name.startswith("test_"))

@@ -9,16 +9,15 @@ import os
 import typing
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from seqkit._folders import is_url
+import seqkit as sk
+from seqkit._base.folders import is_url
 from seqkit.recipes.errors import InputError
 from seqkit.rnn.backends import KERNELS, Kernel
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM
-from seqkit.rnn.mingru import MinGRU
 
-CELLS = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU}
+CellType = type[sk.LSTM] | type[sk.GRU] | type[sk.MinGRU]
+CELLS: dict[str, CellType] = {"lstm": sk.LSTM, "gru": sk.GRU, "mingru": sk.MinGRU}
 
 
 class Limit(NamedTuple):
@@ -37,7 +36,7 @@ Role = Literal["model", "data", "use"]
 
 
 def option(
-    default: Any,
+    default: object,
     help: str,
     limit: Limit | None = None,
     *,
@@ -81,6 +80,13 @@ class RunOptions:
     num_processes: int | None = use_option(None, "how many processes there are", POSITIVE)
     process_id: int | None = use_option(None, "which process this is, from 0", NOT_NEGATIVE)
 
+    if TYPE_CHECKING:  # Every recipe declares these itself, with its own defaults and help.
+
+        @property
+        def cell(self) -> str: ...
+        @property
+        def hidden_dim(self) -> int: ...
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
@@ -89,14 +95,14 @@ class RunOptions:
         if self.resume and self.out is None:
             raise InputError("--resume needs the run's folder. Pass it as --out.")
 
-    def of_role(self, role: Role) -> dict[str, Any]:
+    def of_role(self, role: Role) -> dict[str, object]:
         """Those options' values, as JSON."""
         names = (f.name for f in dataclasses.fields(self) if f.metadata["role"] == role)
         values = {name: getattr(self, name) for name in names}
         return {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
 
 
-def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+def _checked(field: dataclasses.Field[object], value: Any) -> Any:
     """The value as the field's own type. Python callers, unlike argparse, can pass any other."""
     if value is None and field.default is None:
         return None
@@ -145,7 +151,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _value_type(field: dataclasses.Field[Any]) -> Any:
+def _value_type(field: dataclasses.Field[object]) -> Any:
     """``int`` for both ``int`` and ``int | None``, and ``str`` for a choice."""
     if field.metadata["choices"]:
         return str

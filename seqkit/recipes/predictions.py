@@ -5,7 +5,8 @@ import csv
 import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TextIO, TypeVar
+from types import UnionType
+from typing import NamedTuple, TextIO, TypeVar
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ def as_html(text: str) -> str:
     return html.escape(text).replace("$", "<span>$</span>")
 
 
-def many(name: str, items: Iterable[Any], kind: Any) -> list[Any]:
+def many(name: str, items: Iterable[T], kind: type | UnionType) -> list[T]:
     """A model's input as a list, each of whose items is a ``kind``."""
     if isinstance(items, str):
         raise TypeError(f"{name} is one string. Pass a list of them.")
@@ -90,6 +91,6 @@ def many(name: str, items: Iterable[Any], kind: Any) -> list[Any]:
     return items
 
 
-def roomy(size: int, least: int = 32) -> int:
+def bucket_size(size: int, least: int = 32) -> int:
     """The next power of two, so that a few compilations serve inputs of every size."""
     return max(least, 1 << (size - 1).bit_length())

@@ -7,19 +7,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit import _checks
-from seqkit._arrays import PyTree, common_dtype, is_concrete, zeros
-from seqkit.ragged import Ragged, require_ragged
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, common_dtype, is_concrete, zeros
+from seqkit.ragged import Ragged, assemble, require_ragged
 from seqkit.rnn import foreign
 from seqkit.rnn.backends import KERNELS
 from seqkit.rnn.backends.call import Call, Options
-from seqkit.rnn.backends.scan.steps import Step
-from seqkit.rnn.cell import Cell, compute_dtype, conform_state
-from seqkit.rnn.mingru import LinearCell
+from seqkit.rnn.cells.base import Cell, Step, compute_dtype, conform_state
+from seqkit.rnn.cells.mingru import LinearCell
 
 
 def checked(
-    cell: Any,
+    cell: Cell | Step,
     x: Ragged,
     *,
     initial_state: PyTree,
@@ -37,7 +36,7 @@ def checked(
 ) -> Call:
     require_ragged("x", x)
     cell = foreign.as_function(foreign.unwrapped(cell), x, initial_state)
-    _checks.choice("kernel", kernel, KERNELS)
+    checks.choice("kernel", kernel, KERNELS)
     flags = stream_flags(x, reverse, reset, done)
     _check_dropout(cell, recurrent_dropout)
     key = key if recurrent_dropout else None
@@ -46,8 +45,8 @@ def checked(
         reverse=bool(reverse),
         with_states=bool(with_states),
         shrink=bool(shrink),
-        remat=None if remat is None else _checks.integer("remat", remat),
-        unroll=None if unroll is None else _checks.integer("unroll", unroll),
+        remat=None if remat is None else checks.integer("remat", remat),
+        unroll=None if unroll is None else checks.integer("unroll", unroll),
         parallel=None if parallel is None else bool(parallel),
         recurrent_dropout=0.0 if key is None else float(recurrent_dropout),
     )
@@ -67,7 +66,7 @@ def _check_parallel(cell: object, options: Options) -> None:
 
 
 def _check_dropout(cell: object, rate: float) -> None:
-    _checks.rate("recurrent_dropout", rate)
+    checks.rate("recurrent_dropout", rate)
     if rate and (not isinstance(cell, Cell) or isinstance(cell, LinearCell)):
         raise ValueError(
             f"recurrent_dropout is {rate}, but a {type(cell).__name__} has no recurrent product "
@@ -76,7 +75,7 @@ def _check_dropout(cell: object, rate: float) -> None:
 
 
 def stream_flags(
-    x: Ragged, reverse: bool, reset: Any, done: Any
+    x: Ragged, reverse: bool, reset: ArrayLike | None, done: ArrayLike | None
 ) -> tuple[Array | None, Array | None]:
     """``reset`` and ``done`` as booleans, if they make sense together."""
     _check_combination(reverse, reset, done)
@@ -101,23 +100,23 @@ def _check_combination(reverse: bool, reset: ArrayLike | None, done: ArrayLike |
 def _flags(name: str, flags: Any, x: Ragged) -> Array | None:
     if flags is None:
         return None
-    flags = _checks.array(name, flags)
-    _checks.shape(name, flags, x.segment_ids.shape, "[rows, time]")
+    flags = checks.array(name, flags)
+    checks.shape(name, flags, x.segment_ids.shape, "[rows, time]")
     if flags.dtype != bool and is_concrete((flags, x.segment_ids)):
         with jax.ensure_compile_time_eval():
             flags = jnp.where(x.mask, flags, 0)  # Padding may hold anything.
-    return jnp.asarray(_checks.flags(name, flags))
+    return jnp.asarray(checks.flags(name, flags))
 
 
 def _for_cell(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyTree]:
     """The inputs and the initial state, cast to the dtypes that the cell will work in."""
     dtype = compute_dtype(cell, x.values, "x.values")
     expected = (*x.segment_ids.shape, cell.input_size)
-    _checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
+    checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
     if initial is not None:
         zero = cell.zero_state(x.num_segments, dtype=dtype)
         initial = conform_state("initial_state", initial, zero)
-    return x.with_values(x.values.astype(dtype)), initial
+    return assemble(x.values.astype(dtype), x.segment_ids, x.segment_mask), initial
 
 
 def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
@@ -132,11 +131,11 @@ def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
             f"Pass [num_segments, ...] with num_segments={x.num_segments}."
         )
 
-    def for_each_sequence(leaf: Any) -> Array:
+    def for_each_sequence(leaf: Array) -> Array:
         return jnp.broadcast_to(leaf, jnp.shape(leaf) or (x.num_segments,))
 
-    initial = jax.tree.map(for_each_sequence, _checks.arrays("initial_state", initial))
-    _checks.leading("initial_state", initial, (x.num_segments,), "num_segments")
+    initial = jax.tree.map(for_each_sequence, checks.arrays("initial_state", initial))
+    checks.leading("initial_state", initial, (x.num_segments,), "num_segments")
 
     one = jax.eval_shape(lambda: zeros((), initial, 1))
     result = jax.eval_shape(lambda: cell(zeros((), initial, 1), zeros((), x.values, 2)))

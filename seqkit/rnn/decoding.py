@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit import _checks
-from seqkit._arrays import (
+from seqkit._base import checks
+from seqkit._base.arrays import (
     PyTree,
     flatten_slots,
     is_concrete,
@@ -61,7 +61,7 @@ def greedy_decode(
         [[1, 2, 3], [3]]
     """
     problem = _problem(step, state, start, max_length, end)
-    return _follow(problem, lambda example, t, log_probs: log_probs.argmax())
+    return _decode_stepwise(problem, lambda example, t, log_probs: log_probs.argmax())
 
 
 def sample_decode(
@@ -88,7 +88,7 @@ def sample_decode(
     problem = _problem(step, state, start, max_length, end)
     if is_concrete(temperature) and not 0 < temperature < jnp.inf:
         raise ValueError(f"temperature is {temperature}. Pass one above 0, or use greedy_decode.")
-    count = None if top_k is None else min(_checks.integer("top_k", top_k), problem.vocabulary)
+    count = None if top_k is None else min(checks.integer("top_k", top_k), problem.vocabulary)
 
     sharing = tuple(axis for axis in varying_axes(problem.zero) if axis not in varying_axes(key))
     first = lax.axis_index(sharing) * len(problem.start) if sharing else 0
@@ -100,7 +100,7 @@ def sample_decode(
         best, tokens = lax.top_k(log_probs, count)
         return tokens[jax.random.categorical(own, best / temperature)]
 
-    return _follow(problem, draw)
+    return _decode_stepwise(problem, draw)
 
 
 def beam_search(
@@ -125,8 +125,8 @@ def beam_search(
     """
     problem = _problem(step, state, start, max_length, end)
     size, wanted = (
-        _checks.integer("beam_size", beam_size),
-        _checks.integer("num_results", num_results),
+        checks.integer("beam_size", beam_size),
+        checks.integer("num_results", num_results),
     )
     if wanted > size:
         raise ValueError(f"num_results is {wanted}. Pass at most beam_size={size}.")
@@ -155,19 +155,19 @@ class _Problem(NamedTuple):
 def _problem(
     step: TokenStep, state: PyTree, start: Any, max_length: int, end: int | None
 ) -> _Problem:
-    start = _checks.integers("start", start)
+    start = checks.integers("start", start)
     if jax.tree.leaves(state) or start.ndim != 1:
-        state, batch = _checks.table("state", state, "batch")
+        state, batch = checks.table("state", state, "batch")
     else:
         batch = len(start)
     if start.ndim:
-        _checks.shape("start", start, (batch,), "one token, or [batch]")
+        checks.shape("start", start, (batch,), "one token, or [batch]")
     start = jnp.broadcast_to(jnp.asarray(start, jnp.int32), (batch,))
     after, logits = jax.eval_shape(jax.vmap(step), state, start)
     if getattr(logits, "ndim", 0) != 2:
         raise ValueError("step must return (state, logits), with logits [vocabulary].")
     vocabulary = logits.shape[1]
-    if end is not None and _checks.integer("end", end, minimum=0) >= vocabulary:
+    if end is not None and checks.integer("end", end, minimum=0) >= vocabulary:
         raise ValueError(f"end is {end}, but step scores {vocabulary} tokens. Pass one of them.")
 
     def normalised(state: PyTree, token: Array) -> tuple[PyTree, Array]:
@@ -177,12 +177,12 @@ def _problem(
 
     zero = widen(jnp.zeros_like(logits, shape=(batch,)))
     state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, after)
-    length = _checks.integer("max_length", max_length)
+    length = checks.integer("max_length", max_length)
     state, start, zero = varying_as((state, start, zero), (after, logits, start))
     return _Problem(normalised, state, start, length, -1 if end is None else end, vocabulary, zero)
 
 
-def _follow(problem: _Problem, choose: Callable[[Array, Array, Array], Array]) -> Decoded:
+def _decode_stepwise(problem: _Problem, choose: Callable[[Array, Array, Array], Array]) -> Decoded:
     """Extends one sequence for each example, by ``choose(example, t, log_probs)``."""
 
     def one(example: Array, state: PyTree, start: Array, zero: Array) -> PyTree:
@@ -220,7 +220,7 @@ def _search(
     """Beam search for one example. A place that is not in use scores ``-inf``."""
 
     def merged(
-        kept: _Hypotheses, tokens: Array, log_probs: Array, length: Any, steps: Any
+        kept: _Hypotheses, tokens: Array, log_probs: Array, length: ArrayLike, steps: ArrayLike
     ) -> _Hypotheses:
         scores = log_probs / jnp.asarray(steps, log_probs.dtype) ** penalty
         new = _Hypotheses(tokens, jnp.full(size, length, jnp.int32), scores)

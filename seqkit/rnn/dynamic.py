@@ -1,21 +1,19 @@
 """``dynamic_rnn``: checks a call, and hands it to a back end."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._arrays import PyTree
-from seqkit.ragged import Ragged
+from seqkit._base.arrays import PyTree
+from seqkit.ragged import Ragged, assemble
 from seqkit.rnn import arguments, backends
 from seqkit.rnn.backends import Kernel, KernelChoice
-from seqkit.rnn.cell import Cell
+from seqkit.rnn.cells.base import Cell, Step
 
 
 def dynamic_rnn(
-    cell: Cell | Callable[[Any, Any], tuple[Any, Any]],
+    cell: Cell | Step,
     x: Ragged,
     *,
     initial_state: PyTree = None,
@@ -55,7 +53,7 @@ def dynamic_rnn(
             and "scan", which runs every call. One that is named and cannot run it raises.
         with_states: Makes the output's values a pair: the outputs, and each step's new state.
         remat: Keeps only one state in this many steps for the backward pass, and computes the
-            rest again. Any ``time`` works.
+            rest again. It need not divide ``time``.
         unroll: How many steps XLA compiles into one turn of the loop. By default 1 on a
             CPU, and 8 elsewhere.
         parallel: Runs a ``MinGRU`` by ``lax.associative_scan``, not step by step. That is the
@@ -91,12 +89,10 @@ def dynamic_rnn(
         key=key,
     )
     finals, outputs = backends.load(backends.choose(call).kernel).run(call)
-    return finals, x.with_values(outputs)
+    return finals, assemble(outputs, x.segment_ids, x.segment_mask)
 
 
-def which_kernel(
-    cell: Cell | Callable[[Any, Any], tuple[Any, Any]], x: Ragged, **options: Any
-) -> KernelChoice:
+def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoice:
     """Says which back end ``dynamic_rnn`` would use for the same arguments, and runs nothing.
 
     It answers for the default device. If the program is then exported, compiled for another

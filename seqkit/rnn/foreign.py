@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from seqkit._arrays import PyTree, zeros
+from seqkit._base.arrays import PyTree, zeros
 from seqkit.ragged import Ragged
 
 

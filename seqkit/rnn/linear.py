@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit import _checks
-from seqkit._arrays import (
+from seqkit._base import checks
+from seqkit._base.arrays import (
     align,
     common_dtype,
     wide,
@@ -43,9 +43,9 @@ def linear_recurrence(
         >>> sk.linear_recurrence(discount, rewards, reverse=True)[1].values.tolist()
         [[2.0, 2.0, 4.0, 2.0]]
     """
-    decay = _checks.array("a.values", laid_out_like("a", a, "b", b).values)
-    values = _checks.array("b.values", b.values)
-    _checks.floats("a or b", (decay, values))
+    decay = checks.array("a.values", laid_out_like("a", a, "b", b).values)
+    values = checks.array("b.values", b.values)
+    checks.floats("a or b", (decay, values))
     decay = align(decay, values) if decay.ndim == 2 else decay
     if decay.ndim != values.ndim or any(
         n not in (1, m) for n, m in zip(decay.shape, values.shape, strict=True)
@@ -55,11 +55,11 @@ def linear_recurrence(
     initial: Any = initial_state
     if initial is not None:
         zero = jnp.zeros((b.num_segments, *values.shape[2:]), wide(dtype))
-        initial = _checks.array("initial_state", initial)
+        initial = checks.array("initial_state", initial)
         initial = (
             jnp.full_like(zero, initial) if initial.ndim == 0 else jnp.asarray(initial, zero.dtype)
         )
-        _checks.shape("initial_state", initial, zero.shape, "[num_segments, ...]")
+        checks.shape("initial_state", initial, zero.shape, "[num_segments, ...]")
     x = b.with_values((decay.astype(wide(dtype)), values.astype(wide(dtype))))
     flags = stream_flags(b, reverse, reset, done)
     finals, states = associative.recur(x, initial, *flags, bool(reverse))

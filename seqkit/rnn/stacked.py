@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit import _checks
-from seqkit._arrays import PyTree
-from seqkit._summary import layer_repr
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree
+from seqkit._base.summary import layer_repr
 from seqkit.ops.dropout import dropout
 from seqkit.ragged import Ragged, require_ragged
-from seqkit.rnn.cell import Cell
+from seqkit.rnn.cells.base import Cell
+from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.dynamic import dynamic_rnn
-from seqkit.rnn.lstm import LSTM
 
 Direction = Literal["forward", "bidirectional", "alternating"]
 DIRECTIONS = ("forward", "bidirectional", "alternating")
@@ -53,9 +53,9 @@ class StackedRNN:
     __repr__ = layer_repr
 
     def __post_init__(self) -> None:
-        _checks.choice("direction", self.direction, DIRECTIONS)
-        _checks.rate("dropout", self.dropout)
-        _checks.rate("recurrent_dropout", self.recurrent_dropout)
+        checks.choice("direction", self.direction, DIRECTIONS)
+        checks.rate("dropout", self.dropout)
+        checks.rate("recurrent_dropout", self.recurrent_dropout)
 
     @classmethod
     def init(
@@ -65,17 +65,17 @@ class StackedRNN:
         hidden_size: int,
         *,
         num_layers: int = 1,
-        cell: Any = LSTM,
+        cell: type[Cell] = LSTM,
         direction: Direction = "forward",
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
-        **cell_options: Any,
+        **cell_options: object,
     ) -> StackedRNN:
         """A new stack of ``cell``, a class such as ``sk.GRU`` whose ``init`` takes the options."""
         if not hasattr(cell, "init"):
             raise TypeError(f"cell is {cell!r}. Pass a cell class, such as sk.LSTM or sk.GRU.")
         width = 2 if direction == "bidirectional" else 1
-        keys = jax.random.split(key, _checks.integer("num_layers", num_layers) * width)
+        keys = jax.random.split(key, checks.integer("num_layers", num_layers) * width)
         sizes = [input_size if i < width else width * hidden_size for i in range(len(keys))]
         cells = (
             cell.init(k, n, hidden_size, **cell_options) for k, n in zip(keys, sizes, strict=True)
@@ -158,9 +158,9 @@ class StackedRNN:
             )
         return list(states)
 
-    def _check_options(self, options: dict[str, Any]) -> None:
+    def _check_options(self, options: Mapping[str, object]) -> None:
         for name, value in options.items():
-            _checks.choice("option", name, _OPTIONS)
+            checks.choice("option", name, _OPTIONS)
             if name in ("reset", "done") and value is not None:
                 self._require_forward(name)
 

@@ -5,6 +5,7 @@ All layouts here have one shape, so each operation compiles once for many tests.
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,15 @@ from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
 from tests.contract.operations import OPERATIONS, SEGMENTS, WIDTH
-from tests.helpers import LAYOUTS, assert_close, compilations, lay_out, layout_ids, randomised
+from tests.helpers import (
+    LAYOUTS,
+    assert_close,
+    assert_within,
+    compilations,
+    lay_out,
+    layout_ids,
+    randomised,
+)
 
 ROWS, TIME = 5, 7
 LENGTHS = (3, 0, 4, 1, 2)
@@ -93,7 +102,8 @@ def assert_matches_plain(name, data, results, tolerances):
     with jax.enable_x64():
         gradient = jax.grad(functools.partial(plain_loss, name), (0, 1), has_aux=True)
         arguments = cast((OPERATIONS[name].params, data), jnp.float64)
-        (d_params, d_data), want = jax.jit(gradient)(*arguments)
+        quickly = {"xla_backend_optimization_level": 0}
+        (d_params, d_data), want = jax.jit(gradient, compiler_options=quickly)(*arguments)
     for got, tolerance in zip(results, tolerances, strict=True):
         for i in range(len(data)):
             assert_close(own_part(got[0], i), want[i], tolerance)
@@ -115,6 +125,13 @@ def test_5_and_7_values_and_gradients_match_a_plain_loop_in_float32_and_float64(
     assert_matches_plain(name, sequences(), (single, double), (2e-5, 1e-12))
 
 
+@pytest.mark.core
+def test_5_the_optimised_program_matches_the_plain_loop_too(name):
+    needs_plain(name)
+    assert_matches_plain(name, sequences(), [run(name, batch(sequences()))], [2e-5])
+
+
+@pytest.mark.core
 @pytest.mark.parametrize("seed", range(5))
 def test_1_layout_does_not_matter(name, seed):
     data = sequences(np.random.default_rng(seed).integers(0, TIME + 1, ROWS), seed)
@@ -126,6 +143,7 @@ def test_1_layout_does_not_matter(name, seed):
         assert_close(got[1], want[1])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("junk", [99.0, np.nan, -np.inf])
 def test_2_padding_is_inert(name, junk):
     for kind in LAYOUTS:
@@ -135,6 +153,7 @@ def test_2_padding_is_inert(name, junk):
             assert not np.asarray(node.values)[~np.asarray(node.mask)].any()
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("sick", [0, 2, 3])
 def test_3_sequences_are_isolated(name, sick):
     data = sequences()
@@ -150,7 +169,7 @@ def test_4_an_all_empty_batch_and_a_time_axis_of_0_are_ordinary(name):
     data = sequences([0] * ROWS)
     layouts = (np.full((ROWS, time), -1) for time in (TIME, 0))
     got = [run(name, lay_out(data, ids, padding=np.nan, num_segments=SEGMENTS)) for ids in layouts]
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(got))
+    chex.assert_tree_all_finite(got)
     if OPERATIONS[name].plain:
         assert_matches_plain(name, data, got, (2e-5, 2e-5))
 
@@ -213,10 +232,11 @@ def test_6_vmap_and_shard_map_over_batches_and_weights(name):
 
 
 def test_7_half_precision(name):
+    """bfloat16 has 8 bits, and a result may lose a few roundings' worth of its largest entry."""
     params, x = cast((OPERATIONS[name].params, batch(sequences(), padding=np.nan)), jnp.bfloat16)
     got = run(name, x, params)
-    assert_close(got, run(name, *cast((x, params), jnp.float32)), 0.1)
-    assert all(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves((got[1], got[2].values)))
+    assert_within(got, run(name, *cast((x, params), jnp.float32)), 2**-5)
+    chex.assert_trees_all_equal_dtypes((got[1], got[2].values), (params, x.values))
 
 
 def test_9_lengths_and_layouts_are_data(name):

@@ -3,9 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import seqkit as sk
 from tests.paddle.cases import cases, flat, levels, ragged, verify
+
+pytestmark = pytest.mark.core
 
 
 def gates(array, order):

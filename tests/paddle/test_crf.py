@@ -1,8 +1,11 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import seqkit as sk
 from tests.paddle.cases import cases, flat, ragged, verify
+
+pytestmark = pytest.mark.core
 
 
 def scores(transition):

@@ -1,8 +1,11 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import seqkit as sk
 from tests.paddle.cases import cases, verify
+
+pytestmark = pytest.mark.core
 
 
 def paddle_probs(attrs):

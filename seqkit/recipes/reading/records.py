@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from seqkit.recipes.errors import InputError, quoted
 
@@ -17,7 +16,7 @@ def is_json(path: Path, lines: list[str]) -> bool:
     return named or first == "[" or first.replace(" ", "").startswith(("{", "[{"))
 
 
-def read_records(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_records(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, object]]]:
     """Each object, with the line on which it starts."""
     text, decoder = "".join(lines).rstrip(), json.JSONDecoder(strict=False)
     at, line, counted = len(text) - len(text.lstrip()), 1, 0
@@ -37,7 +36,7 @@ def read_records(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, 
         yield line, record
 
 
-def require_text(value: Any, path: Path, line: int) -> str:
+def require_text(value: object, path: Path, line: int) -> str:
     if not isinstance(value, str):
         raise InputError(f"the text is {quoted(json.dumps(value))}. Give a string.", path, line)
     return value

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqkit import _checks
+from seqkit._base import checks
 from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading.columns import Columns, Example
 from seqkit.recipes.reading.files import embedded_splits
@@ -21,7 +21,7 @@ def film_reviews(split: str) -> tuple[list[str], np.ndarray]:
         split: "train", "dev" or "test". All the negative texts come first, so shuffle them.
     """
     paths = dict(zip(("train", "dev", "test"), embedded_splits(None, None), strict=True))
-    _checks.choice("split", split, paths)
+    checks.choice("split", split, paths)
     examples = read_labelled(paths[split])
     return [item.text for item in examples], np.array([item.label for item in examples], np.int32)
 

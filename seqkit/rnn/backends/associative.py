@@ -5,12 +5,12 @@ import functools
 import jax
 from jax import Array, lax
 
-from seqkit import _platform
-from seqkit._arrays import PyTree, flatten_slots, select, take, widen
+from seqkit._base import hardware
+from seqkit._base.arrays import PyTree, flatten_slots, select, take, widen
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends import schedule
 from seqkit.rnn.backends.call import Call, Refusal, Result
-from seqkit.rnn.mingru import LinearCell
+from seqkit.rnn.cells.mingru import LinearCell
 
 
 def declines(call: Call) -> Refusal | None:
@@ -21,7 +21,7 @@ def declines(call: Call) -> Refusal | None:
         return Refusal(f"has no loop, so it does not do {name}", "Leave that out")
     if options.parallel is False:
         return Refusal("is ruled out by parallel=False", "Leave that out")
-    if not options.forced and _platform.on_cpu():
+    if not options.forced and hardware.on_cpu():
         return Refusal("is slower than the scan on a CPU")
     return None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax import Array
 
-from seqkit._arrays import PyTree
+from seqkit._base.arrays import PyTree
 from seqkit.ragged import Ragged
 
 Result: TypeAlias = tuple[PyTree, PyTree]

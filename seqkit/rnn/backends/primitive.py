@@ -9,9 +9,9 @@ import jax.extend
 from jax import Array
 from jax.interpreters import ad, batching, mlir
 
-from seqkit._arrays import PyTree, flatten
+from seqkit._base.arrays import PyTree, flatten
 
-Leaves: TypeAlias = Sequence[Any]
+Leaves: TypeAlias = Sequence[PyTree]
 Axes: TypeAlias = Sequence[int | None]
 
 
@@ -73,7 +73,9 @@ def pick(chosen: Sequence[bool], leaves: Leaves) -> Leaves:
     return [leaf for leaf, own in zip(leaves, chosen, strict=True) if own]
 
 
-def merge(chosen: Sequence[bool], picked: Iterable[Any], rest: Leaves | None = None) -> list[Any]:
+def merge(
+    chosen: Sequence[bool], picked: Iterable[PyTree], rest: Leaves | None = None
+) -> list[PyTree]:
     """Undoes ``pick``. The other places are filled from ``rest``, or with None."""
     picked, rest = iter(picked), rest or [None] * len(chosen)
     return [next(picked) if own else other for own, other in zip(chosen, rest, strict=True)]
@@ -83,7 +85,7 @@ def _without_zeros(tangents: Leaves) -> Leaves:
     return [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
 
 
-def _lower(context: mlir.LoweringRuleContext, *leaves: Any, rules: Primitive) -> Leaves:
+def _lower(context: mlir.LoweringRuleContext, *leaves: mlir.ir.Value, rules: Primitive) -> Leaves:
     return mlir.lower_fun(rules.flat(rules.compiled_as(context)))(context, *leaves)
 
 

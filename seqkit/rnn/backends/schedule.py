@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit import _layout
-from seqkit._arrays import PyTree, put, select, zeros
-from seqkit.ragged import Ragged
+from seqkit._base.arrays import PyTree, put, select, zeros
+from seqkit.ragged import Ragged, layout
 
 
 class Slots(NamedTuple):
@@ -37,8 +36,8 @@ def schedule(
     at = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape), -1)
     if reverse:
         ids, at = ids[:, ::-1], at[:, ::-1]
-    load = fresh = _layout.starts(ids)
-    store = _layout.ends(ids)
+    load = fresh = layout.starts(ids)
+    store = layout.ends(ids)
     if reset is not None:
         fresh, load = fresh | reset, load & ~reset
     if done is not None:

@@ -1,8 +1,8 @@
 """The calls that a hand-written kernel can hope to take."""
 
 from seqkit.rnn.backends.call import Call, Refusal
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM
 
 _EXTRAS = ("peepholes", "layer_norm")
 _ACTIVATIONS = {"gate_activation": "sigmoid", "activation": "tanh", "cell_activation": "tanh"}

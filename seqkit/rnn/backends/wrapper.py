@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
-from seqkit._arrays import PyTree, flatten, flatten_slots, varying_as, widen
+from seqkit._base.arrays import PyTree, flatten, flatten_slots, varying_as, widen
 from seqkit.ragged import assemble
 from seqkit.rnn.backends import scan
 from seqkit.rnn.backends.call import Call, Refusal, Result, Unsupported

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._arrays import flatten_slots, select, take
+from seqkit._base.arrays import flatten_slots, select, take
 from seqkit.rnn.backends import schedule, wrapper
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.fused import steps
 from seqkit.rnn.backends.fused.recurrence import plus_products, recur, replay
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM, LSTMState
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM, LSTMState
 
 
 def forward(keep: bool, call: Call) -> tuple[Result, list[Array]]:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit.rnn.cell import activation_named
+from seqkit.rnn.cells.base import activation_named
 
 ROWS, UNITS = 8, 64
 """A tile: the least that a tensor core multiplies."""

@@ -18,11 +18,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from seqkit.rnn.backends.fused.steps import ROWS, UNITS, Step
-from seqkit.rnn.backends.fused.worker import AHEAD, Worker
+from seqkit.rnn.backends.fused.worker import AHEAD, Ref, Worker
 
 _BLOCK_WEIGHTS = 128 * 1024  # The bytes of weights that leave a block room for the rest.
 
@@ -53,7 +54,7 @@ def sweep(
     local, grid = 1 if clustered else workers, cut.shape[1] // ROWS
     halves = jax.ShapeDtypeStruct((grid, workers, products, ROWS, UNITS), jnp.float32)
 
-    def tiles(stream: Any, *slots: int) -> Any:
+    def tiles(stream: Array | jax.ShapeDtypeStruct, *slots: int) -> Ref:
         return _shared((local, *slots, stream.shape[-1] // hidden, ROWS, UNITS), stream.dtype)
 
     planes = sum(stream.shape[-1] // hidden for stream in inputs)
@@ -71,7 +72,7 @@ def sweep(
         else plgpu.Barrier(num_arrivals=workers, num_barriers=2),
     }
 
-    def recurrence(weights: Any, cut: Any, *streams: Any, **scratch: Any) -> None:
+    def recurrence(weights: Ref, cut: Ref, *streams: Ref, **scratch: Ref) -> None:
         *refs, halves = streams if paired else (*streams, None)
         sources, targets = refs[: len(inputs)], refs[len(inputs) :]
         Worker(
@@ -93,7 +94,7 @@ def sweep(
     return list(kernel(weights, cut.astype(jnp.int32), *inputs))[: len(outputs)]
 
 
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
+def _shared(shape: tuple[int, ...], dtype: np.dtype) -> Ref:
     """Shared memory in 128-byte swizzled tiles, which the tensor cores and the copy engine suit."""
     transforms = plgpu.TilingTransform((8, 128 // dtype.itemsize)), plgpu.SwizzleTransform(128)
     return plgpu.SMEM(shape, dtype, transforms=transforms)

@@ -7,14 +7,19 @@ memory.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from seqkit._base.arrays import PyTree
 from seqkit.rnn.backends.fused.steps import ROWS, UNITS, Planes, Step
+
+Index: TypeAlias = int | Array
+Ref: TypeAlias = Any
+"""Memory or a barrier, or a view of either. Pallas has no one public type for those."""
 
 AHEAD = 3
 """How many steps' inputs are in shared memory, or on their way."""
@@ -31,43 +36,43 @@ class Worker:
     clustered: bool
     paired: bool
     # Global memory.
-    weights: Any
-    cut: Any
-    sources: Sequence[Any]
-    targets: Sequence[Any]
-    halves: Any
+    weights: Ref
+    cut: Ref
+    sources: Sequence[Ref]
+    targets: Sequence[Ref]
+    halves: Ref
     """Where paired workers leave their halves of the products."""
     # Shared memory.
-    held: Any
-    messages: Any
-    arriving: Sequence[Any]
-    leaving: Sequence[Any]
-    swapped: Any
+    held: Ref
+    messages: Ref
+    arriving: Sequence[Ref]
+    leaving: Sequence[Ref]
+    swapped: Ref
     # Barriers.
-    got_weights: Any
-    got_inputs: Any
-    got_message: Any
-    all_sent: Any
+    got_weights: Ref
+    got_inputs: Ref
+    got_message: Ref
+    all_sent: Ref
 
     @property
     def time(self) -> int:
         return self.cut.shape[0]
 
     @property
-    def me(self) -> Any:
+    def me(self) -> Index:
         """This worker's place among its block's."""
         return 0 if self.clustered else lax.axis_index("worker")
 
     @property
-    def rows(self) -> Any:
+    def rows(self) -> pl.Slice | slice:
         return pl.ds(lax.axis_index("tile") * ROWS, ROWS)
 
     @property
-    def half(self) -> Any:
+    def half(self) -> Index:
         return _slot(lax.axis_index("worker"), 2) if self.paired else 0
 
     @property
-    def columns(self) -> Any:
+    def columns(self) -> pl.Slice | slice:
         """The part of the message that this worker multiplies."""
         width = self.messages.shape[-1]
         return pl.ds(self.half * width, width)
@@ -87,8 +92,8 @@ class Worker:
             plgpu.barrier_wait(self._inputs_barrier(i))
         plgpu.wait_smem_to_gmem(0)
 
-    def _turn(self, i: Array, state: Any) -> Any:
-        """Takes a step, and readies the next. Chores are done while something else is awaited."""
+    def _turn(self, i: Array, state: PyTree) -> PyTree:
+        """Takes a step, and readies the next. Copies overlap with the products."""
         carry, flags, inputs, products = state
         next_flags = self._flags(i + 1)
         cut = lax.broadcast_in_dim(flags, (UNITS, ROWS), (1,)) != 0
@@ -102,7 +107,7 @@ class Worker:
         else:
             self._share(_slot(i, 2), results[0], message)
 
-        def multiply(*sums: Any) -> tuple[Sequence[Planes], Planes]:
+        def multiply(*sums: Ref) -> tuple[Sequence[Planes], Planes]:
             for k, total in enumerate(sums):
                 plgpu.wgmma(total, self.held.at[self.me, k], message.T)
             if not self.clustered:
@@ -128,7 +133,7 @@ class Worker:
         self._fetch_once_all_sent(2, self.halves.at[tile, worker ^ 1], self.swapped.at[1])
         return [product + _read(self.swapped.at[1, k]) for k, product in enumerate(products)]
 
-    def _share(self, barrier: Any, planes: Planes, message: Any) -> None:
+    def _share(self, barrier: Index, planes: Planes, message: Ref) -> None:
         """Writes this worker's part of a message in place, and waits for the block's others."""
         for k in range(message.shape[-1] // self.weights.shape[1]):
             _write(message.at[:, self._units(k)], planes[k])
@@ -136,7 +141,7 @@ class Worker:
         plgpu.barrier_arrive(self.all_sent.at[barrier])
         plgpu.barrier_wait(self.all_sent.at[barrier])
 
-    def _fetch_once_all_sent(self, barrier: Any, source: Any, buffer: Any) -> None:
+    def _fetch_once_all_sent(self, barrier: Index, source: Ref, buffer: Ref) -> None:
         """Tells the cluster that this block's store is done, and reads when all have said so."""
         plgpu.barrier_arrive(self.all_sent.at[barrier])
         plgpu.barrier_wait(self.all_sent.at[barrier])
@@ -152,7 +157,7 @@ class Worker:
             for k in range(len(planes)):
                 plgpu.copy_smem_to_gmem(buffer.at[self.me, k], self._tile(target, i, k))
 
-    def _prefetch(self, i: Any) -> None:
+    def _prefetch(self, i: Index) -> None:
         slot, barrier = _slot(i, AHEAD), self._inputs_barrier(i)
         for source, ring in zip(self.sources, self.arriving, strict=True):
             for k in range(ring.shape[2]):
@@ -160,39 +165,39 @@ class Worker:
                     self._tile(source, i, k), ring.at[self.me, slot, k], barrier
                 )
 
-    def _inputs(self, i: Any) -> Sequence[Planes]:
+    def _inputs(self, i: Index) -> Sequence[Planes]:
         plgpu.barrier_wait(self._inputs_barrier(i))
         tiles = (ring.at[self.me, _slot(i, AHEAD)] for ring in self.arriving)
         return [[_read(planes.at[k]) for k in range(planes.shape[0])] for planes in tiles]
 
-    def _inputs_barrier(self, i: Any) -> Any:
+    def _inputs_barrier(self, i: Index) -> Ref:
         return self.got_inputs.at[self.me * AHEAD + _slot(i, AHEAD)]
 
-    def _flags(self, i: Any) -> Array:
+    def _flags(self, i: Index) -> Array:
         flags = self.cut.at[self._time_of(i), self.rows]
         return _load(flags, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
 
-    def _tile(self, stream: Any, i: Any, plane: int) -> Any:
+    def _tile(self, stream: Ref, i: Index, plane: int) -> Ref:
         return stream.at[self._time_of(i), self.rows, self._units(plane)]
 
-    def _units(self, plane: int) -> Any:
+    def _units(self, plane: int) -> pl.Slice | slice:
         number = lax.axis_index("worker") >> int(self.paired)
         return pl.ds(plane * self.weights.shape[1] + number * UNITS, UNITS)
 
-    def _time_of(self, i: Any) -> Any:
+    def _time_of(self, i: Index) -> Index:
         """Turns past the end read the last step again, which spares the loop a branch."""
         i = min(i, self.time - 1) if isinstance(i, int) else jnp.minimum(i, self.time - 1)
         return self.time - 1 - i if self.reverse else i
 
 
-def _slot(i: Any, slots: int) -> Any:
+def _slot(i: Index, slots: int) -> Index:
     return i % slots if isinstance(i, int) else lax.rem(i, jnp.int32(slots))
 
 
-def _read(tile: Any) -> Array:
+def _read(tile: Ref) -> Array:
     value = _load(tile.T, layout=plgpu.Layout.WGMMA, optimized=False)
     return value.astype(jnp.float32)
 
 
-def _write(tile: Any, value: Array) -> None:
+def _write(tile: Ref, value: Array) -> None:
     tile.T[...] = plgpu.layout_cast(value.astype(tile.dtype), plgpu.Layout.WGMMA_TRANSPOSED)

@@ -4,7 +4,7 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from seqkit import _platform
+from seqkit._base import hardware
 from seqkit.rnn.backends import wrapper
 from seqkit.rnn.backends.call import Call, Refusal, Result
 from seqkit.rnn.backends.native import library, passes
@@ -18,7 +18,7 @@ _DIVIDED = Refusal("cannot be divided among devices by jit", "Call it inside jax
 
 
 def declines(call: Call) -> Refusal | None:
-    if not call.options.forced and not _platform.on_cpu():
+    if not call.options.forced and not hardware.on_cpu():
         return Refusal("runs only on a CPU")
     refusal = unless_standard(call) or _unless_arrays_suit(call) or library.unavailable()
     return refusal or (None if call.options.forced else _unless_faster(call))

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit._arrays import PyTree, varying_as
+from seqkit._base.arrays import PyTree, varying_as
 from seqkit.ragged import assemble
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.native import library
-from seqkit.rnn.gru import GRU
-from seqkit.rnn.lstm import LSTM, LSTMState
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM, LSTMState
 
 _WEIGHTS = ("input_kernel", "recurrent_kernel", "bias", "recurrent_bias")
 _RECORD_PLANES = 5  # As kRecordPlanes in native/layer.h.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._arrays import PyTree, put, varying_axes, zeros
+from seqkit._base.arrays import PyTree, put, varying_axes, zeros
 from seqkit.ops.rank import rank_table
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends.schedule import Slots

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from seqkit import _platform
+from seqkit._base import hardware
 
 _CPU_BLOCK_SLOTS = 2048
 _SHRINK_BLOCK_STEPS = 32
@@ -24,7 +24,7 @@ def choose(rows: int, time: int, *, shrink: bool, remat: int | None, unroll: int
     accelerator is short of kernel launches, so it unrolls, stores as little as it can in a step,
     and takes one large block.
     """
-    cpu = _platform.on_cpu()
+    cpu = hardware.on_cpu()
     unroll = unroll or (1 if cpu else _ACCELERATOR_UNROLL)
     if remat:
         block = min(remat, time)

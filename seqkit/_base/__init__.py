@@ -1,0 +1,1 @@
+"""Array helpers and argument checks that know nothing of sequences."""

@@ -1,0 +1,170 @@
+"""Argument checks. Each error names the argument, what arrived and the remedy."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from seqkit._base.arrays import AnyArray, PyTree, is_concrete
+
+
+def choice(name: str, value: object, options: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, options))}.")
+
+
+def integer(name: str, value: int, *, minimum: int | None = 1) -> int:
+    """Returns a size or offset that fixes a shape, and so must be a static integer."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced, but it fixes a shape. Pass a Python integer.")
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}. Pass an integer.")
+    if minimum is not None and value < minimum:
+        raise ValueError(f"{name} is {value}. Pass {minimum} or more.")
+    return operator.index(value)
+
+
+def rate(name: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} is {value}. Pass the share to drop: at least 0 and below 1.")
+
+
+def array(name: str, value: object) -> Any:
+    """Returns ``value`` as an array. Concrete data stays concrete, even inside ``jit``."""
+    if isinstance(value, jax.Array):
+        return value
+    if not is_concrete(value):
+        return jnp.asarray(value)
+    try:
+        result = np.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"{name} has rows of different lengths. Pass a rectangular array, or use sk.pack."
+        ) from None
+    if result.dtype.kind in "OSU":
+        raise TypeError(f"{name} is a {type(value).__name__} that holds no numbers. Pass an array.")
+    return narrowed(name, result)
+
+
+def narrowed(name: str, value: np.ndarray) -> np.ndarray:
+    """Casts to the dtype that JAX will use, refusing integers that would wrap around."""
+    result = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    if result.dtype != value.dtype and value.dtype.kind in "iu" and (result != value).any():
+        raise ValueError(
+            f"{name} holds {value[result != value][0]}, which does not fit {result.dtype}. "
+            "Renumber the values, or turn on jax_enable_x64."
+        )
+    return result
+
+
+def arrays(name: str, tree: PyTree) -> PyTree:
+    """Applies ``array`` across a pytree, in which a list of numbers counts as one array.
+
+    A lone Python number stays weakly typed, so that it follows the dtype of what it meets.
+    """
+
+    def is_numbers(node: object) -> bool:
+        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+    def convert(leaf: object) -> AnyArray:
+        return jnp.asarray(leaf) if type(leaf) in (int, float) else array(name, leaf)
+
+    return jax.tree.map(convert, tree, is_leaf=is_numbers)
+
+
+def integers(name: str, value: Any, *, remedy: str = "Pass integers.") -> Any:
+    value = array(name, value)
+    if value.size == 0:
+        return value.astype(np.int32)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {value.dtype}. {remedy}")
+    return value
+
+
+def flags(name: str, value: Any) -> Any:
+    """Returns booleans for an array of booleans, or of zeros and ones."""
+    value = array(name, value)
+    if value.dtype == bool:
+        return value
+    if not is_concrete(value):
+        return value != 0
+    data = np.asarray(value)
+    refuse(name, data, (data != 0) & (data != 1), "Pass booleans, or only 0 and 1.")
+    return data != 0
+
+
+def shape(name: str, value: AnyArray, expected: tuple[int, ...], axes: str) -> None:
+    if value.shape != expected:
+        raise ValueError(f"{name} has shape {value.shape}. Pass {axes}, which is {expected}.")
+
+
+def leading(name: str, tree: PyTree, expected: tuple[int, ...], axes: str) -> None:
+    """Checks the first axes of every leaf."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if leaf.shape[: len(expected)] != expected:
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} has shape {leaf.shape}. "
+                f"Pass [{axes}, ...], which starts with {expected}."
+            )
+
+
+def in_range(
+    name: str, ids: AnyArray, size: int, remedy: str, *, where: AnyArray | None = None
+) -> None:
+    """Checks that ids lie in ``range(size)``, if they are concrete."""
+    if is_concrete((ids, where)):
+        ids = np.asarray(ids)
+        bad = (ids < 0) | (ids >= size)
+        refuse(name, ids, bad if where is None else bad & np.asarray(where), remedy)
+
+
+def refuse(name: str, data: np.ndarray, bad: np.ndarray, remedy: str) -> None:
+    """Raises, naming the first entry of ``data`` that is ``bad``, if there is one."""
+    if bad.any():
+        index = tuple(np.argwhere(bad)[0].tolist())
+        raise ValueError(f"{name}{list(index) or ''} is {data[index]}. {remedy}")
+
+
+def floats(name: str, tree: PyTree) -> None:
+    for leaf in jax.tree.leaves(tree):
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            raise TypeError(
+                f"{name} has dtype {leaf.dtype}, but floats are needed. "
+                "Cast it, or embed token ids with sk.lookup."
+            )
+
+
+def table(name: str, tree: PyTree, axis: str) -> tuple[PyTree, int]:
+    """Returns a pytree as arrays, and the size of the first axis, which they must share."""
+    tree = arrays(name, tree)
+    first = next((leaf.shape for leaf in jax.tree.leaves(tree)), ())
+    if not first:
+        raise ValueError(f"{name} has no axes. Pass [{axis}, ...].")
+    leading(name, tree, first[:1], axis)
+    return tree, first[0]
+
+
+def filler(name: str, value: Any, values: Array, *, exact: bool = True) -> None:
+    """Checks that ``value`` can stand in for one step of ``values``, without being rounded."""
+    value, step = array(name, value), values.shape[2:]
+    sizes = zip(value.shape[::-1], step[::-1], strict=False)
+    if value.ndim > len(step) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(f"{name} has shape {value.shape}. Pass a scalar, or one step: {step}.")
+    if exact and is_concrete(value) and not jnp.issubdtype(values.dtype, jnp.inexact):
+        data = np.asarray(value)
+        with np.errstate(invalid="ignore"):
+            changed = data.astype(values.dtype) != data
+        refuse(name, data, changed, f"The values are {values.dtype}. Pass one, or cast the values.")
+
+
+def mask(name: str, value: Any, expected: tuple[int, ...], axes: str) -> Any:
+    """Returns an optional mask as booleans, all true if there is none."""
+    if value is None:
+        return np.ones(expected, bool)
+    value = flags(name, value)
+    shape(name, value, expected, axes)
+    return value

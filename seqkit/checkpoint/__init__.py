@@ -1,0 +1,6 @@
+"""Pytrees to named arrays, and those to disk."""
+
+from seqkit.checkpoint.storage import CheckpointError
+from seqkit.checkpoint.trees import Checkpoint, restore, save
+
+__all__ = ["Checkpoint", "CheckpointError", "restore", "save"]

@@ -1,0 +1,172 @@
+"""The checkpoint format: arrays written by Orbax, and a JSON manifest that names and checks them.
+
+A checkpoint is a folder of numbered saves. A save is written under another name and renamed when
+it is whole, and only then is an older one removed, so a kill at any moment leaves one to read.
+The folder's layout is ours, not that of Orbax's ``CheckpointManager``, because it must open in
+every later release, and a newer or damaged save must be recognised before Orbax parses any of it.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, NotRequired, TypedDict
+
+import jax
+import numpy as np
+
+from seqkit._base.arrays import PyTree
+
+if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
+
+FORMAT_VERSION = 1
+
+# The older save is kept for a reader that has already opened it, and in case the newer is damaged.
+_KEPT_SAVES = 2
+_SAVE = re.compile(r"save-(\d+)")
+_DRAFT, _MANIFEST = "save-unfinished", "manifest.json"
+
+
+class _Listed(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int]
+    crc32: int
+
+
+class Contents(TypedDict):
+    """The body of a manifest. ``write`` adds the list of arrays."""
+
+    options: dict[str, str]
+    metadata: PyTree
+    arrays: NotRequired[list[_Listed]]
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged, too new, or does not fit what it is restored into."""
+
+
+def saves(folder: Path) -> list[Path]:
+    """The whole saves, oldest first."""
+    found = (path for path in folder.glob("save-*") if _SAVE.fullmatch(path.name))
+    return sorted(found, key=_number)
+
+
+def write(folder: Path, arrays: dict[str, np.ndarray], contents: Contents) -> None:
+    """Adds a save to a folder that the caller has locked."""
+    import orbax.checkpoint as ocp  # It takes seconds to import.
+
+    listed = [
+        {"name": name, "dtype": str(array.dtype), "shape": array.shape, "crc32": _crc(array)}
+        for name, array in arrays.items()
+    ]
+    body = json.loads(json.dumps({**contents, "arrays": listed}))
+    manifest = {"format_version": FORMAT_VERSION, "sha256": _digest(body), "body": body}
+    draft = folder / _DRAFT
+    if draft.exists():
+        shutil.rmtree(draft)
+    draft.mkdir()
+    # Orbax refuses an empty array, so for those the manifest's shape and dtype must do.
+    if filled := {str(i): array for i, array in enumerate(arrays.values()) if array.size}:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(draft.resolve() / "arrays", args=ocp.args.PyTreeSave(filled))
+    with (draft / _MANIFEST).open("w") as file:
+        json.dump(manifest, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.rename(folder / f"save-{1 + max(map(_number, saves(folder)), default=0)}")
+    for old in saves(folder)[:-_KEPT_SAVES]:
+        shutil.rmtree(old)
+
+
+def read(folder: Path) -> tuple[Path, Contents, dict[str, np.ndarray]]:
+    """The newest save, or the one that ``folder`` is, with its checked contents and arrays."""
+    while save := _newest(folder):
+        try:
+            contents = _read_manifest(save)
+            return save, contents, _read_arrays(save, contents["arrays"])
+        except CheckpointError:
+            if save == _newest(folder):  # If not, a writer removed this save while it was read.
+                raise
+    below = next((found.parent for found in sorted(folder.glob("*/save-[0-9]*"))), None)
+    remedy = f"Did you mean {below}?" if below else "Check the path."
+    raise CheckpointError(f"{folder} holds no checkpoint. {remedy}")
+
+
+def _newest(folder: Path) -> Path | None:
+    if found := saves(folder):
+        return found[-1]
+    return folder if _SAVE.fullmatch(folder.name) and folder.is_dir() else None
+
+
+def _read_manifest(save: Path) -> Contents:
+    try:
+        manifest = json.loads((save / _MANIFEST).read_bytes())
+        newer = manifest["format_version"] > FORMAT_VERSION
+        whole = newer or _digest(manifest["body"]) == manifest["sha256"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(save, "its manifest cannot be read") from error
+    if newer:
+        raise CheckpointError(
+            f"{save} has format version {manifest['format_version']}, but this seqkit reads up "
+            f"to {FORMAT_VERSION}. Upgrade seqkit."
+        )
+    if not whole:
+        raise _damaged(save, "its manifest fails its checksum")
+    return manifest["body"]
+
+
+def _read_arrays(save: Path, listed: list[_Listed]) -> dict[str, np.ndarray]:
+    """The arrays that the manifest lists, each checked against it."""
+    import orbax.checkpoint as ocp
+
+    filled = [str(i) for i, entry in enumerate(listed) if all(entry["shape"])]
+    wanted = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in filled}
+    request = ocp.args.PyTreeRestore(restore_args=wanted)
+    try:
+        with _checkpointer() as checkpointer:
+            found = checkpointer.restore(save.resolve() / "arrays", args=request) if filled else {}
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, the base class among them.
+        raise _damaged(save, "its arrays cannot be read") from error
+    arrays = {}
+    for i, entry in enumerate(listed):
+        array = np.asarray(found.get(str(i), np.zeros(entry["shape"], entry["dtype"])))
+        stored = str(array.dtype), list(array.shape), _crc(array)
+        if stored != (entry["dtype"], entry["shape"], entry["crc32"]):
+            raise _damaged(save, f"{entry['name']} fails its checksum")
+        arrays[entry["name"]] = array
+    return arrays
+
+
+def _checkpointer() -> "ocp.Checkpointer":
+    """One that works for this process alone, and waits for no other."""
+    import orbax.checkpoint as ocp
+
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"seqkit{me}")
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _damaged(save: Path, cause: str) -> CheckpointError:
+    earlier = [other for other in saves(save.parent) if _number(other) < _number(save)]
+    otherwise = f", or remove it to fall back on {earlier[-1].name}" if earlier else ""
+    return CheckpointError(f"{save} is damaged: {cause}. Copy it again{otherwise}.")
+
+
+def _number(save: Path) -> int:
+    return int(save.name.removeprefix("save-"))
+
+
+def _crc(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
+
+
+def _digest(body: Contents) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Losses over many classes or over whole paths, and what they are made of."""

@@ -1,0 +1,186 @@
+"""An output layer over many classes, trained by a sampled loss."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from seqkit._base import checks
+from seqkit._base.arrays import as_index, multiply_dtype, select, widen
+from seqkit._base.summary import layer_repr
+from seqkit.ops.losses import sampled
+from seqkit.ops.losses.candidates import Arrays, as_tuple, check_layer
+from seqkit.ops.losses.noise import Noise
+
+Source = Callable[..., Array] | Array | Literal["tied"] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class OutputHead:
+    """One weight matrix for each input, and one bias.
+
+    Attributes:
+        weights: A matrix ``[classes, width]`` for each input. None marks a tied one, which lives
+            elsewhere among the parameters and is handed in by ``tie``.
+        bias: ``[classes]``, or None.
+
+    Examples:
+        >>> embedding = jnp.ones((100, 8))
+        >>> head = sk.OutputHead.init(jax.random.key(0), (8, 3), 100, weights=("tied", None))
+        >>> head.tie(embedding).log_probs((jnp.ones((5, 8)), jnp.ones((5, 3)))).shape
+        (5, 100)
+    """
+
+    weights: tuple[Array | None, ...]
+    bias: Array | None = None
+
+    __repr__ = layer_repr
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        input_sizes: int | Sequence[int],
+        num_classes: int,
+        *,
+        weights: Source | tuple[Source, ...] = None,
+        bias: ArrayLike | bool = True,
+        dtype: DTypeLike = jnp.float32,
+    ) -> OutputHead:
+        """A new head.
+
+        Args:
+            key: For the initialisers.
+            input_sizes: The width of the input, or of each.
+            num_classes: How many classes there are.
+            weights: For all inputs, or in a tuple for each: None for small normal values, an
+                initialiser ``(key, shape, dtype)``, a matrix to start from, or "tied".
+            bias: True starts at ``-log(num_classes)``, so that the scores sum to about 1, as NCE
+                needs. An array ``[classes]``, such as unigram log-probabilities, starts there.
+                False leaves the bias out.
+            dtype: Of the parameters.
+        """
+        sizes = list(input_sizes) if isinstance(input_sizes, Sequence) else [input_sizes]
+        num_classes = checks.integer("num_classes", num_classes)
+        sources = weights if isinstance(weights, tuple | list) else [weights] * len(sizes)
+        if len(sources) != len(sizes):
+            raise ValueError(
+                f"weights has {len(sources)} entries. Pass {len(sizes)}, one an input."
+            )
+        keys = jax.random.split(key, len(sizes))
+        shapes = [(num_classes, checks.integer("input_sizes", size)) for size in sizes]
+        matrices = tuple(map(_matrix, sources, keys, shapes, [dtype] * len(sizes)))
+        if bias is False:
+            return cls(matrices, None)
+        start = jnp.full(num_classes, -math.log(num_classes)) if bias is True else jnp.asarray(bias)
+        checks.shape("bias", start, (num_classes,), "[classes]")
+        return cls(matrices, start.astype(dtype))
+
+    def tie(self, *matrices: Array) -> OutputHead:
+        """The head with its tied matrices filled in, in order. Call it inside the loss.
+
+        Each matrix then stays one parameter, whose gradient is the sum over its uses.
+        """
+        gaps = sum(matrix is None for matrix in self.weights)
+        if len(matrices) != gaps:
+            raise ValueError(f"tie got {len(matrices)} matrices. Pass {gaps}, one a tied input.")
+        given = iter(matrices)
+        return OutputHead(tuple(next(given) if w is None else w for w in self.weights), self.bias)
+
+    def logits(self, inputs: Arrays) -> Array:
+        """The logits of every class, ``[..., classes]``, in float32 or wider."""
+        xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
+        dtype = multiply_dtype(*xs, *ws)
+        parts = [jnp.inner(x.astype(dtype), w.astype(dtype)) for x, w in zip(xs, ws, strict=True)]
+        total = functools.reduce(jnp.add, widen(parts))
+        return (
+            total
+            if bias is None
+            else total + jnp.broadcast_to(bias.astype(total.dtype), total.shape)
+        )
+
+    def log_probs(self, inputs: Arrays, *, score: sampled.Score = "exp") -> Array:
+        """Normalised log-probabilities ``[..., classes]``, for the ``score`` used in training."""
+        checks.choice("score", score, ("exp", "sigmoid"))
+        logits = self.logits(inputs)
+        return jax.nn.log_softmax(jax.nn.log_sigmoid(logits) if score == "sigmoid" else logits)
+
+    def softmax_loss(
+        self, inputs: Arrays, labels: Array, *, where: ArrayLike | None = None
+    ) -> Array:
+        """The exact loss ``-log_probs[label]`` of each example, and zero outside ``where``."""
+        xs, ws, _ = check_layer(inputs, self._matrices(), self.bias)
+        batch, size = xs[0].shape[:-1], len(ws[0])
+        labels = checks.integers("labels", labels)
+        checks.shape("labels", labels, batch, "one for each example")
+        where = checks.mask("where", where, batch, "one flag for each example")
+        checks.in_range("labels", labels, size, f"There are {size} classes.", where=where)
+        index, bad = as_index(labels, size)
+        logits = self.logits(select(jnp.asarray(where), xs))
+        own = jnp.take_along_axis(logits, index[..., None], axis=-1)[..., 0]
+        return jnp.where(where, jnp.where(bad, jnp.nan, jax.nn.logsumexp(logits, -1) - own), 0)
+
+    def nce_loss(
+        self,
+        inputs: Arrays,
+        labels: ArrayLike,
+        *,
+        key: Array,
+        noise: Noise,
+        num_samples: int,
+        **options: Any,
+    ) -> Array:
+        """``sk.nce_loss``, with ``num_samples`` draws from ``noise`` that the batch shares."""
+        return sampled.nce_loss(inputs, labels, **self._drawn(key, noise, num_samples), **options)
+
+    def sampled_softmax_loss(
+        self,
+        inputs: Arrays,
+        labels: ArrayLike,
+        *,
+        key: Array,
+        noise: Noise,
+        num_samples: int,
+        **options: Any,
+    ) -> Array:
+        """``sk.sampled_softmax_loss``, with noise drawn as in ``nce_loss``."""
+        drawn = self._drawn(key, noise, num_samples)
+        return sampled.sampled_softmax_loss(inputs, labels, **drawn, **options)
+
+    def _drawn(self, key: Array, noise: Noise, num_samples: int) -> dict[str, Any]:
+        if not hasattr(noise, "sample"):
+            raise TypeError(
+                f"noise is a {type(noise).__name__}. Pass a distribution such as sk.UnigramNoise, "
+                "or give ids to sk.nce_loss with head.weights and head.bias."
+            )
+        return {
+            "weights": self._matrices(),
+            "bias": self.bias,
+            "noise": noise.sample(key, checks.integer("num_samples", num_samples)),
+            "noise_log_probs": noise.log_probs,
+        }
+
+    def _matrices(self) -> tuple[Array, ...]:
+        if any(matrix is None for matrix in self.weights):
+            raise ValueError("The head has a tied input. Hand it the matrix: head.tie(embedding).")
+        return as_tuple("weights", self.weights)
+
+
+def _matrix(source: Source, key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array | None:
+    if isinstance(source, str):
+        checks.choice("weights", source, ("tied",))
+        return None
+    if source is None:
+        source = jax.nn.initializers.normal(0.1 * shape[1] ** -0.5)
+    matrix = jnp.asarray(source(key, shape, dtype) if callable(source) else source, dtype)
+    checks.shape("weights", matrix, shape, "[classes, width]")
+    return matrix

@@ -1,0 +1,143 @@
+"""Losses over many classes that score only the labels and a sample of noise."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit._base import checks
+from seqkit.ops.losses.candidates import Arrays, Candidates, Request, gather, request
+
+Score = Literal["exp", "sigmoid"]
+
+
+def nce_loss(
+    inputs: Arrays,
+    labels: ArrayLike,
+    *,
+    weights: Arrays,
+    bias: ArrayLike | None = None,
+    noise: ArrayLike,
+    noise_log_probs: ArrayLike,
+    score: Score = "exp",
+    label_mask: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Noise-contrastive estimation (Gutmann and Hyvärinen, 2010), for each example::
+
+        logit(c) = bias[c] + sum(x @ w[c] for x, w in zip(inputs, weights))
+        odds(c) = log(score(logit(c))) - log(K * q(c))
+        loss = sum(softplus(-odds(c)) for c in labels) + sum(softplus(odds(c)) for c in noise)
+
+    Noise that equals a label is kept. A class out of range is an error, or under ``jit`` makes
+    that example's loss NaN.
+
+    Args:
+        inputs: ``[..., width]``, or a tuple of such arrays, each with a width of its own.
+        labels: ``[...]``, or ``[..., num_true]``. Several labels share one set of noise.
+        weights: ``[classes, width]``, or a tuple with one for each input.
+        bias: ``[classes]``, shared by all inputs.
+        noise: ``[K]`` for the whole batch, which is much faster, or ``[..., K]``.
+        noise_log_probs: ``[classes]``, the ``log q`` that the noise was drawn from.
+        score: "exp", which trains logits to be log-probabilities, or Paddle's "sigmoid".
+        label_mask: Shaped like ``labels``, and false for those that are only padding.
+        where: ``[...]``, false for examples to leave out, such as a ``Ragged``'s ``mask``.
+            Their loss is zero, and nothing that they hold reaches a gradient.
+
+    Returns:
+        The unreduced losses ``[...]``, in float32 or wider.
+
+    Examples:
+        >>> loss = sk.nce_loss(
+        ...     jnp.zeros(3), 0, weights=jnp.zeros((4, 3)),
+        ...     noise=[1, 2], noise_log_probs=sk.UniformNoise(4).log_probs,
+        ... )
+        >>> round(float(loss), 4)
+        2.6027
+    """
+    checks.choice("score", score, ("exp", "sigmoid"))
+    log_q = checks.array("noise_log_probs", noise_log_probs)
+    return _nce(request(inputs, labels, weights, bias, noise, log_q, label_mask, where), score)
+
+
+def sampled_softmax_loss(
+    inputs: Arrays,
+    labels: ArrayLike,
+    *,
+    weights: Arrays,
+    bias: ArrayLike | None = None,
+    noise: ArrayLike,
+    noise_log_probs: ArrayLike,
+    label_mask: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The softmax loss of a label among the noise, with each logit less ``log(K * q)``.
+
+    Noise that equals one of the example's labels is removed. With several labels, each competes
+    with the noise alone, and their losses are summed. Arguments and result are as in ``nce_loss``.
+
+    Examples:
+        >>> loss = sk.sampled_softmax_loss(
+        ...     jnp.zeros(3), 0, weights=jnp.zeros((4, 3)),
+        ...     noise=[0, 2], noise_log_probs=sk.UniformNoise(4).log_probs,
+        ... )
+        >>> round(float(jnp.exp(loss)), 4)
+        2.0
+    """
+    log_q = checks.array("noise_log_probs", noise_log_probs)
+    return _softmax(request(inputs, labels, weights, bias, noise, log_q, label_mask, where))
+
+
+def negative_sampling_loss(
+    inputs: Arrays,
+    labels: ArrayLike,
+    *,
+    weights: Arrays,
+    bias: ArrayLike | None = None,
+    noise: ArrayLike,
+    label_mask: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """word2vec's loss: NCE without the correction for the noise, so ``odds`` is the logit.
+
+    It learns embeddings, not probabilities. Arguments and result are as in ``nce_loss``.
+
+    Examples:
+        >>> loss = sk.negative_sampling_loss(jnp.zeros(3), 0, weights=jnp.zeros((4, 3)), noise=[1])
+        >>> round(float(jnp.exp(loss)), 4)
+        4.0
+    """
+    return _negative(request(inputs, labels, weights, bias, noise, None, label_mask, where))
+
+
+@functools.partial(jax.jit, static_argnames="score")
+def _nce(request: Request, score: Score) -> Array:
+    found = gather(request)
+    log_score = jax.nn.log_sigmoid if score == "sigmoid" else lambda logits: logits
+    true, noise = (log_score(c.logits) - c.log_expected for c in (found.true, found.noise))
+    return _logistic(found, true, noise)
+
+
+@jax.jit
+def _negative(request: Request) -> Array:
+    found = gather(request)
+    return _logistic(found, found.true.logits, found.noise.logits)
+
+
+def _logistic(found: Candidates, true: Array, noise: Array) -> Array:
+    missed = jax.nn.softplus(-true).sum(axis=-1, where=found.counted)
+    return found.losses(missed + jax.nn.softplus(noise).sum(axis=-1))
+
+
+@jax.jit
+def _softmax(request: Request) -> Array:
+    found = gather(request)
+    true, noise = (c.logits - c.log_expected for c in (found.true, found.noise))
+    hit = (found.noise.ids[..., None] == found.true.ids[..., None, :]).any(axis=-1)
+    # A finite floor keeps the gradient finite where all the noise is hits.
+    floor = jnp.finfo(noise.dtype).min / 2
+    rivals = jax.nn.logsumexp(jnp.where(hit, floor, noise), axis=-1, keepdims=True)
+    return found.losses(jax.nn.softplus(rivals - true).sum(axis=-1, where=found.counted))

@@ -1,0 +1,302 @@
+"""The batch of variable-length sequences that every operation takes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, poison, select, take
+from seqkit.ragged import display, formats, layout
+
+_FIELDS = ("values", "segment_ids", "segment_mask")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged:
+    """Variable-length sequences in a fixed shape: a padded array plus segment ids.
+
+    A row holds one sequence or several, each contiguous, with padding anywhere around them.
+    Result ``i`` of any operation belongs to sequence ``i``, whatever the layout.
+
+    Attributes:
+        values: An array ``[rows, time, ...]``, or a pytree of such arrays.
+        segment_ids: int32 ``[rows, time]``. The sequence that each slot belongs to, numbered
+            from 0 across the whole batch, or -1 for padding.
+        segment_mask: bool ``[num_segments]``. Which ids are in use. An empty sequence is in use.
+
+    Examples:
+        >>> sk.Ragged([[5, 6, 7, 0]], [[0, 0, 2, -1]], [True, True, True, False])
+        Ragged: 3 sequences (4 ids) of int32, in 1 row of 4, 75% full
+          0: [5, 6]
+          1: []
+          2: [7]
+    """
+
+    values: PyTree
+    segment_ids: Array
+    segment_mask: Array
+
+    def __post_init__(self) -> None:
+        ids = checks.integers("segment_ids", self.segment_ids)
+        in_use = checks.flags("segment_mask", self.segment_mask)
+        if ids.ndim != 2 or in_use.ndim != 1:
+            raise ValueError(
+                f"segment_ids has shape {ids.shape} and segment_mask {in_use.shape}. "
+                "Pass [rows, time] and [num_segments]."
+            )
+        values = checks.arrays("values", self.values)
+        checks.leading("values", values, ids.shape, "rows, time")
+        if is_concrete((ids, in_use)):
+            layout.validate(np.asarray(ids).astype(np.int64), np.asarray(in_use))
+        leaves = jax.tree.map(jnp.asarray, (values, ids.astype(np.int32), in_use))
+        self.__dict__.update(zip(_FIELDS, leaves, strict=True))
+
+    def __repr__(self) -> str:
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str | None:
+        return display.as_html(self)
+
+    @staticmethod
+    def from_padded(
+        values: PyTree,
+        lengths: ArrayLike | Sequence[int] | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> Ragged:
+        """Wraps a batch with one sequence in each row.
+
+        Under ``jit``, a row with an impossible length or a gap in its mask becomes NaN.
+
+        Args:
+            values: ``[rows, time, ...]``. With no lengths or mask, every slot is a step.
+            lengths: ``[rows]``, for padding on the right.
+            mask: ``[rows, time]``, true at the steps, for padding on either side.
+
+        Examples:
+            >>> x = sk.Ragged.from_padded([[0, 1, 2], [3, 4, 5]], mask=[[0, 1, 1], [1, 1, 1]])
+            >>> x.segment_ids.tolist()
+            [[-1, 0, 0], [1, 1, 1]]
+        """
+        if lengths is not None and mask is not None:
+            raise ValueError("Both lengths and mask were given. Pass only one of them.")
+        values, (rows, time) = _with_axes("values", values, "rows", "time")
+        if mask is not None:
+            ids, bad = formats.ids_from_mask(mask, rows, time)
+        else:
+            steps = np.full(rows, time) if lengths is None else lengths
+            ids, bad = formats.ids_from_lengths(steps, rows, time)
+        return _poisoned(values, ids, jnp.ones(rows, bool), bad, source=(lengths, mask))
+
+    @staticmethod
+    def from_packed(values: PyTree, row_segment_ids: ArrayLike, *, max_per_row: int) -> Ragged:
+        """Wraps rows packed by Grain or MaxText, which number from 1 within each row.
+
+        Sequence ``k`` of row ``r`` gets the id ``r * max_per_row + k - 1``. Ids with no steps
+        are unused. Under ``jit``, a row with impossible ids becomes NaN.
+
+        Args:
+            values: ``[rows, time, ...]``.
+            row_segment_ids: ``[rows, time]``, with 0 for padding.
+            max_per_row: The most sequences that a row may hold.
+
+        Examples:
+            >>> x = sk.Ragged.from_packed([[5, 6], [7, 0]], [[1, 2], [1, 0]], max_per_row=2)
+            >>> x.segment_mask.tolist()
+            [True, True, True, False]
+        """
+        max_per_row = checks.integer("max_per_row", max_per_row)
+        values, (rows, time) = _with_axes("values", values, "rows", "time")
+        ids, bad = formats.ids_from_packed(row_segment_ids, rows, time, max_per_row)
+        in_use = layout.lengths(ids, rows * max_per_row) > 0
+        return _poisoned(values, ids, in_use, bad, source=row_segment_ids)
+
+    @staticmethod
+    def from_offsets(flat_values: PyTree, offsets: ArrayLike | Sequence[int]) -> Ragged:
+        """Wraps sequences that lie end to end, as in a Paddle LoD tensor.
+
+        The result is one long row, which suits pooling. The scan is faster on many short rows:
+        for it, use ``Ragged.from_padded(*x.to_padded())`` or ``sk.pack(sk.unpack(x))`` first.
+        Under ``jit``, impossible offsets make every step NaN.
+
+        Args:
+            flat_values: ``[steps, ...]``.
+            offsets: Where each sequence starts, followed by ``steps``.
+
+        Examples:
+            >>> sk.Ragged.from_offsets(jnp.ones((7, 3, 4)), [0, 2, 5, 7]).lengths.tolist()
+            [2, 3, 2]
+        """
+        flat_values, (total,) = _with_axes("flat_values", flat_values, "steps")
+        ids, bad = formats.ids_from_offsets(offsets, total)
+        values = jax.tree.map(lambda leaf: leaf[None], flat_values)
+        in_use = jax.device_put(np.ones(np.shape(offsets)[0] - 1, bool))
+        return _poisoned(values, ids, in_use, bad, source=offsets)
+
+    @property
+    def num_segments(self) -> int:
+        """How many ids the batch has room for, used or not."""
+        return self.segment_mask.shape[-1]
+
+    @property
+    def mask(self) -> Array:
+        """bool ``[rows, time]``: true at steps, false at padding."""
+        return jnp.asarray(self.segment_ids) >= 0
+
+    @property
+    def lengths(self) -> Array:
+        """int32 ``[num_segments]``: the steps in each sequence, zero for an unused id."""
+        return layout.lengths(self.segment_ids, self.num_segments)
+
+    @property
+    def positions(self) -> Array:
+        """int32 ``[rows, time]``: each slot's step within its sequence, zero at padding."""
+        return layout.positions(self.segment_ids)
+
+    def with_values(self, values: PyTree) -> Ragged:
+        """The same layout around other values, ``[rows, time, ...]``."""
+        values = checks.arrays("values", values)
+        checks.leading("values", values, self.segment_ids.shape, "rows, time")
+        return assemble(jax.tree.map(jnp.asarray, values), self.segment_ids, self.segment_mask)
+
+    def to_row(self) -> Ragged:
+        """The same sequences with the rows joined into one, ``[1, rows * time, ...]``."""
+        joined = flatten_slots((self.values, self.segment_ids))
+        return assemble(*jax.tree.map(lambda leaf: leaf[None], joined), self.segment_mask)
+
+    def to_padded(self, time: int | None = None) -> tuple[PyTree, Array]:
+        """Gives each id a row of its own, padded with zeros on the right.
+
+        Args:
+            time: The width of the result: by default the longest length, or under ``jit`` the
+                batch's own width. A longer sequence is an error, or under ``jit`` becomes NaN.
+
+        Returns:
+            Values ``[num_segments, time, ...]`` and lengths ``[num_segments]``.
+
+        Examples:
+            >>> sk.pack([[1, 2], [3]]).to_padded()[0].tolist()
+            [[1, 2], [3, 0]]
+        """
+        lengths = self.lengths
+        if time is None:
+            known = is_concrete(lengths)
+            time = int(lengths.max(initial=0)) if known else self.segment_ids.shape[1]
+        time = checks.integer("time", time, minimum=0)
+        checks.in_range("lengths", lengths, time + 1, f"That is over time={time}. Raise time.")
+        ids, positions = jnp.indices((self.num_segments, time), jnp.int32)
+        return poison(lengths > time, steps_at(self, ids, positions)), lengths
+
+    def to_packed(self) -> tuple[PyTree, Array]:
+        """The values, zero at padding, and ids that count from 1 within each row.
+
+        That form numbers sequences by where they lie, so it keeps neither ids nor empty ones.
+        """
+        count = jnp.cumsum(layout.starts(self.segment_ids), axis=1, dtype=jnp.int32)
+        return select(self.mask, self.values), jnp.where(self.mask, count, 0)
+
+    def to_offsets(self) -> tuple[PyTree, np.ndarray]:
+        """The sequences in use, end to end in id order, and their offsets.
+
+        The shape depends on the ids, so they must be concrete. The values may be traced.
+
+        Examples:
+            >>> flat, offsets = sk.pack([[1], [], [2, 3]]).to_offsets()
+            >>> flat.tolist(), offsets.tolist()
+            ([1, 2, 3], [0, 1, 1, 3])
+        """
+        if not is_concrete((self.segment_ids, self.segment_mask)):
+            raise TypeError(
+                "The segment ids are traced, but the result's shape depends on them. "
+                "Call this outside jit, or use to_padded."
+            )
+        ids = np.asarray(self.segment_ids).ravel()
+        slots = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
+        lengths = np.bincount(ids[slots], minlength=self.num_segments)
+        offsets = np.cumsum(np.append(0, lengths[np.asarray(self.segment_mask)]))
+        return jax.tree.map(lambda a: a.take(slots, axis=0), flatten_slots(self.values)), offsets
+
+
+def assemble(*fields: PyTree) -> Ragged:
+    """A ``Ragged`` with no checks, for fields known to be right and for JAX's placeholders."""
+    x = object.__new__(Ragged)
+    x.__dict__.update(zip(_FIELDS, fields, strict=True))
+    return x
+
+
+def require_ragged(name: str, x: object) -> None:
+    if not isinstance(x, Ragged):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, not a Ragged. "
+            "Make one with sk.pack or sk.Ragged.from_padded."
+        )
+    if x.segment_ids.ndim != 2:
+        raise ValueError(
+            f"{name}.segment_ids has shape {x.segment_ids.shape}, not [rows, time]. "
+            "Use jax.vmap over a stack of batches."
+        )
+    checks.leading(f"{name}.values", x.values, x.segment_ids.shape, "rows, time")
+
+
+def require_same_ids(name: str, x: Ragged, other_name: str, other: Ragged) -> None:
+    require_ragged(name, x)
+    require_ragged(other_name, other)
+    if x.num_segments != other.num_segments:
+        raise ValueError(
+            f"{name} has num_segments={x.num_segments}, but {other_name} has "
+            f"{other.num_segments}. Pack both with the same num_segments."
+        )
+
+
+def laid_out_like(name: str, x: Ragged, other_name: str, other: Ragged) -> Ragged:
+    """Moves the steps of ``x`` to where ``other``, which has the same lengths, keeps its own.
+
+    A sequence whose lengths differ is an error, or under ``jit`` becomes NaN.
+    """
+    require_same_ids(name, x, other_name, other)
+    if x.segment_ids is other.segment_ids:
+        return x
+    differ = x.lengths != other.lengths
+    if is_concrete(differ):
+        remedy = f"{other_name} has another length there. Give both the same sequences."
+        checks.refuse(f"{name}.lengths", np.asarray(x.lengths), np.asarray(differ), remedy)
+    values = steps_at(x, other.segment_ids, other.positions)
+    return other.with_values(poison(take(differ, other.segment_ids), values))
+
+
+@jax.jit
+def steps_at(x: Ragged, ids: Array, positions: Array) -> PyTree:
+    """Step ``positions`` of sequence ``ids``, elementwise, and zeros where there is none."""
+    first, lengths = take((layout.bounds(x.segment_ids, x.num_segments)[0], x.lengths), ids)
+    exists = (positions >= 0) & (positions < lengths)
+    return take(flatten_slots(x.values), jnp.where(exists, first + positions, -1))
+
+
+def _with_axes(name: str, values: PyTree, *axes: str) -> tuple[PyTree, tuple[int, ...]]:
+    """Returns the values as arrays, and the sizes of the leading axes that they share."""
+    values = checks.arrays(name, values)
+    shape = next((leaf.shape for leaf in jax.tree.leaves(values)), ())
+    if len(shape) < len(axes):
+        raise ValueError(f"{name} has shape {shape}. Pass [{', '.join(axes)}, ...].")
+    checks.leading(name, values, shape[: len(axes)], ", ".join(axes))
+    return jax.tree.map(jnp.asarray, values), shape[: len(axes)]
+
+
+def _poisoned(values: PyTree, ids: Array, in_use: Array, bad: Array, *, source: PyTree) -> Ragged:
+    """Marks the bad rows, unless ``source`` was concrete and so has already been checked."""
+    return assemble(values if is_concrete(source) else poison(bad, values), ids, in_use)
+
+
+jax.tree_util.register_pytree_with_keys(
+    Ragged,
+    lambda x: ([(jax.tree_util.GetAttrKey(name), getattr(x, name)) for name in _FIELDS], None),
+    lambda _, fields: assemble(*fields),
+    lambda x: ((x.values, x.segment_ids, x.segment_mask), None),
+)

@@ -1,0 +1,1 @@
+"""A file for each recipe. Of the library they use only ``sk.*``, so each can be copied."""

@@ -1,0 +1,246 @@
+"""Train a word-level language model with NCE, a sampled softmax or the full softmax."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import seqkit as sk
+from seqkit.recipes import training
+from seqkit.recipes.options import (
+    CELLS,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SHARE,
+    RunOptions,
+    data_option,
+    option,
+    use_option,
+)
+from seqkit.recipes.reading.corpus import read_corpus
+from seqkit.recipes.reading.downloads import data_files
+from seqkit.recipes.text import UNKNOWN, Vocabulary, tokenize
+from seqkit.recipes.training import PyTree, loop, report, runs
+
+END = "<eos>"
+TOKENIZERS: dict[str, Callable[[str], list[str]]] = {"spaces": str.split, "words": tokenize}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    data: str | None = data_option("a public data set to download", choices=("ptb",))
+    train: Path | None = data_option("text, a sentence a line (default: embedded reviews)")
+    dev: Path | None = data_option("picks the epoch (default: a twentieth of --train, held out)")
+    test: Path | None = data_option("scored once (default: another twentieth of --train)")
+    tokenizer: str = option(
+        "spaces", "split at spaces, or lower-case and split off punctuation", choices=TOKENIZERS
+    )
+    vocab_size: int = option(50_000, "the most words to know", POSITIVE)
+    loss: str = option("nce", "the training loss", choices=("nce", "sampled", "softmax"))
+    num_samples: int = option(512, "noise words that each step shares", POSITIVE)
+    cell: str = option("lstm", "the recurrent cell", choices=CELLS)
+    stacked_num: int = option(1, "layers", POSITIVE)
+    hidden_dim: int = option(256, "the width of the embeddings and of each layer", POSITIVE)
+    seq_len: int = option(32, "the steps of a chunk, through which gradients flow", POSITIVE)
+    batch_size: int = option(32, "how many stretches of the text are read side by side", POSITIVE)
+    epochs: int = option(6, "passes over the text", POSITIVE)
+    learning_rate: float = option(4e-3, "the peak, for AdamW", POSITIVE)
+    weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
+    dropout: float = option(0.3, "on embeddings and on each layer's outputs", SHARE)
+    prompt: str | None = use_option(None, "a text for the trained model to continue")
+    max_words: int = use_option(30, "the longest continuation", POSITIVE)
+    temperature: float = use_option(
+        0.8, "for sampling it; 0 takes the likeliest word", NOT_NEGATIVE
+    )
+    top_k: int = use_option(40, "sample among this many likeliest words", POSITIVE)
+    sample_seed: int = use_option(0, "for sampling it", SEED)
+    beam_size: int | None = use_option(None, "continue by beam search, not by sampling", POSITIVE)
+
+
+class Params(TypedDict):
+    embedding: Array
+    rnn: sk.StackedRNN
+    head: sk.OutputHead
+
+
+def init(key: Array, unigram: Array, options: Options) -> Params:
+    """The model's parameters. Its head shares the embedding, and starts as the unigram model."""
+    keys, width = jax.random.split(key, 3), options.hidden_dim
+    rnn = sk.StackedRNN.init(
+        keys[0],
+        width,
+        width,
+        num_layers=options.stacked_num,
+        cell=CELLS[options.cell],
+        dropout=options.dropout,
+    )
+    return {
+        "embedding": 0.05 * jax.random.normal(keys[1], (len(unigram), width), jnp.float32),
+        "rnn": rnn,
+        "head": sk.OutputHead.init(keys[2], width, len(unigram), weights="tied", bias=unigram),
+    }
+
+
+def features(
+    params: Params, state: PyTree, tokens: sk.Ragged, options: Options, key: Array | None = None
+) -> tuple[PyTree, Array]:
+    """The state after a chunk, and the head's input at each step. A key turns dropout on."""
+    x = sk.lookup(params["embedding"], tokens)
+    x = x.with_values(x.values.astype(options.dtype))
+    if key is None:
+        state, y = params["rnn"](x, initial_state=state, kernel=options.kernel)
+        return state, y.values
+    below, between, above = jax.random.split(key, 3)
+    x = sk.dropout(x, options.dropout, key=below)
+    state, y = params["rnn"](x, initial_state=state, key=between, kernel=options.kernel)
+    return state, sk.dropout(y, options.dropout, key=above).values
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageModel:
+    """What the lm recipe trains.
+
+    Attributes:
+        params: The weights.
+        vocabulary: Its ``tokens`` lists the words by id.
+        options: Those it was trained with.
+    """
+
+    params: Params = dataclasses.field(repr=False)
+    vocabulary: Vocabulary
+    options: Options = dataclasses.field(repr=False)
+
+    def complete(self, prompt: str, **options: Any) -> str:
+        """The prompt, and the words with which the model would finish its line.
+
+        Args:
+            prompt: The start of a line.
+            **options: ``max_words``, ``temperature``, ``top_k``, ``beam_size`` or ``sample_seed``.
+        """
+        chosen = dataclasses.replace(self.options, **options)
+        return _continuation(self.params, self.vocabulary, prompt, chosen)
+
+
+def restore(saved: sk.Checkpoint, options: Options) -> LanguageModel:
+    words = saved.metadata["model"]["vocabulary"]
+    like = jax.eval_shape(lambda: init(jax.random.key(0), jnp.zeros(len(words)), options))
+    return LanguageModel(saved.restore(like, item="best"), Vocabulary(words), options)
+
+
+def run(options: Options) -> training.Result:
+    """Trains a language model, and reports its perplexity by the full softmax."""
+    streams, vocabulary = _streams(options)
+    counts = np.bincount(streams["train"], minlength=len(vocabulary)).clip(1)
+    unigram = sk.UnigramNoise.from_counts(counts).log_probs
+    noise = sk.UnigramNoise.from_counts(counts, power=0.75)
+    params = init(jax.random.key(options.seed), unigram, options)
+
+    def chunks(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
+        pairs = streams[split][:-1], streams[split][1:]
+        return sk.chunks(pairs, rows=options.batch_size, time=options.seq_len, **shares)
+
+    task = training.Task(
+        loss=functools.partial(_loss, options, noise),
+        score=functools.partial(_exact_loss, options),
+        batches=chunks,
+        metric="perplexity",
+        from_mean=lambda mean: math.exp(min(mean, 700)),
+        higher_is_better=False,
+        carry=params["rnn"].zero_state(options.batch_size, dtype=options.dtype),
+    )
+    steps = len(chunks("train", None)) * options.epochs
+    optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
+    saving = runs.Run("lm", options, {"vocabulary": vocabulary.tokens}, streams)
+    params, metrics = loop.fit(task, params, optimizer, options.epochs, saving)
+    model = LanguageModel(params, vocabulary, options)
+    metrics["words"] = len(vocabulary)
+    if options.prompt is not None:
+        metrics["continuation"] = model.complete(options.prompt)
+    saving.finish(metrics)
+    return training.Result(model, metrics)
+
+
+def _continuation(params: Params, vocabulary: Vocabulary, prompt: str, options: Options) -> str:
+    """Never says ``<unk>``."""
+    words = TOKENIZERS[options.tokenizer](prompt)
+    ids, head = vocabulary.encode([END, *words]), params["head"].tie(params["embedding"])
+    if unknown := [word for word, i in zip(words, ids[1:], strict=True) if i == 0]:
+        report.log(options, f"The model does not know these words: {' '.join(unknown)}")
+
+    def step(state: PyTree, token: Array) -> tuple[PyTree, Array]:
+        state, y = params["rnn"].step(state, params["embedding"][token].astype(options.dtype))
+        return state, head.logits(y).at[0].set(-jnp.inf)
+
+    state, _ = features(params, None, sk.pack([ids[:-1]]), options)
+    limits: dict[str, Any] = {"max_length": options.max_words, "end": int(ids[0])}
+    if options.beam_size:
+        found = sk.beam_search(
+            step, state, ids[-1], beam_size=options.beam_size, length_penalty=1.0, **limits
+        )
+    elif options.temperature == 0:
+        found = sk.greedy_decode(step, state, ids[-1], **limits)
+    else:
+        limits.update(temperature=options.temperature, top_k=options.top_k)
+        found = sk.sample_decode(
+            step, state, ids[-1], key=jax.random.key(options.sample_seed), **limits
+        )
+    return " ".join([*words, *(vocabulary.tokens[i] for i in sk.unpack(found.tokens)[0])])
+
+
+def _loss(
+    options: Options,
+    noise: sk.UnigramNoise,
+    params: Params,
+    state: PyTree,
+    chunk: sk.Ragged,
+    key: Array,
+) -> PyTree:
+    tokens, targets = chunk.values
+    dropping, drawing = jax.random.split(key)
+    state, y = features(params, state, chunk.with_values(tokens), options, dropping)
+    head = params["head"].tie(params["embedding"])
+    drawn = {"key": drawing, "noise": noise, "num_samples": options.num_samples}
+    losses: dict[str, Callable[..., Array]] = {
+        "nce": functools.partial(head.nce_loss, **drawn),
+        "sampled": functools.partial(head.sampled_softmax_loss, **drawn),
+        "softmax": head.softmax_loss,
+    }
+    count = chunk.mask.sum()
+    total = losses[options.loss](y, targets, where=chunk.mask).sum()
+    return training.Tally(total, count, count), state
+
+
+def _exact_loss(options: Options, params: Params, state: PyTree, chunk: sk.Ragged) -> PyTree:
+    tokens, targets = chunk.values
+    state, y = features(params, state, chunk.with_values(tokens), options)
+    losses = params["head"].tie(params["embedding"]).softmax_loss(y, targets, where=chunk.mask)
+    return training.Tally(losses.sum(), chunk.mask.sum(), chunk.mask.sum()), state
+
+
+def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:
+    """Each split as one run of ids, with ``<eos>`` before its first line and after every line."""
+    files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
+    lines = read_corpus(*files, options.encoding)
+    split = TOKENIZERS[options.tokenizer]
+    words = {
+        name: [END, *(word for line in text for word in (*split(line), END))]
+        for name, text in lines.items()
+    }
+    # The model must meet <unk> in training. If the text has none, its rarest words stand in.
+    min_count = 1 if UNKNOWN in words["train"] else 2
+    vocabulary = Vocabulary.count([words["train"]], size=options.vocab_size, min_count=min_count)
+    streams = {name: vocabulary.encode(text) for name, text in words.items()}
+    sizes = ", ".join(f"{len(stream) - 1:,} {name}" for name, stream in streams.items())
+    unknown = np.mean(streams["test"] == 0)
+    report.log(
+        options, f"Tokens: {sizes}. Words: {len(vocabulary):,} ({unknown:.1%} of test is <unk>)."
+    )
+    return streams, vocabulary

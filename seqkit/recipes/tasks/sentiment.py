@@ -1,0 +1,240 @@
+"""Classify texts with a stacked LSTM or GRU over packed rows."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, TypedDict, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import seqkit as sk
+from seqkit.recipes import training
+from seqkit.recipes.options import (
+    CELLS,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    RunOptions,
+    data_option,
+    option,
+)
+from seqkit.recipes.predictions import Labelled, Labels, bucket_size, many
+from seqkit.recipes.reading.columns import Columns
+from seqkit.recipes.reading.downloads import data_files
+from seqkit.recipes.reading.splits import read_splits
+from seqkit.recipes.text import Vocabulary, tokenize
+from seqkit.recipes.training import PyTree, loop, report, runs
+
+Direction = Literal["forward", "bidirectional", "alternating"]
+Pooling = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
+Example = tuple[np.ndarray, int]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    data: str | None = data_option("a public data set to download", choices=("imdb",))
+    train: Path | None = data_option(
+        "CSV, TSV or JSON, or an aclImdb folder or archive (default: embedded reviews)"
+    )
+    test: Path | None = data_option("scored once, with the best epoch's weights")
+    dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
+    text_column: str | None = data_option("the text's column or key, if it is not found")
+    label_column: str | None = data_option("the label's column or key, if it is not found")
+    cell: str = option("lstm", "the recurrent cell", choices=CELLS)
+    stacked_num: int = option(2, "layers", POSITIVE)
+    emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
+    hidden_dim: int = option(64, "the width of a layer, in each direction", POSITIVE)
+    direction: Direction = option(
+        "alternating", "which way the layers read", choices=get_args(Direction)
+    )
+    pooling: Pooling = option(
+        "max", "how a text's outputs become one vector", choices=get_args(Pooling)
+    )
+    seq_len: int = option(1024, "longer texts keep only this many first tokens", POSITIVE)
+    vocab_size: int = option(30_000, "the most words to know", POSITIVE)
+    batch_size: int = option(32, "about how many texts are packed into a step", POSITIVE)
+    epochs: int | None = option(None, "default: 4, and up to 20 for a small data set", POSITIVE)
+    learning_rate: float = option(4e-3, "the peak, for AdamW", POSITIVE)
+    weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
+    dropout: float = option(0.5, "the share of embedding units to drop", SHARE)
+    word_dropout: float = option(0.3, "the share of words to hide in training", SHARE)
+
+
+class Params(TypedDict):
+    embedding: Array
+    rnn: sk.StackedRNN
+    kernel: Array
+    bias: Array
+
+
+def init(key: Array, words: int, classes: int, options: Options) -> Params:
+    """The classifier's parameters."""
+    first, second = jax.random.split(key)
+    rnn = sk.StackedRNN.init(
+        first,
+        options.emb_dim,
+        options.hidden_dim,
+        num_layers=options.stacked_num,
+        cell=CELLS[options.cell],
+        direction=options.direction,
+    )
+    return {
+        "embedding": 0.05 * jax.random.normal(second, (words, options.emb_dim), jnp.float32),
+        "rnn": rnn,
+        "kernel": jnp.zeros((rnn.output_size, classes), jnp.float32),
+        "bias": jnp.zeros(classes, jnp.float32),
+    }
+
+
+def logits(params: Params, tokens: sk.Ragged, options: Options, key: Array | None = None) -> Array:
+    """Class scores ``[num_segments, classes]``. A key turns dropout on."""
+    x = sk.lookup(params["embedding"], tokens)
+    if key is not None:
+        words, units = jax.random.split(key)
+        kept = sk.dropout(
+            x.with_values(jnp.ones_like(x.values[..., :1])), options.word_dropout, key=words
+        )
+        x = sk.dropout(x.with_values(x.values * kept.values), options.dropout, key=units)
+    _, y = params["rnn"](x.with_values(x.values.astype(options.dtype)), kernel=options.kernel)
+    pooled = sk.pool(y, options.pooling).astype(jnp.float32)
+    return pooled @ params["kernel"] + params["bias"][None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """What the sentiment recipe trains.
+
+    Attributes:
+        params: The weights.
+        vocabulary: Its ``tokens`` lists the words by id.
+        classes: The labels by id.
+        options: Those it was trained with.
+    """
+
+    params: Params = dataclasses.field(repr=False)
+    vocabulary: Vocabulary
+    classes: list[str]
+    options: Options = dataclasses.field(repr=False)
+
+    def predict(self, texts: Iterable[str]) -> Labels:
+        """For each text: its ``text``, likeliest ``label`` and every class's ``probabilities``.
+
+        As in training, a text is cropped to ``seq_len`` tokens. The list shows as a table in a
+        notebook, and has a ``to_csv(file)``.
+        """
+        texts, limit = many("texts", texts, str), self.options.seq_len
+        ids = [self.vocabulary.encode(tokenize(text)) for text in texts]
+        _report_cropping(ids, self.options)
+        found = np.zeros((len(texts), len(self.classes)))
+        time = min(limit, bucket_size(max(map(len, ids), default=0)))
+        shape = {"rows": min(bucket_size(len(ids), 1), 16), "time": time, "num_segments": 128}
+        for x, index in sk.batches(ids, **shape, too_long="truncate") if ids else ():
+            chances = np.asarray(_probabilities(self.params, x, self.options))
+            found[index[index >= 0]] = chances[index >= 0]
+        return Labels(
+            Labelled(
+                text, self.classes[p.argmax()], dict(zip(self.classes, p.tolist(), strict=True))
+            )
+            for text, p in zip(texts, found, strict=True)
+        )
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _probabilities(params: Params, tokens: sk.Ragged, options: Options) -> Array:
+    return jax.nn.softmax(logits(params, tokens, options))
+
+
+def restore(saved: sk.Checkpoint, options: Options) -> Classifier:
+    words, classes = (saved.metadata["model"][name] for name in ("vocabulary", "classes"))
+    like = jax.eval_shape(lambda: init(jax.random.key(0), len(words), len(classes), options))
+    return Classifier(saved.restore(like, item="best"), Vocabulary(words), classes, options)
+
+
+def run(options: Options) -> training.Result:
+    """Trains a classifier, and scores the epoch that did best on dev data on the test set."""
+    columns = Columns(options.text_column, options.label_column)
+    files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
+    splits, classes = read_splits(*files, columns, options.encoding, options.seed)
+    texts = {name: [tokenize(item.text) for item in items] for name, items in splits.items()}
+    vocabulary = Vocabulary.count(texts["train"], size=options.vocab_size)
+    data = {
+        name: [
+            (vocabulary.encode(words), classes.index(item.label))
+            for words, item in zip(texts[name], items, strict=True)
+        ]
+        for name, items in splits.items()
+    }
+    shape = _batch_shape(data, options)
+    _describe(data, classes, vocabulary, shape, options)
+
+    def batches(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
+        return sk.batches(data[split], **shape, seed=seed, too_long="truncate", **shares)
+
+    task = training.Task(
+        functools.partial(loss, options), functools.partial(_hits, options), batches, "accuracy"
+    )
+    steps = len(batches("train", options.seed))
+    epochs = options.epochs or min(max(math.ceil(800 / steps), 4), 20)
+    params = init(jax.random.key(options.seed), len(vocabulary), len(classes), options)
+    optimizer = training.adam(
+        options.learning_rate, steps * epochs, weight_decay=options.weight_decay
+    )
+    saving = runs.Run(
+        "sentiment", options, {"vocabulary": vocabulary.tokens, "classes": classes}, data
+    )
+    params, metrics = loop.fit(task, params, optimizer, epochs, saving)
+    metrics["classes"] = classes
+    saving.finish(metrics)
+    return training.Result(Classifier(params, vocabulary, classes, options), metrics)
+
+
+def loss(options: Options, params: Params, carry: None, batch: PyTree, key: Array) -> PyTree:
+    (tokens, labels), _ = batch
+    scores = logits(params, tokens, options, key)
+    return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens), carry
+
+
+def _hits(options: Options, params: Params, carry: None, batch: PyTree) -> PyTree:
+    (tokens, labels), _ = batch
+    guesses = logits(params, tokens, options).argmax(axis=-1).astype(labels.dtype)
+    return _tally(guesses == labels, tokens), carry
+
+
+def _tally(values: Array, tokens: sk.Ragged) -> training.Tally:
+    used = tokens.segment_mask
+    return training.Tally(values.sum(where=used), used.sum(), tokens.mask.sum())
+
+
+def _batch_shape(data: dict[str, list[Example]], options: Options) -> dict[str, int]:
+    """One shape for all splits: rows that hold the longest text, and about a batch of them."""
+    longest = max(len(tokens) for examples in data.values() for tokens, _ in examples)
+    time = max(1, min(longest, options.seq_len))
+    mean = np.mean([min(len(tokens), time) for tokens, _ in data["train"]])
+    rows = max(1, round(options.batch_size * mean / time))
+    return {"rows": rows, "time": time, "num_segments": 2 * options.batch_size + rows}
+
+
+def _describe(
+    data: dict[str, list[Example]],
+    classes: list[str],
+    vocabulary: Vocabulary,
+    shape: dict[str, int],
+    options: Options,
+) -> None:
+    sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.items())
+    counts = np.bincount([label for _, label in data["train"]], minlength=len(classes))
+    shares = ", ".join(f"{name!r} ({n:,})" for name, n in zip(classes, counts, strict=True))
+    report.log(options, f"Texts: {sizes}. Words: {len(vocabulary):,}. Classes: {shares}.")
+    report.log(options, f"Each step packs {shape['rows']} rows of {shape['time']} tokens.")
+    _report_cropping([ids for examples in data.values() for ids, _ in examples], options)
+
+
+def _report_cropping(texts: list[np.ndarray], options: Options) -> None:
+    if cropped := sum(len(ids) > options.seq_len for ids in texts):
+        report.log(options, f"{cropped:,} texts are cropped to --seq-len {options.seq_len}.")

@@ -1,0 +1,52 @@
+"""Which back end runs a recipe's layers on this machine."""
+
+import jax
+import jax.numpy as jnp
+
+from seqkit._base.arrays import PyTree
+from seqkit.ragged import Ragged
+from seqkit.recipes.errors import InputError
+from seqkit.recipes.options import CELLS, CellType, RunOptions
+from seqkit.recipes.training import report
+from seqkit.rnn.backends import Kernel, fused, native
+from seqkit.rnn.backends.call import Unsupported
+from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
+
+_DTYPES = {"fused": fused.DTYPES, "native": native.DTYPES}
+
+
+def check(options: RunOptions) -> None:
+    """Raises now, before any file is touched, what the first step would."""
+    kernel = options.kernel
+    if kernel in ("auto", "scan"):
+        return
+    if options.dtype not in _DTYPES.get(kernel, [options.dtype]):
+        dtypes = " or ".join(_DTYPES[kernel])
+        raise InputError(f"--kernel {kernel} needs --dtype {dtypes}. Pass one, or --kernel scan.")
+    for size in (options.hidden_dim, getattr(options, "char_dim", options.hidden_dim)):
+        if refused := refusal(kernel, CELLS[options.cell], size, options.dtype):
+            raise InputError(refused.worded("--kernel {}"))
+
+
+def announce(options: RunOptions) -> str:
+    """Logs the back end, with the reason if a CPU is left with the scan, and returns its name."""
+    layer = jax.eval_shape(lambda: _layer(CELLS[options.cell], options.hidden_dim, options.dtype))
+    kernel, declined = which_kernel(*jax.tree.map(jnp.zeros_like, layer), kernel=options.kernel)
+    why = ""
+    if kernel == "scan" and "native" in declined and jax.default_backend() == "cpu":
+        why = f" The native one {declined['native']}."
+    report.log(options, f"The recurrent layers run on the {kernel} kernel.{why}")
+    return kernel
+
+
+def refusal(kernel: Kernel, kind: CellType, hidden: int, dtype: str) -> Unsupported | None:
+    """Why a kernel cannot run such a cell here, or None if it can."""
+    try:
+        jax.jit(lambda: dynamic_rnn(*_layer(kind, hidden, dtype), kernel=kernel)).lower()
+    except Unsupported as refused:
+        return refused
+    return None
+
+
+def _layer(kind: CellType, hidden: int, dtype: str) -> tuple[PyTree, Ragged]:
+    return kind.init(jax.random.key(0), 1, hidden), Ragged.from_padded(jnp.zeros((1, 1, 1), dtype))

@@ -1,0 +1,155 @@
+"""A run's folder: what is saved there, and what must hold for a run to start or resume in it."""
+
+import contextlib
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import filelock
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from seqkit import checkpoint
+from seqkit._base import folders
+from seqkit._base.arrays import PyTree
+from seqkit.checkpoint import Checkpoint, storage
+from seqkit.recipes.errors import InputError
+from seqkit.recipes.options import RunOptions, flag
+from seqkit.recipes.training import report
+from seqkit.recipes.training.task import Metrics
+
+_CHECKPOINT, _METRICS = "checkpoint", "metrics.json"
+
+
+@contextlib.contextmanager
+def claimed(options: RunOptions) -> Iterator[None]:
+    """Makes sure, before any training, that the results have somewhere to go and replace none."""
+    with contextlib.ExitStack() as held:
+        if options.out is not None and not options.process_id:
+            with _reporting(options.out):
+                held.enter_context(folders.locked(options.out, wait=False))
+                tempfile.TemporaryFile(dir=options.out).close()
+            _refuse_earlier_run(options.out, options)
+        yield
+
+
+def _refuse_earlier_run(folder: Path, options: RunOptions) -> None:
+    saved = bool(storage.saves(folder / _CHECKPOINT))
+    if options.overwrite or (options.resume and saved):
+        return
+    if saved or (folder / _METRICS).exists():
+        resume = "--resume to go on with it, " if saved else ""
+        problem = f"holds a run. Pass {resume}--overwrite to replace it, or another --out."
+        raise InputError(problem, folder)
+
+
+def open_run(folder: Path, recipe: str | None, *, required: bool) -> Checkpoint | None:
+    """What was last saved in a folder. If ``recipe`` is given, the run must be one of that."""
+    if not storage.saves(folder / _CHECKPOINT):
+        if required:
+            raise InputError("holds no saved run. Pass the folder that was --out.", folder)
+        return None
+    saved = Checkpoint(folder / _CHECKPOINT)
+    found = saved.metadata.get("recipe") if isinstance(saved.metadata, dict) else None
+    if found is None:
+        raise InputError("holds a checkpoint that no recipe saved. Use sk.restore.", folder)
+    if recipe not in (None, found):
+        raise InputError(f"holds a run of {found}, not of {recipe}. Run {found} on it.", folder)
+    return saved
+
+
+def require_same_options(saved: Checkpoint, options: RunOptions, folder: Path, remedy: str) -> None:
+    for name, value in options.of_role("model").items():
+        if (before := saved.metadata["options"].get(name, value)) != value:
+            was = f"without {flag(name)}" if before is None else f"with {flag(name)} {before}"
+            raise InputError(f"was trained {was}, but now it is {value}. {remedy}", folder)
+
+
+class Run:
+    """Saves one run as it goes, if it has a folder.
+
+    Args:
+        model: What the model needs beside its weights, such as its vocabulary, as JSON.
+        data: Every split, encoded. A run resumes only on the same.
+    """
+
+    def __init__(
+        self, recipe: str, options: RunOptions, model: Mapping[str, list[str]], data: PyTree
+    ):
+        self.options = options
+        if options.out is None:
+            report.log(options, "The model will not be saved, since there is no --out.")
+        self._facts = {
+            "recipe": recipe,
+            "options": {**options.of_role("model"), **options.of_role("data")},
+            "model": model,
+            "data": options.out and _digest(model, data),
+        }
+
+    def resumed(self) -> Checkpoint | None:
+        """The save to go on from. A run that was killed before its first one starts afresh."""
+        folder = self.options.out
+        if folder is None or not self.options.resume:
+            return None
+        saved = open_run(folder, str(self._facts["recipe"]), required=False)
+        _require_seen_by_all(saved, folder)
+        if saved:
+            remedy = "Leave it out to resume, or start anew with --overwrite."
+            require_same_options(saved, self.options, folder, remedy)
+            if saved.metadata["data"] != self._facts["data"]:
+                problem = "was trained on other data. Pass the same files, or use --overwrite."
+                raise InputError(problem, folder)
+        else:
+            report.log(self.options, f"{folder} holds no save yet, so this run starts afresh.")
+        return saved
+
+    def save(self, tree: PyTree, progress: Metrics) -> None:
+        if (folder := self.options.out) is None:
+            return
+        with _reporting(folder):
+            metadata = {**self._facts, **progress}
+            checkpoint.save(folder / _CHECKPOINT, tree, metadata=metadata, overwrite=True)
+            if not self.options.process_id:
+                (folder / _METRICS).unlink(
+                    missing_ok=True
+                )  # Any that exists is from an earlier run.
+
+    def finish(self, metrics: Metrics) -> None:
+        if (folder := self.options.out) is None or self.options.process_id:
+            return
+        record = json.dumps({**metrics, "options": vars(self.options)}, indent=2, default=str)
+        with _reporting(folder):
+            draft = folder / f".{_METRICS}"
+            draft.write_text(record + "\n")
+            draft.replace(folder / _METRICS)
+
+
+def _require_seen_by_all(saved: Checkpoint | None, folder: Path) -> None:
+    """A process that started afresh beside others that resumed would train other weights."""
+    if jax.process_count() > 1:
+        place = (len(saved.metadata["history"]), saved.metadata["step"]) if saved else (-1, -1)
+        if (multihost_utils.process_allgather(np.array(place, np.int32)) != [place]).any():
+            problem = "is not the same for every process. Put it where all of them can read it."
+            raise InputError(problem, folder)
+
+
+def _digest(model: Mapping[str, list[str]], data: PyTree) -> str:
+    digest = hashlib.sha256(json.dumps(model, sort_keys=True).encode())
+    for leaf in jax.tree.leaves(data):
+        digest.update(np.asarray(leaf, "<i4").tobytes() + b"\xff" * 4)
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _reporting(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except filelock.Timeout:
+        problem = "is in use by a run that is still going. Stop that, or pass another --out."
+        raise InputError(problem, folder) from None
+    except OSError as error:
+        problem = f"cannot be written to ({error.strerror or error}). Make room, or change --out."
+        raise InputError(problem, folder) from None

@@ -1,0 +1,191 @@
+"""The loop over the steps of one block. For a ``Cell``, every product that can is hoisted out.
+
+Plain autodiff of a scan adds a thin product to the recurrent kernel's gradient at every step.
+Here the derivative is spelled out in forward mode instead. The loop records the result of each
+recurrent product ``h @ kernel``. The kernel's tangent then enters as one large product,
+``h @ d_kernel`` for all steps at once, and a second, linear loop treats the kernel as constant.
+JAX transposes that into a backward loop with one small product a step, followed by one large
+product for the kernel's gradient. Being a ``custom_jvp``, it can be differentiated again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from seqkit._base.arrays import PyTree, select, widen
+from seqkit.rnn.backends.scan.tuning import Tuning
+from seqkit.rnn.cells.base import Cell, Product, Step, input_dtype, product_with
+
+Kernels = tuple[Array, ...]
+
+
+class Steps(NamedTuple):
+    """What the loop reads. Every leaf is ``[time, rows, ...]``."""
+
+    x: PyTree
+    fresh: Array
+    """Where the carried state is dropped before the step."""
+    start: PyTree
+    """The state to use there instead, or None for zeros."""
+
+
+def entering(state: PyTree, steps: Steps) -> PyTree:
+    """The state that a step sees, given the state that was carried up to it."""
+    return select(~steps.fresh, state, steps.start)
+
+
+def scan_steps(step: Step, state: PyTree, steps: Steps, unroll: int) -> tuple[PyTree, PyTree]:
+    """Runs ``step`` along every row. Returns the state after each step, and each output."""
+
+    def body(state: PyTree, now: Steps) -> tuple[PyTree, PyTree]:
+        state, y = jax.vmap(step)(entering(state, now), now.x)
+        return state, (state, y)
+
+    return lax.scan(body, state, steps, unroll=unroll)[1]
+
+
+def scan_cell(cell: Cell, state: PyTree, steps: Steps, tuning: Tuning) -> tuple[PyTree, PyTree]:
+    """Like ``scan_steps``, for a cell."""
+    kernels = tuple(kernel.astype(input_dtype(steps.x)) for kernel in cell.recurrent_kernels())
+    steps = steps._replace(x=_over_slots(cell.project, steps.x))
+    states, ys = _scan(tuning, cell, kernels, state, steps)
+    return states, jax.tree.leaves(states)[ys.leaf] if isinstance(ys, _InState) else ys
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _InState:
+    """Stands for an output that is a leaf of the state, so that the loop stores it only once."""
+
+    leaf: int
+
+
+def _step(cell: Cell, state: PyTree, x: PyTree, products: Iterable[Product]) -> PyTree:
+    state, y = cell.step(state, x, *products)
+    return state, next((_InState(i) for i, a in enumerate(jax.tree.leaves(state)) if a is y), y)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scan(
+    tuning: Tuning, cell: Cell, kernels: Kernels, state: PyTree, steps: Steps
+) -> tuple[PyTree, PyTree]:
+    products = [product_with(kernel) for kernel in kernels]
+    return scan_steps(lambda state, x: _step(cell, state, x, products), state, steps, tuning.unroll)
+
+
+@_scan.defjvp
+def _scan_jvp(tuning: Tuning, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    cell, kernels, state, steps = primals
+    d_cell, d_kernels, d_state, d_steps = tangents
+
+    def record(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+        state, y, calls = _watch(cell, state, x, [product_with(kernel) for kernel in kernels])
+        return state, (y, [call.result for call in calls])
+
+    states, (ys, results) = scan_steps(record, state, steps, tuning.unroll)
+    carried = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), state, states)
+    before = entering(carried, steps)
+    if not tuning.keep_products:
+        _, (_, results) = _over_slots(record, before, steps.x)
+
+    def direct_tangents(state: PyTree, x: PyTree, d_x: PyTree, results: list[Array]) -> list[Array]:
+        """The part of each product's tangent that does not come through the state."""
+        calls = _watch(cell, state, x, [functools.partial(_constant, r) for r in results])[2]
+        pairs = zip(calls, d_kernels, strict=True)
+        return [product_with(d_k)(call.h, _counterpart(call.plus, x, d_x)) for call, d_k in pairs]
+
+    direct = _over_slots(direct_tangents, before, steps.x, d_steps.x, results)
+
+    # Stored transposed, the kernels need no transposing in each step of the backward loop.
+    transposed = lax.optimization_barrier([kernel.T for kernel in kernels])
+
+    def replay(
+        results: list[Array], cell: Cell, state: PyTree, x: PyTree, direct: list[Array]
+    ) -> PyTree:
+        return _step(
+            cell, state, x, map(functools.partial(_replayed, x), transposed, results, direct)
+        )
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def linear(d_state: PyTree, now: PyTree) -> tuple[PyTree, PyTree]:
+        before, x, results, d_now, direct = now
+        _, (d_state, d_y) = jax.jvp(
+            functools.partial(jax.vmap(replay, (0, None, 0, 0, 0)), results),
+            (cell, before, x, jax.tree.map(jnp.zeros_like, results)),
+            (d_cell, entering(d_state, d_now), d_now.x, direct),
+        )
+        return d_state, (d_state, d_y)
+
+    inputs = before, steps.x, results, d_steps._replace(fresh=steps.fresh), direct
+    return (states, ys), lax.scan(linear, d_state, inputs, unroll=tuning.unroll)[1]
+
+
+class _Call(NamedTuple):
+    h: Array
+    plus: Array | None
+    result: Array
+
+
+def _watch(
+    cell: Cell, state: PyTree, x: PyTree, products: Sequence[Product]
+) -> tuple[PyTree, Array, list[_Call]]:
+    """Takes a step, and also returns what went into and came out of each product."""
+    calls: list[list[_Call]] = [[] for _ in products]
+
+    def watched(k: int, h: Array, plus: Array | None = None) -> Array:
+        calls[k].append(_Call(h, plus, products[k](h, plus)))
+        return calls[k][-1].result
+
+    state, y = _step(cell, state, x, (functools.partial(watched, k) for k in range(len(calls))))
+    if any(len(made) != 1 for made in calls):
+        raise ValueError(
+            f"{type(cell).__name__}.step called its products {[len(c) for c in calls]} times. "
+            "Call each once. To use a kernel twice, return it twice from recurrent_kernels."
+        )
+    return state, y, [made[0] for made in calls]
+
+
+def _counterpart(plus: Array | None, x: PyTree, other: PyTree) -> Array | None:
+    """If ``plus`` is a leaf of the projected input ``x``, the same leaf of ``other``.
+
+    The tangent of such a term is added outside the loop, which leaves the backward loop one array
+    fewer to write.
+    """
+    pairs = zip(jax.tree.leaves(x), jax.tree.leaves(other), strict=True)
+    return next((twin for leaf, twin in pairs if leaf is plus), None)
+
+
+def _constant(result: Array, h: Array, plus: Array | None = None) -> Array:
+    return result
+
+
+def _replayed(x: PyTree, transposed: Array, result: Array, direct: Array) -> Product:
+    """A product whose value is the recorded one, so that only its tangent is computed."""
+
+    def product(h: Array, plus: Array | None = None) -> Array:
+        again = widen(jnp.inner(h.astype(transposed.dtype), transposed)) + direct
+        if plus is not None and _counterpart(plus, x, x) is None:
+            again += plus
+        return _with_tangent_of(result, again)
+
+    return product
+
+
+@jax.custom_jvp
+def _with_tangent_of(value: Array, other: Array) -> Array:
+    return value
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+def _over_slots(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """Maps over time and rows as one axis, so that a product becomes one matrix product."""
+    time, rows = jax.tree.leaves(args)[0].shape[:2]
+    flat = jax.tree.map(lambda a: a.reshape(time * rows, *a.shape[2:]), args)
+    return jax.tree.map(lambda a: a.reshape(time, rows, *a.shape[1:]), jax.vmap(function)(*flat))

@@ -1,0 +1,209 @@
+"""The base of cells whose matrix products ``dynamic_rnn`` can take out of the loop."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from seqkit._base import checks, hardware
+from seqkit._base.arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
+from seqkit._base.summary import layer_repr
+
+Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+"""A cell as a plain function of one example: ``(state, x) -> (state, y)``."""
+Activation: TypeAlias = str | Callable[[Array], Array]
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    # The same function as 1 / (1 + exp(-x)), which XLA evaluates at half the speed.
+    "sigmoid": lambda x: 0.5 * jnp.tanh(0.5 * x) + 0.5,
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "identity": lambda x: x,
+}
+
+
+class Product(Protocol):
+    """Computes ``h @ kernel + plus`` for one recurrent kernel, in float32 or wider."""
+
+    def __call__(self, h: Array, plus: Array | None = None) -> Array: ...
+
+
+class Cell(abc.ABC):
+    """One recurrent step, in two parts: what depends only on the input, and the rest.
+
+    A subclass is a pytree with an ``input_kernel``, a ``recurrent_kernel`` and a ``bias``. It
+    defines ``step``, and multiplies by its recurrent kernels only through the products that
+    ``step`` is given. The engine can then project all inputs at once, and take each kernel's
+    gradient in one large product.
+    """
+
+    input_kernel: Array
+    recurrent_kernel: Array
+    bias: Array
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """Gives each subclass a repr of its own, or ``dataclass`` would add one full of numbers."""
+        super().__init_subclass__(**options)
+        if "__repr__" not in vars(cls):
+            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    __repr__ = layer_repr
+
+    @property
+    def input_size(self) -> int:
+        return self.input_kernel.shape[-2]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.recurrent_kernel.shape[-2]
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> PyTree:
+        """Zeros ``[*batch, hidden]``, for inputs of ``dtype`` (by default the weights')."""
+        dtype = jnp.result_type(self.input_kernel) if dtype is None else dtype
+        return jnp.zeros((*batch, self.hidden_size), dtype)
+
+    def project(self, x: Array) -> PyTree:
+        """The part of a step that needs no state, for one input ``[input_size]``."""
+        return product_with(self.input_kernel.astype(x.dtype))(x, self.bias.astype(wide(x.dtype)))
+
+    def recurrent_kernels(self) -> tuple[Array, ...]:
+        """The matrices that multiply the state. ``step`` gets a product for each."""
+        return (self.recurrent_kernel,)
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, projected: PyTree, *products: Product) -> tuple[PyTree, Array]:
+        """The next state and the output of one example. Calls each product once."""
+
+    def check(self) -> None:  # noqa: B027  # Optional, so not abstract.
+        """Raises if the weights do not fit together."""
+
+    def __call__(self, state: PyTree, x: Array) -> tuple[PyTree, Array]:
+        """Takes one step of one example: ``x`` is ``[input_size]``. Use ``vmap`` for a batch."""
+        x = checks.array("x", x)
+        dtype = compute_dtype(self, x, "x")
+        checks.shape("x", x, (self.input_size,), "one example (vmap maps a batch), [input_size]")
+        state = conform_state("state", state, self.zero_state(dtype=dtype))
+        return plain_step(self, state, jnp.asarray(x, dtype))
+
+
+def plain_step(cell: Cell, state: PyTree, x: PyTree) -> tuple[PyTree, Array]:
+    products = [product_with(k.astype(input_dtype(x))) for k in cell.recurrent_kernels()]
+    return cell.step(state, cell.project(x), *products)
+
+
+def input_dtype(x: PyTree) -> np.dtype:
+    """The dtype of a cell's input, which comes first if a dropout mask travels with it."""
+    return jax.tree.leaves(x)[0].dtype
+
+
+def product_with(kernel: Array) -> Product:
+    def product(h: Array, plus: Array | None = None) -> Array:
+        result = widen(h.astype(kernel.dtype) @ kernel)
+        return result if plus is None else result + plus
+
+    return product
+
+
+def compute_dtype(cell: Cell, x: PyTree, name: str) -> np.dtype:
+    """Checks a cell and its input, and returns the dtype to multiply in."""
+    cell.check()
+    if not hasattr(x, "dtype"):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, but {type(cell).__name__} takes one array. "
+            "Join the parts with jnp.concatenate."
+        )
+    if not is_floating(x):
+        raise TypeError(
+            f"{name} has dtype {x.dtype}, but {type(cell).__name__} takes floats. "
+            "Embed token ids with sk.lookup, or cast the values."
+        )
+    return multiply_dtype(x, cell.input_kernel)
+
+
+def conform_state(name: str, state: PyTree, zero: PyTree) -> PyTree:
+    """Checks a state against the zero state that it should resemble, and casts it alike."""
+    state = checks.arrays(name, state)
+    if flatten(state)[1] != flatten(zero)[1]:
+        wanted = f"sk.{type(zero).__name__}" if isinstance(zero, tuple) else "one array"
+        raise TypeError(
+            f"{name} is a {type(state).__name__}. Pass {wanted}, as cell.zero_state returns."
+        )
+    leaves = jax.tree.leaves_with_path(state)
+    for (path, leaf), like in zip(leaves, jax.tree.leaves(zero), strict=True):
+        axes = "[hidden]" if like.ndim == 1 else "[num_segments, hidden]"
+        checks.shape(name + jax.tree_util.keystr(path), leaf, like.shape, axes)
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, zero)
+
+
+def activation_named(name: str, activation: Activation) -> Callable[[Array], Array]:
+    if callable(activation):
+        return activation
+    checks.choice(name, activation, _ACTIVATIONS)
+    return _ACTIVATIONS[activation]
+
+
+def activate(z: Array, *activations: Activation) -> list[Array]:
+    """Splits ``z`` into equal blocks, and gives each its own activation.
+
+    On a CPU, sigmoids and tanhs become one ``tanh`` over all of ``z``. XLA vectorises that loop
+    well, but not one with several, so this halves the time of an LSTM's forward step. On a GPU it
+    would be one kernel more.
+    """
+    count = len(activations)
+    if not hardware.on_cpu() or not all(name in ("sigmoid", "tanh") for name in activations):
+        blocks = zip(activations, jnp.split(z, count), strict=True)
+        return [activation_named("activation", name)(block) for name, block in blocks]
+    scales = [0.5 if name == "sigmoid" else 1 for name in activations]
+    squashed = jnp.tanh(z * np.repeat(scales, len(z) // count).astype(z.dtype))
+    scaled = zip(scales, jnp.split(squashed, count), strict=True)
+    return [block if scale == 1 else 0.5 * block + 0.5 for scale, block in scaled]
+
+
+def materialised(*gates: Array) -> Sequence[Array]:
+    """Has a CPU finish computing gates of one size before it uses them.
+
+    XLA would fuse their ``tanh`` into the state's update, and not vectorise the result. It fuses
+    nothing across a concatenation. This halves the time of a GRU's forward step.
+    """
+    if not hardware.on_cpu():
+        return gates
+    return jnp.split(jax.lax.optimization_barrier(jnp.concatenate(gates)), len(gates))
+
+
+def check_gates(cell: Cell, gates: int) -> None:
+    """Checks the three weights of a cell that has ``gates`` blocks of ``hidden`` columns."""
+    for name in ("input_kernel", "recurrent_kernel"):
+        kernel = getattr(cell, name)
+        if np.ndim(kernel) != 2:
+            raise ValueError(
+                f"{name} has shape {np.shape(kernel)}. Pass [inputs, {gates} * hidden], "
+                "and use jax.vmap over a stack of cells."
+            )
+    width = gates * cell.hidden_size
+    for name, expected, axes in [
+        ("recurrent_kernel", (cell.hidden_size, width), f"[hidden, {gates} * hidden]"),
+        ("input_kernel", (cell.input_size, width), f"[inputs, {gates} * hidden]"),
+        ("bias", (width,), f"[{gates} * hidden]"),
+    ]:
+        checks.shape(name, getattr(cell, name), expected, axes)
+
+
+def init_kernels(
+    key: Array, input_size: int, hidden_size: int, gates: int, dtype: DTypeLike
+) -> tuple[Array, Array]:
+    """A Glorot-uniform input kernel, and a recurrent kernel with orthonormal rows."""
+    input_size = checks.integer("input_size", input_size)
+    hidden_size = checks.integer("hidden_size", hidden_size)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype is {jnp.dtype(dtype)}. Pass a floating-point dtype.")
+    first, second = jax.random.split(key)
+    width, init = gates * hidden_size, jax.nn.initializers
+    return (
+        init.glorot_uniform()(first, (input_size, width), wide(dtype)).astype(dtype),
+        init.orthogonal()(second, (hidden_size, width), wide(dtype)).astype(dtype),
+    )
