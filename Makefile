@@ -12,7 +12,8 @@ NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 INSTALLED := pyproject.toml native/CMakeLists.txt $(wildcard native/*.cc native/*.h)
 CPP := $(wildcard native/*.cc native/*.h tests/rnn/backends/native/*.cc tests/rnn/backends/native/*.h)
 
-.PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-native test-install test-versions gpu-check
+.PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-native test-install test-versions
+.PHONY: test-floors rehearse gpu-check gpu-check-short
 
 demo: $(VENV)/.base
 	$(BIN)/python -m seqkit sentiment $(ARGS)
@@ -65,10 +66,25 @@ test-jax-%:
 	.venv-jax-$*/bin/python $(INSTALL) -U -e '.[$(EXTRAS)]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
 	$(call TEST_WITH,.venv-jax-$*/bin/python)
 
-# The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB.
+# Every dependency at the oldest version that pyproject.toml allows.
+test-floors: $(VENV)/.dev
+	$(PYTHON_311) -m venv .venv-floors
+	$(BIN)/python -m uv pip install -q -p .venv-floors --resolution lowest-direct -e . 'pytest>=8' 'pytest-xdist>=3.2' 'chex>=0.1.90' 'hypothesis>=6.100'
+
+
+# The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB. Like the
+# GPU machines that it stands for, it has no native kernel.
 GPU_PYTHON ?= $(PYTHON_312)
 GPU_JAX ?= 0.11.2
 GPU_VENV ?= .venv-gpu-check-$(GPU_JAX)
+
+# The short part is for CI: one cell's launches, and one fused kernel through the compiler.
+gpu-check-short: $(GPU_VENV)/.ready
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check --cells LSTM --dtype float32
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m pytest -q -m gpu_check tests/rnn/backends/fused/test_compiling.py -k 'lstm-256-bfloat16-reverse or cluster'
+
+rehearse: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.hardware --rehearse --out $$(mktemp -d)
 
 gpu-check: $(GPU_VENV)/.ready
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/rnn/backends/fused
@@ -76,7 +92,8 @@ gpu-check: $(GPU_VENV)/.ready
 
 $(GPU_VENV)/.ready: pyproject.toml
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/python $(INSTALL) -e . jax==$(GPU_JAX) jax-cuda13-plugin==$(GPU_JAX) \
+	CXX=false $(if $(UV),$(UV) pip install -q -p $(GPU_VENV),$(GPU_VENV)/bin/python $(INSTALL)) \
+		-e . jax==$(GPU_JAX) jax-cuda13-plugin==$(GPU_JAX) \
 		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc chex pytest pytest-xdist
 	@touch $@
 

@@ -1,14 +1,11 @@
 """Measures seqkit beside its peers on the device that is present."""
 
 import argparse
-import importlib.metadata
 import importlib.util
 import json
-import math
 import os
 import platform
 import sys
-import time
 from pathlib import Path
 
 # JAX would otherwise take most of a GPU's memory before PyTorch gets any.
@@ -16,13 +13,23 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import cases, measure, report
+from benchmarks import cases, measure, parts, report, setting
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
 
+# The fused kernel comes last, so that a fault in it can cost no other result.
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(cases.imdb, cases.imdb_variants, cases.equal, cases.wide, cases.alone, cases.layouts),
+        *(cases.half, cases.paddle, cases.rows, parts.pooling, parts.nce, parts.directions),
+        *(parts.shrink, parts.remat, parts.parallel, parts.scaling, cases.fused),
+    )
+}
+
 
 def hardware() -> str:
-    if not cases.on_cpu():
+    if jax.default_backend() != "cpu":
         return jax.devices()[0].device_kind
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
@@ -32,51 +39,57 @@ def hardware() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=cases.SUITES, default=list(cases.SUITES))
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--imdb", type=Path, help="take lengths from this training set, not a fit")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each side (default: 5)")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")
     parser.add_argument(
         "--default-heap", action="store_true", help="leave glibc's allocator as it is"
     )
+    parser.add_argument("--append", action="store_true", help="add to the results in --out")
     parser.add_argument(
-        "--minutes", type=float, help="start no suite after this (default: 7 on a GPU)"
+        "--no-tf32", action="store_true", help="multiply float32 fully, on all sides"
     )
-    arguments, start = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
     if not arguments.default_heap:
         keep_heap()
     jax.config.update("jax_num_cpu_devices", cases.DEVICES)
+    if arguments.no_tf32:
+        jax.config.update("jax_default_matmul_precision", "float32")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    if cases.torch_sides() is None:
-        print("No PyTorch for this device, so it is left out: install '.[bench]'.", file=sys.stderr)
 
-    data, limit = reviews(arguments.imdb), measure.matmul_flops()
-    packages = ["jax", "flax", *(["torch"] if cases.torch_sides() else [])]
-    results = {
-        "hardware": hardware(),
-        "versions": {name: importlib.metadata.version(name) for name in packages},
-        "lengths": "IMDB" if arguments.imdb else "a fit to IMDB",
-        "kept_heap": not arguments.default_heap,
-        "limit_gflops": limit / 1e9,
-        "records": [],
-    }
-    table = [f"{hardware()}. A large product runs at {limit / 1e9:,.0f} GFLOPS.\n", report.HEADER]
-    print(*table, sep="\n")
-    minutes = arguments.minutes or (math.inf if cases.on_cpu() else 7)
+    data, path = reviews(arguments.imdb), arguments.out / "results.json"
+    if arguments.append and path.exists():
+        results = json.loads(path.read_text())
+    else:
+        results = {
+            "hardware": hardware(),
+            "lengths": "IMDB" if arguments.imdb else "a fit to IMDB",
+            "kept_heap": not arguments.default_heap,
+            "tf32": setting.uses_tf32() and jax.default_backend() == "gpu",
+            "toy_sizes": setting.REHEARSING,
+            "limit_gflops": measure.matmul_flops() / 1e9,
+            **{"versions": {}, "left_out": {}, "records": []},
+        }
+    print(report.table({**results, "records": []}), end="", flush=True)
     for suite in arguments.only:
-        if time.monotonic() - start > 60 * minutes:
-            print(f"Out of time, so {suite} is left out. Run it with --only {suite}.")
-            continue
-        for case in cases.SUITES[suite](data):
-            records = measure.measure(case, arguments.rounds, limit)
+        for case in SUITES[suite](data):
+            records = measure.measure(case, arguments.rounds, 1e9 * results["limit_gflops"])
+            print(report.table_rows(records), flush=True)
             results["records"] += records
-            table.append(report.table_rows(records))
-            print(table[-1], flush=True)
-            (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-            (arguments.out / "table.md").write_text("\n".join(table) + "\n")
-    if importlib.util.find_spec("matplotlib"):
-        report.draw(results["records"], hardware(), arguments.out / "chart.png")
+            results["left_out"] |= setting.missing
+            loaded = {"jax", "flax", "torch"} & sys.modules.keys()
+            results["versions"] |= {name: sys.modules[name].__version__ for name in loaded}
+            # The process may be killed at any moment, and must not leave half of the results.
+            path.with_suffix(".new").write_text(json.dumps(results, indent=1) + "\n")
+            path.with_suffix(".new").replace(path)
+            (arguments.out / "table.md").write_text(report.table(results))
+    if results["records"] and importlib.util.find_spec("matplotlib"):
+        report.draw(results["records"], results["hardware"], arguments.out / "chart.png")
     print(f"Wrote {arguments.out}.")
+    # A peer may be absent, but a side that fails or disagrees is a fault.
+    if failed := setting.missing.keys() - {"flax", "torch"}:
+        sys.exit(f"These sides are left out: {'; '.join(sorted(failed))}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Compiles the sentiment recipe's training step for an H100, with no GPU present.
 
 It counts the kernels and copies that each recurrent loop launches in a step, and fails if there
-are too many, or if the host would have to read a loop's trip count. Run it with ``make gpu-check``.
+are too many, or if the host would have to read a loop's trip count. It counts pooling's kernels
+too. Run it with ``make gpu-check``.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from seqkit.recipes.tasks import sentiment
 from seqkit.recipes.training.devices import Devices
 
 ROWS, TIME, HIDDEN = 16, 1024, 256
+POOLING_KERNELS = 10
 
 # Each cell, and the most launches that a step may take forward and backward.
 CELLS: dict[str, tuple[Any, dict[str, Any], tuple[int, int]]] = {
@@ -67,13 +69,13 @@ class Loop(NamedTuple):
 
 
 @functools.cache
-def h100() -> Devices:
+def h100(deterministic: bool = False) -> Devices:
     figures = " ".join(f"{name}: {value}" for name, value in H100.items())
     config = (
         f'platform_name: "CUDA" gpu_device_info {{ {figures} }} dnn_version_info {{ major: 9 }}'
     )
     topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
-    return Devices(topology.devices)
+    return Devices(topology.devices, deterministic=deterministic)
 
 
 def compile_step(
@@ -96,8 +98,11 @@ def compile_step(
         )
 
     state = placed((params, optimizer.init(params), key), devices.whole)
+    return _compiled(step.lower(state, placed((None, batch), devices.split)))
+
+
+def _compiled(lowered: jax.stages.Lowered) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as folder:
-        lowered = step.lower(state, placed((None, batch), devices.split))
         program = lowered.compile({"xla_dump_to": folder})
         (listing,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
         return program.as_text(), listing.read_text()
@@ -124,6 +129,16 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
+def pooling_kernels(mode: Any) -> int:
+    """The kernels of pooling a batch of the recipe's size."""
+    there, ids = h100().whole, np.zeros((ROWS, TIME), np.int32)
+    x = sk.Ragged(np.zeros((ROWS, TIME, HIDDEN), np.float32), ids - 1, np.ones(128, bool))
+    x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=there), x)
+    with jax.sharding.use_abstract_mesh(h100().mesh.abstract_mesh):
+        lowered = jax.jit(lambda x: sk.pool(x, mode)).lower(x)
+    return len(re.findall(r"\d+: k(?!CommandBuffer)", _compiled(lowered)[1]))
+
+
 def faults(found: list[Loop], limits: tuple[int, int]) -> list[str]:
     if any(loop.turns is None for loop in found):
         return ["a loop's trip count is data"]
@@ -136,10 +151,13 @@ def faults(found: list[Loop], limits: tuple[int, int]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
-    devices, failed = h100(), False
-    for dtype, (name, (cell, options, limits)) in itertools.product(
-        parser.parse_args().dtype, CELLS.items()
-    ):
+    parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
+    arguments, devices = parser.parse_args(), h100()
+    kernels = {mode: pooling_kernels(mode) for mode in ("sum", "mean", "max")}
+    failed = max(kernels.values()) > POOLING_KERNELS
+    print(f"Pooling: {kernels} kernels. {f'Over {POOLING_KERNELS}' if failed else 'OK'}")
+    for dtype, name in itertools.product(arguments.dtype, arguments.cells):
+        cell, options, limits = CELLS[name]
         found = loops(*compile_step(devices, cell, options, dtype))
         problems = faults(found, limits)
         counts = " + ".join(f"{loop.per_step:.2f}" for loop in found)

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.setting import attempt, on_cpu, size
+
 
 @dataclasses.dataclass
 class Side:
@@ -90,11 +92,18 @@ def norms(tree: Any) -> list[float]:
 def measure(case: Case, rounds: int, limit_flops: float) -> list[dict[str, Any]]:
     """A record for each side. Each round runs every side, so that drift falls on all alike."""
     first = case.sides[0]
-    for side in case.sides:
+
+    def agreeing(side: Side) -> Side:
         if side.numbers is not None and first.numbers is not None:
-            message = f"{case.name}: {side.name} does not compute what {first.name} does"
-            np.testing.assert_allclose(side.numbers, first.numbers, side.tolerance, err_msg=message)
-    repeats = [max(1, round(0.25 / _seconds(side.run, 1))) for side in case.sides]
+            message = f"It does not compute what {first.name} does"
+            np.testing.assert_allclose(
+                side.numbers, first.numbers, side.tolerance, equal_nan=False, err_msg=message
+            )
+        return side
+
+    checked = (attempt(f"{case.name}: {s.name}", lambda s=s: agreeing(s)) for s in case.sides)
+    case = dataclasses.replace(case, sides=[side for side in checked if side])
+    repeats = [max(1, round(size(0.25, 0) / _seconds(side.run, 1))) for side in case.sides]
     times = [
         [_seconds(s.run, n) for s, n in zip(case.sides, repeats, strict=True)]
         for _ in range(rounds)
@@ -122,10 +131,10 @@ def measure(case: Case, rounds: int, limit_flops: float) -> list[dict[str, Any]]
 
 def matmul_flops() -> float:
     """The best rate of a large float32 product: the limit of what this device can do."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix = np.ones((size, size), np.float32)
+    n = 2048 if on_cpu() else size(8192, 64)
+    matrix = np.ones((n, n), np.float32)
     side = jax_side("product", jax.jit(jax.numpy.matmul), [(matrix, matrix)], 0)
-    return 2 * size**3 / min(_seconds(side.run, 1) for _ in range(10))
+    return 2 * n**3 / min(_seconds(side.run, 1) for _ in range(10))
 
 
 def _seconds(run: Callable[[], Any], repeats: int) -> float:

@@ -17,6 +17,15 @@ _COLUMNS = {
 HEADER = f"| Case | Side | {' | '.join(_COLUMNS)} |\n| --- | --- |{' ---: |' * len(_COLUMNS)}"
 
 
+def table(results: dict[str, Any]) -> str:
+    rate = f"A large product runs at {results['limit_gflops']:,.0f} GFLOPS"
+    lines = [f"{results['hardware']}. {rate}{' in TF32' * results['tf32']}."]
+    lines += ["These are toy sizes, so the figures mean nothing."] * results["toy_sizes"]
+    lines += [f"{name} was left out. {why}" for name, why in results["left_out"].items()]
+    cases = itertools.groupby(results["records"], lambda record: record["case"])
+    return "\n".join([*lines, "", HEADER, *(table_rows(list(case)) for _, case in cases), ""])
+
+
 def table_rows(records: Records) -> str:
     """One case as rows of a Markdown table. A lead is the first side's speed over this one's."""
     rows = [["", r["side"], *(cell(r) for cell in _COLUMNS.values())] for r in records]

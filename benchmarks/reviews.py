@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.setting import size
 from seqkit.recipes.reading.labelled import read_labelled
 
+Reviews = list[np.ndarray]
 WORDS = 10_000
-LONGEST = 1024
+LONGEST = size(1024, 16)
 
 
 def reviews(imdb: Path | None) -> list[np.ndarray]:
@@ -18,7 +20,7 @@ def reviews(imdb: Path | None) -> list[np.ndarray]:
     """
     rng = np.random.default_rng(0)
     if imdb is None:
-        lengths = rng.lognormal(5.19, 0.71, 25_000).astype(int)
+        lengths = rng.lognormal(size(5.19, 1.5), 0.71, size(25_000, 1000)).astype(int)
     else:
         texts = (item.text.replace("<br />", " ") for item in read_labelled(imdb))
         lengths = np.array([len(text.split()) for text in texts])

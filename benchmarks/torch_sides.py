@@ -1,21 +1,25 @@
 """The PyTorch peers: oneDNN on a CPU, cuDNN on a GPU."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import seqkit as sk
 from benchmarks.classifier import LAYERS, Batches, count
 from benchmarks.measure import Side
 from benchmarks.reviews import padded
+from benchmarks.setting import on_cpu, uses_tf32
 
 DEVICE = "cpu" if jax.default_backend() == "cpu" else "cuda"
-HALF = torch.bfloat16 if DEVICE == "cpu" else torch.float16
-torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+HALF = torch.bfloat16 if on_cpu() else torch.float16
+if DEVICE == "cuda" and not torch.cuda.is_available():
+    raise RuntimeError("This build of PyTorch cannot use the GPU.")
+# PyTorch multiplies float32 in TF32 exactly when JAX does.
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = uses_tf32()
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -25,27 +29,60 @@ def _tensor(array: Any) -> torch.Tensor:
 def _twin(rnn: sk.StackedRNN, dtype: torch.dtype) -> torch.nn.RNNBase:
     first = rnn.cells[0]
     kind = torch.nn.LSTM if isinstance(first, sk.LSTM) else torch.nn.GRU
-    twin = kind(first.input_size, first.hidden_size, LAYERS)
+    twin = kind(first.input_size, first.hidden_size, len(rnn.cells))
     twin.load_state_dict({name: _tensor(a) for name, a in sk.interop.to_torch(rnn).items()})
     twin.to(DEVICE, dtype).flatten_parameters()
     return twin
 
 
+class _Batch(NamedTuple):
+    """All that can be made before a step is, so that only the model is timed."""
+
+    ids: torch.Tensor | PackedSequence
+    places: torch.Tensor
+    """Which slots are real or, for a ``PackedSequence``, whose each token is."""
+    lengths: torch.Tensor
+
+    @staticmethod
+    def of(sequences: list[np.ndarray], pack: bool) -> "_Batch":
+        ids, lengths = padded(sequences)
+        if pack:
+            owners = np.broadcast_to(np.arange(len(ids))[:, None], ids.shape)
+            ids, owners = (
+                pack_padded_sequence(_tensor(a.T.copy()), lengths.tolist(), enforce_sorted=False)
+                for a in (ids, owners)
+            )
+            return _Batch(PackedSequence(ids.data, ids.batch_sizes), owners.data, _tensor(lengths))
+        real = np.arange(ids.shape[1])[:, None] < lengths[None]
+        # cuDNN's persistent algorithm needs a batch that divides by 8.
+        ids = ids if on_cpu() else np.pad(ids, ((0, -len(ids) % 8), (0, 0)))
+        return _Batch(_tensor(ids.T.copy()), _tensor(real), _tensor(lengths))
+
+
 class _Classifier(torch.nn.Module):
-    def __init__(self, params: Any, pack: bool, dtype: torch.dtype) -> None:
+    def __init__(self, params: Any, dtype: torch.dtype) -> None:
         super().__init__()
-        self.rnn, self.pack = _twin(params["rnn"], dtype), pack
+        rnn, self.dtype = params["rnn"], dtype
+        # PyTorch picks cuDNN's persistent algorithm only for a module of one layer.
+        stacks = [rnn] if on_cpu() else [sk.StackedRNN((cell,)) for cell in rnn.cells]
+        self.layers = torch.nn.ModuleList(_twin(stack, dtype) for stack in stacks)
         self.embedding = torch.nn.Parameter(_tensor(params["embedding"]))
         self.output = torch.nn.Parameter(_tensor(params["output"]))
 
-    def forward(self, ids: torch.Tensor, real: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        x = torch.nn.functional.embedding(ids, self.embedding).to(self.rnn.weight_ih_l0.dtype)
-        if self.pack:
-            y, _ = pad_packed_sequence(self.rnn(pack_padded_sequence(x, lengths, False, False))[0])
+    def forward(self, batch: _Batch) -> torch.Tensor:
+        ids, places, lengths = batch
+        packed = isinstance(ids, PackedSequence)
+        x = torch.nn.functional.embedding(ids.data, self.embedding).to(self.dtype)
+        x = PackedSequence(x, ids.batch_sizes) if packed else x
+        for layer in self.layers:
+            x, _ = layer(x)
+        if packed:
+            sums = self.output.new_zeros(len(lengths), len(self.output))
+            sums = sums.index_add(0, places, x.data.float())
         else:
-            y, _ = self.rnn(x)
-        means = (y * real[..., None]).sum(0, dtype=torch.float32) / real.sum(0)[:, None]
-        return torch.nn.functional.softplus(-means @ self.output).mean()
+            x = x if x.shape[1] == len(lengths) else x[:, : len(lengths)]
+            sums = (x * places[..., None]).sum(0, dtype=torch.float32)
+        return torch.nn.functional.softplus(-(sums / lengths[:, None]) @ self.output).mean()
 
 
 def classifier_side(
@@ -59,23 +96,18 @@ def classifier_side(
     half: bool = False,
 ) -> Side:
     """Times ``batches``. Its numbers come from the batch ``checked``, which all sides share."""
-    model = _Classifier(params, pack, HALF if half else torch.float32)
+    model = _Classifier(params, HALF if half else torch.float32)
 
-    def prepare(batch: list[np.ndarray]) -> tuple[torch.Tensor, ...]:
-        ids, lengths = padded(batch)
-        real = np.arange(ids.shape[1])[:, None] < lengths[None]
-        return _tensor(ids.T.copy()), _tensor(real), torch.tensor(lengths)
-
-    def step(inputs: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    def step(batch: _Batch) -> list[torch.Tensor]:
         model.zero_grad()
         with torch.set_grad_enabled(train):
-            loss = model(*inputs)
+            loss = model(batch)
         if train:
             loss.backward()
         return [loss, model.embedding.grad] if train else [loss]
 
-    numbers = [tensor.detach().double().norm().item() for tensor in step(prepare(checked))]
-    inputs = [prepare(batch) for batch in batches]
+    numbers = [tensor.detach().double().norm().item() for tensor in step(_Batch.of(checked, pack))]
+    inputs = [_Batch.of(batch, pack) for batch in batches]
     run = _finished(lambda: [step(batch) for batch in inputs])
     tolerance = 5e-2 if half else 1e-3 if DEVICE == "cpu" else 1e-2
     return Side(name, run, count(batches), numbers, tolerance, temp_bytes=_peak_bytes(run))

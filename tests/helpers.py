@@ -1,6 +1,7 @@
 """Layouts built without the library's own packing, and comparisons over pytrees."""
 
 import contextlib
+import importlib
 
 import chex
 import jax
@@ -106,4 +107,7 @@ def sum_cell(h, x):
 
 def flax_nnx():
     """``flax.nnx``, or a skip: it uses JAX's internals, so a new JAX can break its import."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    try:
+        return importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"nnx cannot be imported: {error}", allow_module_level=True)

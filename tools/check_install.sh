@@ -12,12 +12,17 @@ for source in ${@:-wheel git no-compiler}; do
     python=$source/bin/python kernel=native
     if [ "$source" = wheel ]; then
         git clone -q "$root" clone
-        "$python" -m pip wheel -q --no-deps -w dist ./clone
-        "$python" -m pip install -q dist/seqkit-*.whl
+        if [ -n "${UV:-}" ]; then # The same, sooner.
+            "$UV" build -q --wheel -o dist ./clone
+            "$UV" pip install -q -p "$python" dist/seqkit-*.whl
+        else
+            "$python" -m pip wheel -q --no-deps -w dist ./clone
+            "$python" -m pip install -q dist/seqkit-*.whl
+        fi
     elif [ "$source" = git ]; then
         "$python" -m pip install -q "git+file://$root"
     else
-        CXX=/bin/false "$python" -m pip install -q "git+file://$root"
+        CXX=false "$python" -m pip install -q "git+file://$root"
         kernel=scan
     fi
     echo "From the $source install:"

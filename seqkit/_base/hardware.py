@@ -1,5 +1,8 @@
 """Which kind of device a program is for, and the compiler options that suit it."""
 
+import os
+import re
+
 import jax
 
 from seqkit._base import checks
@@ -18,6 +21,7 @@ def compiler_options(platform: str | None = None) -> dict[str, str | int]:
 
     On a GPU they put whole loops into CUDA graphs, where XLA by default launches a graph for each
     turn of a loop. JAX accepts options only on the outermost ``jit``, so seqkit cannot set them.
+    One that you have set in ``XLA_FLAGS`` is left out, so that yours holds.
 
     Args:
         platform: "cpu", "gpu" or "tpu". By default, that of the default backend.
@@ -32,8 +36,10 @@ def compiler_options(platform: str | None = None) -> dict[str, str | int]:
     if platform != "gpu":
         return {}
     commands = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-    return {
+    options: dict[str, str | int] = {
         "xla_gpu_enable_command_buffer": commands,
         "xla_gpu_command_buffer_unroll_loops": True,
         "xla_gpu_graph_min_graph_size": 1,
     }
+    own = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
+    return {name: value for name, value in options.items() if name not in own}

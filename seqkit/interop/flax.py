@@ -87,10 +87,10 @@ def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
     """
     try:
         importlib.import_module("flax.nnx")  # Not at the top, since it takes most of a second.
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # It uses names that a newer JAX may lack.
         raise ImportError(
             f"Flax's nnx cannot be imported on jax {jax.__version__} ({error}). "
-            "Upgrade flax, or install an older jax."
+            "Upgrade flax (jax 0.11 needs flax 0.12.10), or install an older jax."
         ) from error
     from seqkit.interop.adapter import Adapter
 

@@ -1,8 +1,11 @@
 """Reductions over each sequence, from ``[rows, time, ...]`` to ``[num_segments, ...]``.
 
 Padding is left out, whatever it holds. An empty sequence sums to zero, and has no valid argmax.
+A CPU scatters. On an accelerator, a scatter whose indices collide is slow and not reproducible,
+so there each sequence gathers its own slots.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,38 +16,84 @@ from seqkit._base import hardware
 from seqkit._base.arrays import PyTree, flatten_slots, select, take
 from seqkit.ragged import layout
 
+_BLOCK = 64
+_NO_SLOT = 2**31 - 1
+
 
 def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    if not hardware.on_cpu():
-        return _scanned(jnp.add, values, ids, num_segments)
-    return jax.ops.segment_sum(flatten_slots(values), ids.ravel(), num_segments)
+    return (_scattered_sum if hardware.on_cpu() else _gathered_sum)(values, ids, num_segments)
 
 
 def segment_argmax(values: Array, ids: Array, num_segments: int) -> Array:
     """The earliest flat slot that holds each maximum. A NaN counts as the maximum."""
-    slots = lax.broadcasted_iota(jnp.int32, flatten_slots(values).shape, 0)
+    values = flatten_slots(values)
+    slots = lax.broadcasted_iota(jnp.int32, values.shape, 0)
     if not hardware.on_cpu():
-        return _scanned(_larger, (values, slots.reshape(values.shape)), ids, num_segments)[1]
-    values, ids = flatten_slots(values), ids.ravel()
+        nothing = jnp.zeros((), values.dtype), jnp.int32(_NO_SLOT)
+        return _reduce_ranges(_larger, nothing, (values, slots), ids, num_segments)[1]
+    ids = ids.ravel()
     largest = take(jax.ops.segment_max(values, ids, num_segments), ids)
     candidates = jnp.where((values == largest) | (values != values), slots, len(values))
     return jax.ops.segment_min(candidates, ids, num_segments)
 
 
-def _larger(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> PyTree:
-    return select((earlier[0] >= later[0]) | (earlier[0] != earlier[0]), earlier, later)
+def _scattered_sum(values: Array, ids: Array, num_segments: int) -> Array:
+    return jax.ops.segment_sum(flatten_slots(values), ids.ravel(), num_segments)
 
 
-def _scanned(
-    combine: Callable[..., PyTree], values: PyTree, ids: Array, num_segments: int
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _gathered_sum(values: Array, ids: Array, num_segments: int) -> Array:
+    zero = jnp.zeros((), values.dtype)
+    return _reduce_ranges(jnp.add, zero, flatten_slots(values), ids, num_segments)
+
+
+@_gathered_sum.defjvp
+def _gathered_sum_jvp(num_segments: int, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    """The transpose of this scatter is one gather, so a gradient scatters nothing."""
+    values, ids = primals
+    return _gathered_sum(values, ids, num_segments), _scattered_sum(tangents[0], ids, num_segments)
+
+
+def _larger(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The better of two values with their slots, in whichever order they come."""
+    (a, i), (b, j) = first, second
+    beats = (a > b) | ((a != a) & (b == b))
+    ties = (a == b) | ((a != a) & (b != b))
+    keep = (j == _NO_SLOT) | ((i != _NO_SLOT) & (beats | (ties & (i < j))))
+    return lax.select(keep, a, b), lax.select(keep, i, j)
+
+
+def _reduce_ranges(
+    combine: Callable[..., PyTree], identity: PyTree, level: PyTree, ids: Array, num_segments: int
 ) -> PyTree:
-    """Scans along each row, starting afresh at each sequence, and reads off the last steps.
+    """Reduces each sequence's range of the flat slots, as a query of a segment tree does.
 
-    On an accelerator, a scatter whose indices collide is slow and not reproducible.
+    A level holds the reductions of blocks of the level below. A range takes its two ragged ends
+    from one level, and leaves the whole blocks between them to the next. So two levels serve rows
+    of 8,192 steps, and nothing is summed that belongs to another sequence.
     """
+    first, last = layout.bounds(ids, num_segments)
+    start, end = first[:, None], jnp.where(first < 0, first, last + 1)[:, None]
 
-    def join(earlier: PyTree, later: PyTree) -> PyTree:
-        return earlier[0] | later[0], select(later[0], later[1], combine(earlier[1], later[1]))
+    def reduce(tree: PyTree) -> PyTree:
+        return lax.reduce(tree, identity, combine, (1,))
 
-    _, running = lax.associative_scan(join, (layout.starts(ids), select(ids >= 0, values)), axis=1)
-    return take(flatten_slots(running), layout.bounds(ids, num_segments)[1])
+    def gathered(level: PyTree, index: Array, wanted: Array) -> PyTree:
+        found = take(level, index)
+        return select(wanted, found, jax.tree.map(jnp.full_like, found, identity))
+
+    def in_blocks(leaf: Array) -> Array:
+        count = len(leaf) // _BLOCK
+        return leaf[: count * _BLOCK].reshape(count, _BLOCK, *leaf.shape[1:])
+
+    parts, longest, steps = [], ids.shape[1], jnp.arange(_BLOCK, dtype=jnp.int32)[None]
+    while longest > 2 * _BLOCK:
+        whole_start, whole_end = -(-start // _BLOCK), end // _BLOCK
+        head, tail = start + steps, jnp.maximum(whole_end, whole_start) * _BLOCK + steps
+        wanted = jnp.hstack([head < jnp.minimum(whole_start * _BLOCK, end), tail < end])
+        parts.append(gathered(level, jnp.hstack([head, tail]), wanted))
+        level = reduce(jax.tree.map(in_blocks, level))
+        start, end, longest = whole_start, whole_end, longest // _BLOCK
+    rest = start + jnp.arange(longest, dtype=jnp.int32)[None]
+    parts.append(gathered(level, rest, rest < end))
+    return functools.reduce(combine, map(reduce, parts))

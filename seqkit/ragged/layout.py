@@ -38,10 +38,11 @@ def bounds(ids: Array, num_segments: int) -> tuple[Array, Array]:
     Both are -1 for a sequence with no steps.
     """
     slots = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
-    none = jnp.full(num_segments, -1, jnp.int32)
-    first = put(none, jnp.where(starts(ids), ids, -1), slots)
-    last = put(none, jnp.where(ends(ids), ids, -1), slots)
-    return first, last
+    # One scatter fills in both, which spares a GPU half of the kernels.
+    marked = jnp.stack([starts(ids), ends(ids)]) & (ids < num_segments)[None]
+    places = jnp.where(marked, jnp.stack([ids, ids + num_segments]), -1)
+    both = put(jnp.full(2 * num_segments, -1, jnp.int32), places, jnp.stack([slots, slots]))
+    return both[:num_segments], both[num_segments:]
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from seqkit._base import hardware
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions
 from seqkit.recipes.tasks import lm, sentiment, tag
@@ -39,6 +40,10 @@ def train(recipe: str, /, **options: object) -> Result:
         if options.get("train"):  # Files, perhaps fetched by hand, take the place of a download.
             kept.pop("data", None)
         chosen = _options(recipe, {**kept, **options})
+    elif not hardware.on_cpu():
+        suited = getattr(RECIPES[recipe], "GPU_DEFAULTS", {})
+        if not suited.keys() & options.keys():
+            chosen = _options(recipe, {**suited, **options})
     kernels.check(chosen)
     with runs.claimed(chosen), report.python_profile(chosen):
         return RECIPES[recipe].run(chosen)

@@ -70,6 +70,10 @@ class RunOptions:
     )
     seed: int = option(0, "for the weights, the order of the data and dropout", SEED)
     kernel: Kernel = use_option("auto", "what runs the recurrent layers", choices=KERNELS)
+    deterministic: bool = use_option(
+        False, "on a GPU, give the same bits in every run, more slowly"
+    )
+    no_compiler_options: bool = use_option(False, "on a GPU, leave out sk.compiler_options()")
     profile: str | None = use_option(
         None, "profile with cProfile, or take a JAX trace", choices=("python", "device")
     )

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base import checks
+from seqkit._base import checks, hardware
 from seqkit._base.arrays import PyTree
 from seqkit._base.summary import layer_repr
 from seqkit.ops.dropout import dropout
-from seqkit.ragged import Ragged, require_ragged
+from seqkit.ragged import Ragged, assemble, require_ragged
 from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.dynamic import dynamic_rnn
@@ -124,16 +126,8 @@ class StackedRNN:
         for layer in range(self.num_layers):
             if layer > 0 and key is not None:
                 x = dropout(x, self.dropout, key=jax.random.fold_in(key, layer))
-            outputs = []
-            for i in range(layer * self._width, (layer + 1) * self._width):
-                reverse = self.direction != "forward" and i % 2 == 1
-                if key is not None and self.recurrent_dropout:
-                    own = jax.random.fold_in(key, self.num_layers + i)
-                    options.update(recurrent_dropout=self.recurrent_dropout, key=own)
-                states[i], y = dynamic_rnn(
-                    self.cells[i], x, initial_state=states[i], reverse=reverse, **options
-                )
-                outputs.append(y.values)
+            own = slice(layer * self._width, (layer + 1) * self._width)
+            states[own], outputs = self._layer(own, x, states[own], key, options)
             x = x.with_values(jnp.concatenate(outputs, axis=-1))
         return tuple(states), x
 
@@ -144,6 +138,43 @@ class StackedRNN:
         for i, cell in enumerate(self.cells):
             states[i], x = cell(states[i], x)
         return tuple(states), x
+
+    def _layer(
+        self,
+        own: slice,
+        x: Ragged,
+        states: list[PyTree],
+        key: Array | None,
+        options: dict[str, Any],
+    ) -> tuple[list[PyTree], list[Array]]:
+        """The final state and the outputs of each of one layer's cells."""
+        cells, numbers = self.cells[own], range(own.start, own.stop)
+        keys = [
+            jax.random.fold_in(key, self.num_layers + i)
+            if key is not None and self.recurrent_dropout
+            else None
+            for i in numbers
+        ]
+
+        def run(
+            cell: Cell, x: Ragged, state: PyTree, key: Array | None, reverse: bool = False
+        ) -> PyTree:
+            rate = 0.0 if key is None else self.recurrent_dropout
+            given = {**options, "recurrent_dropout": rate, "key": key, "reverse": reverse}
+            state, y = dynamic_rnn(cell, x, initial_state=state, **given)
+            return state, y.values
+
+        # An accelerator has room for both directions at once, but vmap would undo shrink.
+        if (
+            len(cells) == 2
+            and not hardware.on_cpu()
+            and not options.get("shrink")
+            and _alike(*zip(cells, states, strict=True))
+        ):
+            return _side_by_side(run, cells, x, states, keys)
+        backward = [self.direction != "forward" and i % 2 == 1 for i in numbers]
+        results = list(map(run, cells, [x] * len(cells), states, keys, backward))
+        return [state for state, _ in results], [y for _, y in results]
 
     def _states(self, name: str, states: Sequence[PyTree] | None) -> list[PyTree]:
         count = len(self.cells)
@@ -170,3 +201,23 @@ class StackedRNN:
                 f"{name} is for streams, which cannot see ahead, but direction is "
                 f'"{self.direction}". Build the stack with direction="forward".'
             )
+
+
+def _alike(first: PyTree, second: PyTree) -> bool:
+    def form(tree: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
+
+    return form(first) == form(second)
+
+
+def _side_by_side(
+    run: Callable[..., PyTree], cells: Sequence[Cell], x: Ragged, states: PyTree, keys: PyTree
+) -> tuple[list[PyTree], list[Array]]:
+    """Runs two directions as one loop, the second forward over rows that are turned round."""
+    turned = assemble(
+        *jax.tree.map(lambda a: a[:, ::-1], (x.values, x.segment_ids)), x.segment_mask
+    )
+    pairs = zip(cells, (x, turned), states, keys, strict=True)
+    finals, y = jax.vmap(run)(*jax.tree.map(lambda *both: jnp.stack(both), *pairs))
+    return [jax.tree.map(operator.itemgetter(i), finals) for i in (0, 1)], [y[0], y[1, :, ::-1]]

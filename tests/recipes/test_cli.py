@@ -6,6 +6,7 @@ import pstats
 import numpy as np
 import pytest
 
+import seqkit as sk
 from seqkit.recipes.cli import main
 from tests.helpers import compilations
 
@@ -124,3 +125,14 @@ def test_a_mistake_gets_one_line_and_a_failing_status(arguments, message, capsys
     assert main(arguments.split(maxsplit=2 if "--out" in arguments else -1)) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "given", "taken"),
+    [(True, {}, (32, 4e-3)), (False, {}, (128, 1e-2)), (False, {"batch_size": 8}, (8, 4e-3))],
+)
+def test_a_gpu_gets_a_larger_batch_unless_the_user_chose(on_cpu, given, taken, monkeypatch):
+    monkeypatch.setattr("seqkit._base.hardware.on_cpu", lambda: on_cpu)
+    monkeypatch.setattr("seqkit.recipes.tasks.sentiment.run", lambda options: options)
+    options = sk.recipes.train("sentiment", **given)
+    assert (options.batch_size, options.learning_rate) == taken

@@ -66,6 +66,10 @@ class Options(RunOptions):
     word_dropout: float = option(0.3, "the share of words to hide in training", SHARE)
 
 
+GPU_DEFAULTS = {"batch_size": 128, "learning_rate": 1e-2}
+"""For a new run on a GPU, where more rows cost little, unless either option is given."""
+
+
 class Params(TypedDict):
     embedding: Array
     rnn: sk.StackedRNN

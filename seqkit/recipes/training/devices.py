@@ -30,12 +30,27 @@ def connect(options: RunOptions) -> None:
 
 
 class Devices:
-    """Each device gets a copy of the weights, and a shard of each batch."""
+    """Each device gets a copy of the weights, and a shard of each batch.
 
-    def __init__(self, devices: Iterable[object] | None = None) -> None:
+    Args:
+        tuned: Compiles with ``sk.compiler_options``.
+        deterministic: Has a GPU give the same bits in every run, as a CPU always does.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[object] | None = None,
+        *,
+        tuned: bool = True,
+        deterministic: bool = False,
+    ) -> None:
         self.mesh = Mesh(np.array(list(devices or jax.devices())), (AXIS,))
         self.whole = NamedSharding(self.mesh, PartitionSpec())
         self.split = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        platform = self.mesh.devices.flat[0].platform
+        self._options = compiler_options(platform) if tuned else {}
+        if deterministic and platform == "gpu":
+            self._options["xla_gpu_deterministic_ops"] = True
 
     @property
     def shares(self) -> dict[str, int]:
@@ -80,9 +95,8 @@ class Devices:
         mapped = jax.shard_map(
             on_device, mesh=self.mesh, in_specs=specs, out_specs=specs, check_vma=False
         )
-        tuned = compiler_options(self.mesh.devices.flat[0].platform)
         shardings = self.whole, self.split
-        return jax.jit(mapped, out_shardings=shardings, compiler_options=tuned, **options)
+        return jax.jit(mapped, out_shardings=shardings, compiler_options=self._options, **options)
 
     @staticmethod
     def _assemble(sharding: NamedSharding, tree: PyTree) -> PyTree:

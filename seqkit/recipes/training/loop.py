@@ -67,7 +67,10 @@ class _Loop:
             tally, carry = task.score(params, *own)
             return self.devices.summed(tally), carry
 
-        self.task, self.run, self.options, self.devices = task, run, run.options, Devices()
+        self.task, self.run, self.options = task, run, run.options
+        self.devices = Devices(
+            tuned=not run.options.no_compiler_options, deterministic=run.options.deterministic
+        )
         self._train = training_step(task, optimizer, self.devices)
         self._score = self.devices.compile(scoring_step)
         key = jax.random.PRNGKey(self.options.seed)

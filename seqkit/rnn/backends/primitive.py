@@ -1,7 +1,7 @@
 """One JAX primitive whose rules are the methods of its parameter, so that a class defines one."""
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, TypeAlias
 
 import jax
@@ -21,6 +21,8 @@ class Primitive(abc.ABC):
     Unless a subclass says otherwise, it is transformed as ``value`` would be.
     """
 
+    effects: Set[object] = frozenset()
+
     @abc.abstractmethod
     def value(self, *arguments: PyTree) -> PyTree: ...
 
@@ -29,6 +31,11 @@ class Primitive(abc.ABC):
         leaves, self.arguments = flatten(arguments)
         self.types, self.result = flatten(like)
         return self.result.unflatten(_primitive.bind(*leaves, rules=self))
+
+    def bind_like(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        """The same, for one with the result and the effects that ``function`` has."""
+        like, self.effects = _traced(function, *arguments)
+        return self.bind(like, *arguments)
 
     def flat(self, function: Callable[..., PyTree]) -> Callable[..., Leaves]:
         """A function of the same arguments, as one from their leaves to its result's."""
@@ -56,8 +63,12 @@ class Primitive(abc.ABC):
 
 def types_of(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """``jax.eval_shape``, but with the ``shard_map`` axes over which each array varies."""
+    return _traced(function, *arguments)[0]
+
+
+def _traced(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[PyTree, Set[object]]:
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return jax.tree.unflatten(flatten(shapes)[1], jaxpr.out_avals)
+    return jax.tree.unflatten(flatten(shapes)[1], jaxpr.out_avals), jaxpr.effects
 
 
 def jvp(function: Callable[..., Leaves], leaves: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
@@ -99,7 +110,7 @@ def _batch(
 
 _primitive = jax.extend.core.Primitive("seqkit_kernel")
 _primitive.multiple_results = True
-_primitive.def_abstract_eval(lambda *_, rules: rules.types)
+_primitive.def_effectful_abstract_eval(lambda *_, rules: (rules.types, rules.effects))
 _primitive.def_impl(lambda *leaves, rules: rules.flat(rules.value)(*leaves))
 mlir.register_lowering(_primitive, _lower)
 batching.fancy_primitive_batchers[_primitive] = _batch

@@ -71,8 +71,8 @@ class _Kernel:
     depth: int = 0
 
     def __call__(self, call: Call) -> Result:
-        like, _ = types_of(self._mapped(self.passes.forward, False), call)
-        return _Layer(self).bind(like, call)
+        forward = self._mapped(self.passes.forward, False)
+        return _Layer(self).bind_like(lambda call: forward(call)[0], call)
 
     def scan(self, call: Call) -> Result:
         return self._mapped(scan.run)(call)
@@ -164,7 +164,7 @@ class _Pass(Primitive):
         self.kernel, self.own, self.by_scan = kernel, own, by_scan
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        return self.bind(types_of(self.own, *arguments), *arguments)
+        return self.bind_like(self.own, *arguments)
 
     def value(self, *arguments: PyTree) -> PyTree:
         return self.own(*arguments)

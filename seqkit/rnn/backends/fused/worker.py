@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import llvm
 
 from seqkit._base.arrays import PyTree
 from seqkit.rnn.backends.fused.steps import ROWS, UNITS, Planes, Step
@@ -23,6 +24,14 @@ Ref: TypeAlias = Any
 
 AHEAD = 3
 """How many steps' inputs are in shared memory, or on their way."""
+
+# The copy engine is a proxy of its own, so it is fenced on both sides of the hardware's barrier.
+_CLUSTER_FENCE = """
+fence.proxy.async.global;
+barrier.cluster.arrive.release;
+barrier.cluster.wait.acquire;
+fence.proxy.async.global;
+"""
 
 _load: Any = plgpu.load  # The oldest JAX, against which mypy runs, gives it another signature.
 
@@ -144,6 +153,7 @@ class Worker:
     def _fetch_once_all_sent(self, barrier: Index, source: Ref, buffer: Ref) -> None:
         """Tells the cluster that this block's store is done, and reads when all have said so."""
         plgpu.barrier_arrive(self.all_sent.at[barrier])
+        _order_global_memory_in_cluster()
         plgpu.barrier_wait(self.all_sent.at[barrier])
         plgpu.copy_gmem_to_smem(source, buffer, self.got_message)
         plgpu.barrier_wait(self.got_message)
@@ -188,6 +198,20 @@ class Worker:
         """Turns past the end read the last step again, which spares the loop a branch."""
         i = min(i, self.time - 1) if isinstance(i, int) else jnp.minimum(i, self.time - 1)
         return self.time - 1 - i if self.reverse else i
+
+
+def _order_global_memory_in_cluster() -> None:
+    """Makes every block's finished stores visible to every other block's later copies.
+
+    Mosaic's cluster barrier, which is what its race detector follows, releases and acquires at the
+    scope of a block. In PTX's memory model that orders nothing between blocks, and this does.
+    """
+
+    @plgpu.inline_mgpu()
+    def fence(context: object) -> None:
+        llvm.inline_asm(None, [], _CLUSTER_FENCE, "~{memory}", has_side_effects=True)
+
+    fence()
 
 
 def _slot(i: Index, slots: int) -> Index:

@@ -71,3 +71,43 @@ def test_under_vmap_and_a_checked_shard_map():
 def test_the_recipes_whole_training_step():
     program, _ = gpu_check.compile_step(gpu_check.h100(), sk.LSTM, {}, "bfloat16", kernel="fused")
     assert_kernels_and_no_loop(program, 2)
+
+
+def test_the_recipes_deterministic_option_takes_the_atomics_out_of_an_embeddings_gradient():
+    def gradient(table, ids):
+        return jax.grad(lambda t: (sk.lookup(t, ids).values ** 2).sum())(table), None
+
+    def atomics(deterministic):
+        devices = gpu_check.h100(deterministic)
+        table = jax.ShapeDtypeStruct((100, 8), "float32", sharding=devices.whole)
+        ids = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((1, *a.shape), a.dtype, sharding=devices.split),
+            sk.pack([[1, 1, 2] * 99]),
+        )
+        program = devices.compile(gradient).lower(table, ids).compile().as_text()
+        scatters = [line for line in program.splitlines() if " scatter(" in line]
+        return sum("unique_indices=true" not in line for line in scatters)
+
+    assert atomics(False) > 0
+    assert atomics(True) == 0
+
+
+def test_both_directions_of_a_layer_are_one_kernel():
+    rnn = sk.StackedRNN.init(jax.random.key(0), 8, 128, direction="bidirectional")
+    x = sk.Ragged.from_padded(jax.numpy.ones((16, 9, 8), "bfloat16"))
+    total = jax.grad(lambda rnn, x: rnn(x, kernel="fused")[1].values.sum(dtype="float32"))
+    with jax.sharding.use_abstract_mesh(gpu_check.h100().mesh.abstract_mesh):
+        assert_kernels_and_no_loop(compiled(total, (rnn, x)), 2)
+
+
+def test_a_cluster_orders_its_memory_between_each_store_and_the_fetch(reports, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    point, x, options = comparison.arguments(Case("gru", 256, "float16", states=False))
+    compiled(lambda *point: comparison.loss("fused", x, options, *point)[1], point)
+    (ptx,) = reports.glob("*.ptx")
+    names = r"cp\.async\.bulk\.wait_group |fence\.proxy\.async\.global|barrier\.cluster\.\w+\.\w+"
+    found = re.findall(rf"{names}|shared::cluster\.global", ptx.read_text())
+    stored, fetch = "cp.async.bulk.wait_group ", "shared::cluster.global"
+    proxy = "fence.proxy.async.global"
+    barrier = "barrier.cluster.arrive.release", "barrier.cluster.wait.acquire"
+    assert tuple(found[found.index(stored) :][:6]) == (stored, proxy, *barrier, proxy, fetch)

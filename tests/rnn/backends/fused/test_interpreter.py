@@ -52,7 +52,9 @@ def interpreted(monkeypatch):
     noting = {"on_race": "warn"} if hasattr(plgpu.InterpretGPUParams, "on_race") else {}
     # The interpreter's own index arithmetic is not written for strict promotion.
     with (
-        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, **noting)),
+        plgpu.force_gpu_interpret_mode(
+            plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore", **noting)
+        ),
         jax.numpy_dtype_promotion("standard"),
         jax.default_device(jax.devices("cpu")[0]),
     ):
