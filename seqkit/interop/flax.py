@@ -90,7 +90,7 @@ def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
     except (ImportError, AttributeError) as error:  # It uses names that a newer JAX may lack.
         raise ImportError(
             f"Flax's nnx cannot be imported on jax {jax.__version__} ({error}). "
-            "Upgrade flax (jax 0.11 needs flax 0.12.10), or install an older jax."
+            "Upgrade flax, or install an older jax. On jax 0.11, it takes flax 0.12.10."
         ) from error
     from seqkit.interop.adapter import Adapter
 

@@ -174,3 +174,14 @@ def test_a_flax_that_does_not_suit_this_jax_is_named_with_the_remedy(monkeypatch
     monkeypatch.setitem(sys.modules, "flax.nnx", None)
     with pytest.raises(ImportError, match=rf"on jax {jax.__version__}.*Upgrade flax, or"):
         sk.interop.to_nnx(sk.GRU.init(KEY, 3, 2))
+
+
+def test_so_is_one_that_fails_on_a_name_that_jax_has_dropped(monkeypatch):
+    def old_flax(name):
+        raise AttributeError("module 'jax.experimental.hijax' has no attribute 'Old'")
+
+    cell = sk.GRU.init(jax.random.key(0), 1, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.import_module", old_flax)
+        with pytest.raises(ImportError, match=r"no attribute 'Old'.*flax 0\.12\.10"):
+            sk.interop.to_nnx(cell)

@@ -11,7 +11,7 @@ import seqkit as sk
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.reading import downloads
 from seqkit.recipes.reading.downloads import Download
-from tests.recipes.test_reading import acl_imdb  # noqa: F401
+from tests.recipes.reading.test_reading import acl_imdb  # noqa: F401
 
 TEXT = b"a b\n" * 50
 
