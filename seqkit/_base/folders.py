@@ -1,6 +1,7 @@
 """What must hold of a folder that is written to: it is local, and has one writer at a time."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -22,5 +23,11 @@ def locked(folder: Path, *, wait: bool) -> Iterator[None]:
     import filelock  # It brings in asyncio, which would slow down importing seqkit.
 
     folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".lock", blocking=wait):
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(folder / ".lock", blocking=wait))
+        except OSError as error:
+            # Some network file systems refuse every lock, and saving matters more.
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
         yield

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -149,29 +149,19 @@ class StackedRNN:
     ) -> tuple[list[PyTree], list[Array]]:
         """The final state and the outputs of each of one layer's cells."""
         cells, numbers = self.cells[own], range(own.start, own.stop)
-        keys = [
-            jax.random.fold_in(key, self.num_layers + i)
-            if key is not None and self.recurrent_dropout
-            else None
-            for i in numbers
-        ]
+        rate, keys = 0.0, list[Array | None]([None] * len(cells))
+        if key is not None and self.recurrent_dropout:
+            rate = self.recurrent_dropout
+            keys = [jax.random.fold_in(key, self.num_layers + i) for i in numbers]
 
-        def run(
-            cell: Cell, x: Ragged, state: PyTree, key: Array | None, reverse: bool = False
-        ) -> PyTree:
-            rate = 0.0 if key is None else self.recurrent_dropout
+        def run(cell: Cell, x: Ragged, state: PyTree, key: Array | None, reverse: bool) -> PyTree:
             given = {**options, "recurrent_dropout": rate, "key": key, "reverse": reverse}
             state, y = dynamic_rnn(cell, x, initial_state=state, **given)
             return state, y.values
 
         # An accelerator has room for both directions at once, but vmap would undo shrink.
-        if (
-            len(cells) == 2
-            and not hardware.on_cpu()
-            and not options.get("shrink")
-            and _alike(*zip(cells, states, strict=True))
-        ):
-            return _side_by_side(run, cells, x, states, keys)
+        if not hardware.on_cpu() and not options.get("shrink") and _can_stack(cells, states):
+            return _side_by_side(functools.partial(run, reverse=False), cells, x, states, keys)
         backward = [self.direction != "forward" and i % 2 == 1 for i in numbers]
         results = list(map(run, cells, [x] * len(cells), states, keys, backward))
         return [state for state, _ in results], [y for _, y in results]
@@ -203,12 +193,14 @@ class StackedRNN:
             )
 
 
-def _alike(first: PyTree, second: PyTree) -> bool:
-    def form(tree: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(tree)
-        return structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
-
-    return form(first) == form(second)
+def _can_stack(cells: Sequence[Cell], states: Sequence[PyTree]) -> bool:
+    """Whether there are two cells, which with their states are arrays of the same form."""
+    if len(cells) != 2 or not all(hasattr(a, "dtype") for a in jax.tree.leaves((cells, states))):
+        return False
+    first, second = (
+        jax.tree.flatten(jax.tree.map(jax.typeof, own)) for own in zip(cells, states, strict=True)
+    )
+    return first == second
 
 
 def _side_by_side(

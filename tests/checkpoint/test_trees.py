@@ -122,9 +122,11 @@ def test_of_writers_that_start_together_one_saves_and_the_rest_are_refused(tmp_p
     assert sk.restore(tmp_path, 0) == errors.index(None)
 
 
-def test_a_file_system_without_locks_still_takes_a_save(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_still_takes_a_save(code, tmp_path, monkeypatch):
     def refuse(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(code, "No locks here")
 
     monkeypatch.setattr("fcntl.flock", refuse)
     sk.save(tmp_path, 1)
