@@ -18,7 +18,7 @@ from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.losses.sampled import nce_loss, negative_sampling_loss, sampled_softmax_loss
 from seqkit.ops.pooling import pool
 from seqkit.ops.rank import RankTable, rank_table
-from seqkit.ops.restructure import concatenate, repeat, slice
+from seqkit.ops.restructure import concatenate, join, repeat, slice
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
 from seqkit.packing import pack, unpack
 from seqkit.packing.batching import Epoch, batches
@@ -81,6 +81,7 @@ __all__ = [
     "expand",
     "greedy_decode",
     "interop",
+    "join",
     "linear_recurrence",
     "lookup",
     "nce_loss",

@@ -65,9 +65,9 @@ def crf_paths(emissions, transitions, start, end):
     return paths, scores + transitions[paths[:, :-1], paths[:, 1:]].sum(1)
 
 
-def loop(cell, state, xs, reverse=False, reset=None, done=None):
+def loop(cell, state, xs, reverse=False, reset=None, done=None, reset_to=None):
     step = cell if type(cell) not in STEPS else lambda s, x: STEPS[type(cell)](cell, s, x)
-    zero = jax.tree.map(jnp.zeros_like, state)
+    zero = jax.tree.map(jnp.zeros_like, state) if reset_to is None else reset_to
     ys = [None] * len(xs)
     for t in reversed(range(len(xs))) if reverse else range(len(xs)):
         if reset is not None:

@@ -17,6 +17,8 @@ Structure: TypeAlias = Any
 """A ``PyTreeDef``, whose own annotation mypy cannot resolve."""
 ArrayT = TypeVar("ArrayT", Array, np.ndarray)
 
+_INT32 = np.iinfo(np.int32)
+
 
 def is_concrete(tree: PyTree) -> bool:
     """Whether the data can be read now, as opposed to being traced."""
@@ -46,7 +48,7 @@ def widen(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda a: a.astype(jnp.float32) if is_half(a.dtype) else a, tree)
 
 
-def common_dtype(*arrays: Array) -> np.dtype:
+def common_dtype(*arrays: ArrayLike) -> np.dtype:
     """The dtype that the arrays promote to, even where strict promotion is on."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*arrays)
@@ -58,7 +60,8 @@ def multiply_dtype(x: Array, *weights: Array) -> np.dtype:
     It is the input's if that has half precision, so that float32 weights give mixed precision.
     Otherwise it is the widest of them.
     """
-    return x.dtype if is_half(x.dtype) else common_dtype(x, *weights)
+    real = not any(map(jnp.iscomplexobj, weights))
+    return x.dtype if is_half(x.dtype) and real else common_dtype(x, *weights)
 
 
 def align(leading: ArrayT, like: AnyArray) -> ArrayT:
@@ -74,6 +77,19 @@ def select(condition: Array, tree: PyTree, otherwise: PyTree = None) -> PyTree:
     if otherwise is None:
         otherwise = jax.tree.map(jnp.zeros_like, tree)
     return jax.tree.map(lambda a, b: jnp.where(align(condition, a), a, b), tree, otherwise)
+
+
+def as_int32(numbers: ArrayLike) -> Array:
+    """Integers of any dtype as int32. One that does not fit stays far out, and does not wrap."""
+    numbers = jnp.asarray(numbers)
+    if numbers.size and jnp.iinfo(numbers.dtype).max > _INT32.max:
+        numbers = numbers.clip(max(jnp.iinfo(numbers.dtype).min, _INT32.min), _INT32.max)
+    return numbers.astype(jnp.int32)
+
+
+def at_most(size: int, limit: int) -> bool:
+    """Whether a size is known to be within a limit. One that is symbolic never is."""
+    return not jax.export.is_symbolic_dim(size) and size <= limit
 
 
 def as_index(ids: Array, size: int) -> tuple[Array, Array]:
@@ -158,7 +174,7 @@ def flatten_slots(tree: PyTree) -> PyTree:
 
 
 def poison_value(dtype: DTypeLike) -> ArrayLike:
-    """What marks bad data under ``jit``: NaN, or an integer that no table can look up."""
+    """What marks bad data under ``jit``: NaN, or the integer that is furthest out."""
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
         return np.asarray(limits.min or limits.max, dtype)
@@ -168,4 +184,17 @@ def poison_value(dtype: DTypeLike) -> ArrayLike:
 @jax.jit
 def poison(bad: Array, tree: PyTree) -> PyTree:
     """Overwrites each leaf with its poison value where ``bad`` holds along the leading axes."""
-    return jax.tree.map(lambda a: jnp.where(align(bad, a), poison_value(a.dtype), a), tree)
+
+    def marked(leaf: Array) -> Array:
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
+            return leaf
+        if is_floating(leaf):  # A sum, unlike a selection, costs the backward pass nothing.
+            return leaf + align(jnp.where(bad, jnp.nan, -0.0).astype(leaf.dtype), leaf)
+        return jnp.where(align(bad, leaf), poison_value(leaf.dtype), leaf)
+
+    return jax.tree.map(marked, tree)
+
+
+def can_be_poisoned(tree: PyTree) -> bool:
+    """Whether every leaf has a value to spare. A byte's 255 is a good id, and a good pixel."""
+    return all(is_floating(leaf) or leaf.dtype.itemsize >= 4 for leaf in jax.tree.leaves(tree))

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from seqkit._base.arrays import AnyArray, PyTree, is_concrete
+from seqkit._base.narrowing import narrowed
 
 
 def choice(name: str, value: object, options: Collection[str]) -> None:
@@ -33,7 +35,7 @@ def rate(name: str, value: float) -> None:
         raise ValueError(f"{name} is {value}. Pass the share to drop: at least 0 and below 1.")
 
 
-def array(name: str, value: object) -> Any:
+def array(name: str, value: object, step_axes: int | None = None) -> Any:
     """Returns ``value`` as an array. Concrete data stays concrete, even inside ``jit``."""
     if isinstance(value, jax.Array):
         return value
@@ -47,21 +49,10 @@ def array(name: str, value: object) -> Any:
         ) from None
     if result.dtype.kind in "OSU":
         raise TypeError(f"{name} is a {type(value).__name__} that holds no numbers. Pass an array.")
-    return narrowed(name, result)
+    return narrowed(name, result, step_axes)
 
 
-def narrowed(name: str, value: np.ndarray) -> np.ndarray:
-    """Casts to the dtype that JAX will use, refusing integers that would wrap around."""
-    result = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
-    if result.dtype != value.dtype and value.dtype.kind in "iu" and (result != value).any():
-        raise ValueError(
-            f"{name} holds {value[result != value][0]}, which does not fit {result.dtype}. "
-            "Renumber the values, or turn on jax_enable_x64."
-        )
-    return result
-
-
-def arrays(name: str, tree: PyTree) -> PyTree:
+def arrays(name: str, tree: PyTree, step_axes: int | None = None) -> PyTree:
     """Applies ``array`` across a pytree, in which a list of numbers counts as one array.
 
     A lone Python number stays weakly typed, so that it follows the dtype of what it meets.
@@ -70,10 +61,12 @@ def arrays(name: str, tree: PyTree) -> PyTree:
     def is_numbers(node: object) -> bool:
         return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
 
-    def convert(leaf: object) -> AnyArray:
-        return jnp.asarray(leaf) if type(leaf) in (int, float) else array(name, leaf)
+    def convert(path: jax.tree_util.KeyPath, leaf: object) -> AnyArray:
+        if type(leaf) in (int, float, complex):
+            return jnp.asarray(leaf)
+        return array(name + jax.tree_util.keystr(path), leaf, step_axes)
 
-    return jax.tree.map(convert, tree, is_leaf=is_numbers)
+    return jax.tree.map_with_path(convert, tree, is_leaf=is_numbers)
 
 
 def integers(name: str, value: Any, *, remedy: str = "Pass integers.") -> Any:
@@ -140,7 +133,7 @@ def floats(name: str, tree: PyTree) -> None:
 
 def table(name: str, tree: PyTree, axis: str) -> tuple[PyTree, int]:
     """Returns a pytree as arrays, and the size of the first axis, which they must share."""
-    tree = arrays(name, tree)
+    tree = arrays(name, tree, 1)
     first = next((leaf.shape for leaf in jax.tree.leaves(tree)), ())
     if not first:
         raise ValueError(f"{name} has no axes. Pass [{axis}, ...].")
@@ -154,11 +147,20 @@ def filler(name: str, value: Any, values: Array, *, exact: bool = True) -> None:
     sizes = zip(value.shape[::-1], step[::-1], strict=False)
     if value.ndim > len(step) or any(size not in (1, full) for size, full in sizes):
         raise ValueError(f"{name} has shape {value.shape}. Pass a scalar, or one step: {step}.")
-    if exact and is_concrete(value) and not jnp.issubdtype(values.dtype, jnp.inexact):
+    castable(name, value, values.dtype, exact=exact)
+
+
+def castable(name: str, value: AnyArray, dtype: DTypeLike, *, exact: bool = True) -> None:
+    """Refuses a cast that would drop an imaginary part or, if ``exact``, change an integer."""
+    if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(
+            f"{name} is complex, but the values are {dtype}. Cast those, or pass its real part."
+        )
+    if exact and is_concrete(value) and not jnp.issubdtype(dtype, jnp.inexact):
         data = np.asarray(value)
         with np.errstate(invalid="ignore"):
-            changed = data.astype(values.dtype) != data
-        refuse(name, data, changed, f"The values are {values.dtype}. Pass one, or cast the values.")
+            changed = data.astype(dtype) != data
+        refuse(name, data, changed, f"The values are {dtype}. Pass one, or cast the values.")
 
 
 def mask(name: str, value: Any, expected: tuple[int, ...], axes: str) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from seqkit._base import checks
-from seqkit._base.arrays import common_dtype, flatten_slots, is_concrete, take, widen
-from seqkit.ragged import Ragged, laid_out_like, layout, require_same_ids
+from seqkit._base.arrays import common_dtype, flatten_slots, is_concrete, take, wide
+from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_same_ids
 
 
 def attention_mask(
@@ -104,7 +104,7 @@ def attend(
             "[rows, time, width] or [rows, time, heads, width], one width for queries and keys."
         )
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return _attend(queries, keys, values, bool(causal), scale)
+    return marked(_attend(queries, keys, values, bool(causal), scale), queries, keys, values)
 
 
 @functools.partial(jax.jit, static_argnames="causal")
@@ -117,7 +117,7 @@ def _attend(queries: Ragged, keys: Ragged, values: Ragged, causal: bool, scale: 
     visible = (key_steps < keys.lengths[segments]) & (query_steps < queries.lengths[segments])
     if causal:
         visible &= key_steps <= query_steps
-    scores = widen(jnp.einsum("sq...d,sk...d->...sqk", q, k))
+    scores = jnp.einsum("sq...d,sk...d->...sqk", q, k, preferred_element_type=wide(dtype))
     visible = jnp.broadcast_to(visible, scores.shape)
     scores = jnp.where(
         visible, scores * jnp.asarray(scale, scores.dtype), jnp.finfo(scores.dtype).min

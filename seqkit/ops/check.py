@@ -9,6 +9,7 @@ from seqkit._base.arrays import align, as_index, is_floating, poison_value
 from seqkit.ragged import Ragged, layout, require_ragged
 
 _MARKED = "A constructor under jit marks impossible lengths, masks, ids or offsets this way."
+_CONTIGUOUS = "Keep it contiguous in one row, and put batches together with sk.join."
 
 
 def check(x: Ragged, *, num_classes: int | None = None) -> None:
@@ -31,13 +32,15 @@ def check(x: Ragged, *, num_classes: int | None = None) -> None:
     """
     require_ragged("x", x)
     ids, size = jnp.asarray(x.segment_ids), x.num_segments
+    faulty = (ids >= layout.FAULT) & (ids < layout.FAULT + size)
+    _never(faulty, f"Sequence {{}} has a marked id. {_MARKED}", ids - layout.FAULT)
     _never(
         (ids < -1) | (ids >= size),
         f"segment_ids holds {{}}. Use -1 for padding, and ids below {size}.",
         ids,
     )
     runs, each = layout.runs(ids, size), jnp.arange(size)
-    _never(runs > 1, "Sequence {} is in several places. Keep it contiguous in one row.", each)
+    _never(runs > 1, f"Sequence {{}} is in several places. {_CONTIGUOUS}", each)
     _never((runs > 0) & ~x.segment_mask, "Sequence {} has steps. Set its segment_mask.", each)
     for leaf in jax.tree.leaves(x.values):
         for bad, what, remedy in _faults(leaf, num_classes):

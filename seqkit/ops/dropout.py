@@ -8,7 +8,7 @@ from jax import Array
 
 from seqkit._base import checks
 from seqkit._base.arrays import flatten, select
-from seqkit.ragged import Ragged, require_ragged
+from seqkit.ragged import Ragged, marked, require_ragged
 
 
 def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
@@ -25,7 +25,7 @@ def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
     require_ragged("x", x)
     checks.rate("rate", rate)
     checks.floats("x.values", x.values)
-    return _dropout(x, float(rate), key)
+    return marked(_dropout(x, float(rate), key), x)
 
 
 @functools.partial(jax.jit, static_argnames="rate")

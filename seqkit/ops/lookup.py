@@ -10,13 +10,14 @@ from seqkit._base.arrays import (
     PyTree,
     align,
     as_index,
+    can_be_poisoned,
     flatten_slots,
     is_concrete,
     poison,
     take_often,
     widen,
 )
-from seqkit.ragged import Ragged, laid_out_like, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, marked, require_ragged, spoiled
 
 
 def lookup(table: PyTree, ids: Ragged) -> Ragged:
@@ -39,7 +40,11 @@ def lookup(table: PyTree, ids: Ragged) -> Ragged:
     """
     table, size = checks.table("table", table, "size")
     require_ids("ids", ids, size, f"The table has {size} rows, so ids run from 0 to {size - 1}.")
-    return _lookup(table, ids)
+    rows, bad = _lookup(table, ids)
+    rows = ids.with_values(rows)
+    if not is_concrete(ids.values) and not can_be_poisoned(table):
+        rows = spoiled(rows, bad)
+    return marked(rows, ids)
 
 
 def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
@@ -52,10 +57,12 @@ def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
 
 
 @jax.jit
-def _lookup(table: PyTree, ids: Ragged) -> Ragged:
+def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
+    """The rows, and which slots hold a bad id."""
     index, bad = as_index(ids.values, len(jax.tree.leaves(table)[0]))
     real = align(ids.mask, index)
-    return ids.with_values(poison(real & bad, take_often(table, jnp.where(real, index, -1))))
+    rows = poison(real & bad, take_often(table, jnp.where(real, index, -1)))
+    return rows, (real & bad).any(axis=tuple(range(2, bad.ndim)))
 
 
 def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
@@ -83,6 +90,7 @@ def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
     require_ids("outer", outer, size, f"inner has {size} ids. Pass the level just above it.")
     checks.shape("outer.values", outer.values, outer.segment_ids.shape, "[rows, time]")
     results = laid_out_like("results", results, "outer", outer)
+    results = marked(results, results, outer)
     index, bad = as_index(outer.values, size)
     index = jnp.where(outer.mask, index, -1).ravel()
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, take, widen
 from seqkit.ops.segments import segment_argmax, segment_sum
-from seqkit.ragged import Ragged, layout, require_ragged
+from seqkit.ragged import Ragged, layout, marked, require_ragged
 
 Mode = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
 MODES: tuple[str, ...] = get_args(Mode)
@@ -42,17 +42,13 @@ def pool(x: Ragged, mode: Mode, *, empty: ArrayLike = 0) -> PyTree:
     checks.choice("mode", mode, MODES)
     for leaf in jax.tree.leaves(x.values):
         checks.filler("empty", empty, leaf, exact=mode not in ("mean", "sqrt"))
-    # A sum of nothing is already zero, and finding the lengths takes a tenth of the time.
-    is_zero = mode == "sum" and isinstance(empty, int | float) and empty == 0
-    return _pool(x, mode, None if is_zero else jnp.asarray(empty))
+    return marked(_pool(x, mode, jnp.asarray(empty)), x)
 
 
 @functools.partial(jax.jit, static_argnames="mode")
-def _pool(x: Ragged, mode: Mode, empty: Array | None) -> PyTree:
+def _pool(x: Ragged, mode: Mode, empty: Array) -> PyTree:
     def one(leaf: Array) -> Array:
         result = (_summed if mode in ("sum", "mean", "sqrt") else _picked)(x, leaf, mode)
-        if empty is None:
-            return result
         otherwise = jnp.broadcast_to(empty.astype(result.dtype), result.shape)
         return jnp.where(align(x.lengths > 0, result), result, otherwise)
 

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, flatten_slots, poison, select, take
-from seqkit.ragged import Ragged, assemble, layout, require_ragged
+from seqkit._base.arrays import PyTree, flatten_slots, select, take
+from seqkit.ragged import Ragged, assemble, layout, marked, require_ragged, spoiled
 
 
 class RankTable(NamedTuple):
@@ -51,7 +51,7 @@ class RankTable(NamedTuple):
         def keep(node: PyTree) -> PyTree:
             if not isinstance(node, Ragged):
                 return select(alive, node)
-            kept = take(alive, node.segment_ids)
+            kept = layout.slots_of(alive, node.segment_ids)
             ids = jnp.where(kept, node.segment_ids, -1)
             return assemble(select(kept, node.values), ids, node.segment_mask & alive)
 
@@ -82,7 +82,7 @@ class RankTable(NamedTuple):
         checks.in_range("like.lengths", like.lengths, time + 1, f"There are only {time} steps.")
         slots = like.positions * count + take(_inverse(self.index), like.segment_ids)
         values = take(flatten_slots(steps), jnp.where(like.mask, slots, -1))
-        return like.with_values(poison(like.mask & (like.positions >= time), values))
+        return marked(spoiled(like.with_values(values), like.mask & (like.positions >= time)), like)
 
 
 def rank_table(x: Ragged) -> RankTable:
@@ -113,7 +113,8 @@ def _permuted(states: PyTree, index: Array) -> PyTree:
     def permute(node: PyTree) -> PyTree:
         if not isinstance(node, Ragged):
             return take(node, index)
-        ids = jnp.where(node.mask, take(_inverse(index), node.segment_ids), -1)
+        own, fault = node.segment_ids & ~layout.FAULT, node.segment_ids & layout.FAULT
+        ids = jnp.where(node.mask, take(_inverse(index), own) | fault, -1)
         return assemble(select(node.mask, node.values), ids, take(node.segment_mask, index))
 
     return _for_each_state(permute, states, len(index))
@@ -123,7 +124,9 @@ def _for_each_state(function: Callable[[PyTree], PyTree], states: PyTree, count:
     """Maps over the arrays and batches of a pytree, each of which must have ``count`` entries."""
 
     def checked(node: PyTree) -> PyTree:
-        node = node if isinstance(node, Ragged) else checks.array("states", node)
+        if isinstance(node, Ragged):
+            require_ragged("states", node)
+        node = marked(node, node) if isinstance(node, Ragged) else checks.array("states", node)
         entries = node.segment_mask if isinstance(node, Ragged) else node
         checks.leading("states", entries, (count,), "num_segments")
         return function(node)

@@ -10,8 +10,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, is_concrete, poison, put, select, take, take_often
-from seqkit.ragged import Ragged, assemble, require_ragged, require_same_ids, steps_at
+from seqkit._base.arrays import PyTree, as_int32, is_concrete, put, select, take, take_often
+from seqkit.ragged import (
+    Ragged,
+    assemble,
+    layout,
+    marked,
+    require_ragged,
+    require_same_ids,
+    spoiled,
+    steps_at,
+)
 
 
 def slice(x: Ragged, start: ArrayLike, length: ArrayLike | None = None) -> Ragged:
@@ -38,15 +47,15 @@ def slice(x: Ragged, start: ArrayLike, length: ArrayLike | None = None) -> Ragge
             f"start={first[i]} and length={count[i]} do not lie within sequence {i}, which has "
             f"{x.lengths[i]} steps. Limit them with x.lengths."
         )
-    return _slice(x, first, count, bad)
+    return _slice(x, first, count, bad | (x.lengths < 0))
 
 
 @jax.jit
 def _slice(x: Ragged, first: Array, count: Array, bad: Array) -> Ragged:
-    first, count, bad = take((first, count, bad), x.segment_ids)
+    (first, count), bad = take((first, count), x.segment_ids), layout.slots_of(bad, x.segment_ids)
     kept = bad | (x.positions >= first) & (x.positions < first + count)
-    values = poison(bad, select(kept, x.values))
-    return assemble(values, jnp.where(kept, x.segment_ids, -1), x.segment_mask)
+    ids = jnp.where(kept, x.segment_ids, -1)
+    return spoiled(assemble(select(kept, x.values), ids, x.segment_mask), bad)
 
 
 def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
@@ -66,12 +75,14 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
         >>> [s.tolist() for s in sk.unpack(joined)]
         [[1, 2, 3], [4]]
     """
-    _check_parts(parts)
+    _check_alike("parts", parts)
+    for i, part in enumerate(parts):
+        require_same_ids(f"parts[{i}]", part, "parts[0]", parts[0])
     if time is not None:
         time = checks.integer("time", time, minimum=0)
         remedy = f"That is over time={time}. Raise time."
         checks.in_range("The joined lengths", _total_lengths(parts), time + 1, remedy)
-    return _concatenate(parts, time)
+    return marked(_concatenate(parts, time), *parts)
 
 
 @functools.partial(jax.jit, static_argnames="time")
@@ -84,17 +95,49 @@ def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
     else:
         ids = _own_rows(lengths, width if time is None else time)
     in_use = jnp.stack([part.segment_mask for part in parts]).any(axis=0)
-    layout = assemble(None, ids, in_use)
-    positions, values = layout.positions, None
+    positions, values = layout.positions(ids), None
     for part in parts:
         own = steps_at(part, ids, positions)
         values = own if values is None else select(positions >= 0, own, values)
-        positions -= take(part.lengths, ids)
-    return layout.with_values(poison(take(lengths > ids.shape[1], ids), values))
+        positions -= take(_total_lengths([part]), ids)
+    return spoiled(assemble(values, ids, in_use), take(lengths > ids.shape[1], ids))
 
 
 def _total_lengths(parts: Sequence[Ragged]) -> Array:
-    return functools.reduce(jnp.add, (part.lengths for part in parts))
+    return functools.reduce(jnp.add, (layout.lengths(x.segment_ids, x.num_segments) for x in parts))
+
+
+def join(batches: Sequence[Ragged]) -> Ragged:
+    """The rows of several batches as one batch. Each one's ids are moved up past those before it.
+
+    Results for each sequence then come out as the batches' own would, end to end, unused ids
+    included. Narrower batches are padded to the widest.
+
+    Examples:
+        >>> sk.pool(sk.join([sk.pack([[1, 2]]), sk.pack([[10]])]), "sum").tolist()
+        [3, 10]
+    """
+    _check_alike("batches", batches)
+    return _join(batches)
+
+
+@jax.jit
+def _join(batches: Sequence[Ragged]) -> Ragged:
+    time = functools.reduce(jax.core.max_dim, (x.segment_ids.shape[1] for x in batches))
+
+    def widened(leaf: Array) -> Array:
+        return jnp.pad(leaf, [(0, 0), (0, time - leaf.shape[1]), *[(0, 0)] * (leaf.ndim - 2)])
+
+    parts, offset = [], 0
+    for x in batches:
+        # An id that is out of range must stay so, or it would name another batch's sequence.
+        known = x.mask & (x.segment_ids & ~layout.FAULT < x.num_segments)
+        stray = jnp.where(x.segment_ids == -1, -1, -2)
+        ids = widened(jnp.where(known, x.segment_ids + offset, stray) + 1) - 1
+        parts.append((jax.tree.map(widened, select(x.mask, x.values)), ids, x.segment_mask))
+        offset += x.num_segments
+    joined = assemble(*jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts))
+    return marked(joined, joined)
 
 
 def repeat(
@@ -129,9 +172,9 @@ def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ra
     ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
     in_use = copies < ends.max(initial=0)
     padded, lengths = take_often(rows, jnp.searchsorted(ends, copies, side="right"))
-    ids = _own_rows(lengths, time)
-    bad = (each < 0).any() | (ends.max(initial=0) > size)
-    return assemble(poison(bad & (ids >= 0), padded), ids, in_use)
+    ids = _own_rows(jnp.abs(lengths), time)
+    bad = (each < 0).any() | (ends.max(initial=0) > size) | (lengths < 0) | (lengths > time)
+    return spoiled(assemble(padded, ids, in_use), take(bad, ids))
 
 
 def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragged) -> int:
@@ -149,7 +192,7 @@ def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
     numbers = checks.integers(name, value)
     if numbers.ndim:
         checks.shape(name, numbers, (x.num_segments,), "one number, or [num_segments]")
-    return jnp.broadcast_to(jnp.asarray(numbers, jnp.int32), (x.num_segments,))
+    return jnp.broadcast_to(as_int32(numbers), (x.num_segments,))
 
 
 def _own_rows(lengths: Array, time: int) -> Array:
@@ -172,17 +215,19 @@ def _shared_rows(lengths: Array, rows: int, width: int) -> Array:
     return jnp.where(inside, latest, -1).reshape(rows, 2 * width)
 
 
-def _check_parts(parts: Sequence[Ragged]) -> None:
+def _check_alike(name: str, parts: Sequence[Ragged]) -> None:
     if not isinstance(parts, list | tuple) or not parts:
-        raise TypeError(f"parts is a {type(parts).__name__} of no batches. Pass a list of Raggeds.")
+        raise TypeError(
+            f"{name} is a {type(parts).__name__} of no batches. Pass a list of Raggeds."
+        )
 
     def step(part: Ragged) -> PyTree:
         return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[2:])}", part.values)
 
     for i, part in enumerate(parts):
-        require_same_ids(f"parts[{i}]", part, "parts[0]", parts[0])
+        require_ragged(f"{name}[{i}]", part)
         if step(part) != step(parts[0]):
             raise ValueError(
-                f"parts[{i}] has steps of {step(part)}, but parts[0] has {step(parts[0])}. "
-                "Give all parts one dtype and trailing shape."
+                f"{name}[{i}] has steps of {step(part)}, but {name}[0] has {step(parts[0])}. "
+                f"Give all {name} one dtype and trailing shape."
             )

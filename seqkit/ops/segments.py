@@ -6,6 +6,7 @@ so there each sequence gathers its own slots.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -13,15 +14,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base import hardware
-from seqkit._base.arrays import PyTree, flatten_slots, select, take
+from seqkit._base.arrays import PyTree, at_most, flatten_slots, select, take
 from seqkit.ragged import layout
 
 _BLOCK = 64
+_RUN, _LEVELS = 256, 2
 _NO_SLOT = 2**31 - 1
 
 
 def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
     return (_scattered_sum if hardware.on_cpu() else _gathered_sum)(values, ids, num_segments)
+
+
+def segment_spread(values: Array, ids: Array) -> Array:
+    """``values[ids]``, and zero at padding. Its gradient is ``_scattered_sum``, and as accurate."""
+    routes = _routes(ids, values.shape[0])
+    spread = take(values, routes.pop())
+    for route in reversed(routes):
+        spread = take(jnp.concatenate([values, spread]), route)
+    return spread.reshape(*ids.shape, *values.shape[1:])
 
 
 def segment_argmax(values: Array, ids: Array, num_segments: int) -> Array:
@@ -38,7 +49,28 @@ def segment_argmax(values: Array, ids: Array, num_segments: int) -> Array:
 
 
 def _scattered_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    return jax.ops.segment_sum(flatten_slots(values), ids.ravel(), num_segments)
+    routes, values, totals = _routes(ids, num_segments), flatten_slots(values), []
+    for route, blocks in itertools.pairwise(routes):
+        sums = jax.ops.segment_sum(values, route, num_segments + blocks.shape[0])
+        totals.append(sums[:num_segments])
+        values = sums[num_segments:]
+    return sum(totals, jax.ops.segment_sum(values, routes[-1], num_segments))
+
+
+def _routes(ids: Array, num_segments: int) -> list[Array]:
+    """Where to add each slot, then each block of slots, and so on, so that no sum is long.
+
+    A scatter adds its terms one by one, and after a million of them is wrong by one part in a
+    hundred. So the sequence that a block begins with is first summed on its own, in entry
+    ``num_segments + block``.
+    """
+    routes: list[Array] = []
+    longest, ids = ids.shape[1], jnp.where(ids < num_segments, ids, -1).ravel()
+    while not at_most(longest, _RUN) and len(routes) < _LEVELS:
+        block, leaders = jnp.arange(ids.size, dtype=jnp.int32) // _RUN, ids[::_RUN]
+        routes.append(jnp.where((ids >= 0) & (ids == leaders[block]), num_segments + block, ids))
+        longest, ids = longest // _RUN, leaders
+    return [*routes, ids]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -8,9 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, multiply_dtype, select, take, take_often, widen
+from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, select, take, widen
 from seqkit.ops.pooling import pool
-from seqkit.ragged import Ragged, require_ragged, steps_at
+from seqkit.ops.segments import segment_spread
+from seqkit.ragged import Ragged, marked, require_ragged, steps_at
 
 
 def expand(values: PyTree, like: Ragged) -> Ragged:
@@ -27,7 +28,19 @@ def expand(values: PyTree, like: Ragged) -> Ragged:
     require_ragged("like", like)
     values = checks.arrays("values", values)
     checks.leading("values", values, (like.num_segments,), "num_segments")
-    return like.with_values(take_often(values, like.segment_ids))
+    return marked(like.with_values(_expand(values, like.segment_ids)), like)
+
+
+@jax.jit
+def _expand(values: PyTree, ids: Array) -> PyTree:
+    return jax.tree.map(
+        lambda leaf: (
+            segment_spread(widen(leaf), ids).astype(leaf.dtype)
+            if is_floating(leaf)
+            else take(leaf, ids)
+        ),
+        values,
+    )
 
 
 def softmax(x: Ragged) -> Ragged:
@@ -41,7 +54,7 @@ def softmax(x: Ragged) -> Ragged:
     """
     require_ragged("x", x)
     checks.floats("x.values", x.values)
-    return _softmax(x)
+    return marked(_softmax(x), x)
 
 
 @jax.jit
@@ -65,29 +78,34 @@ def reverse(x: Ragged) -> Ragged:
     """
     require_ragged("x", x)
     mirrored = take(x.lengths, x.segment_ids) - 1 - x.positions
-    return x.with_values(steps_at(x, x.segment_ids, mirrored))
+    return marked(x.with_values(steps_at(x, x.segment_ids, mirrored)), x)
 
 
-def shift(x: Ragged, *, fill: ArrayLike = 0) -> Ragged:
-    """Delays every sequence by one step, as teacher forcing needs. Its last step falls away.
+def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
+    """Delays every sequence, as teacher forcing needs. Its last steps fall away.
 
     Args:
         x: Values ``[rows, time, ...]``, or a pytree of them.
-        fill: The new first step of each sequence: a scalar, or one step's shape.
+        steps: By how much. A negative number looks ahead, and the first steps fall away.
+        fill: For the steps that come from outside the sequence: a scalar, or one step's shape.
 
     Examples:
-        >>> [s.tolist() for s in sk.unpack(sk.shift(sk.pack([[5, 6, 7], [], [8]]), fill=1))]
+        >>> x = sk.pack([[5, 6, 7], [], [8]])
+        >>> [s.tolist() for s in sk.unpack(sk.shift(x, fill=1))]
         [[1, 5, 6], [], [1]]
+        >>> sk.unpack(sk.shift(x, steps=-2))[0].tolist()
+        [7, 0, 0]
     """
     require_ragged("x", x)
-    first = x.mask & (x.positions == 0)
+    steps = max(-(2**30), min(checks.integer("steps", steps, minimum=None), 2**30))
+    outside = x.mask & ~_has_neighbour(x, -steps)
 
-    def delay(leaf: Array) -> Array:
+    def moved(leaf: Array) -> Array:
         checks.filler("fill", fill, leaf)
         filler = jnp.broadcast_to(jnp.asarray(fill).astype(leaf.dtype), leaf.shape)
-        return select(first, filler, _neighbour(x, leaf, -1))
+        return select(outside, filler, _neighbour(x, leaf, -steps))
 
-    return x.with_values(jax.tree.map(delay, x.values))
+    return marked(x.with_values(jax.tree.map(moved, x.values)), x)
 
 
 def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> Ragged:
@@ -120,12 +138,17 @@ def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> R
     dtype = multiply_dtype(values, kernel)
     windows = jnp.stack([_neighbour(x, values, start + k) for k in range(window)], axis=2)
     result = jnp.tensordot(windows.astype(dtype), jnp.asarray(kernel, dtype), axes=2)
-    return x.with_values(select(x.mask, result))
+    return marked(x.with_values(select(x.mask, result)), x)
 
 
 @functools.partial(jax.jit, static_argnames="offset")
 def _neighbour(x: Ragged, leaf: Array, offset: int) -> Array:
     """Each step's neighbour ``offset`` steps on in the same sequence, or else zeros."""
-    position = x.positions + offset
-    inside = (position >= 0) & (position < take(x.lengths, x.segment_ids))
-    return select(inside, jnp.roll(leaf, -offset, axis=1))
+    return select(_has_neighbour(x, offset), jnp.roll(leaf, -offset, axis=1))
+
+
+@functools.partial(jax.jit, static_argnames="offset")
+def _has_neighbour(x: Ragged, offset: int) -> Array:
+    # A sequence is contiguous, so a slot of the same row is in it if it has the same id.
+    ids, there = x.segment_ids, lax.broadcasted_iota(jnp.int32, x.segment_ids.shape, 1) + offset
+    return x.mask & (there >= 0) & (there < ids.shape[1]) & (jnp.roll(ids, -offset, axis=1) == ids)

@@ -12,6 +12,7 @@ import numpy as np
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, Structure, is_concrete
+from seqkit._base.narrowing import narrowed
 from seqkit.ragged import Ragged, assemble
 
 Example: TypeAlias = PyTree
@@ -184,7 +185,7 @@ def _joined(name: Name, sequences: Sequence[Example], lengths: np.ndarray) -> np
         values = np.array(None)
     if values.dtype.kind in "OSU":
         raise _fault(name, sequences)
-    return checks.narrowed(name.format(":"), values)
+    return narrowed(name.format(":"), values, 1)
 
 
 def _fault(name: Name, sequences: Sequence[Example]) -> Exception:

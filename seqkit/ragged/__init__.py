@@ -1,12 +1,17 @@
 """The batch of sequences: its type, its constructors, what its ids imply, and how it prints."""
 
-from seqkit.ragged.core import (
-    Ragged,
-    assemble,
-    laid_out_like,
-    require_ragged,
-    require_same_ids,
-    steps_at,
-)
+from seqkit.ragged.alignment import flags_like, laid_out_like, steps_at
+from seqkit.ragged.core import Ragged, assemble
+from seqkit.ragged.guards import marked, require_ragged, require_same_ids, spoiled
 
-__all__ = ["Ragged", "assemble", "laid_out_like", "require_ragged", "require_same_ids", "steps_at"]
+__all__ = [
+    "Ragged",
+    "assemble",
+    "flags_like",
+    "laid_out_like",
+    "marked",
+    "require_ragged",
+    "require_same_ids",
+    "spoiled",
+    "steps_at",
+]

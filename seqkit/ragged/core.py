@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, poison, select, take
-from seqkit.ragged import display, formats, layout
+from seqkit._base.arrays import (
+    PyTree,
+    as_int32,
+    flatten_slots,
+    is_concrete,
+    poison,
+    select,
+)
+from seqkit._base.stand_ins import map_where
+from seqkit.ragged import alignment, cuts, display, formats, guards, layout
 
 _FIELDS = ("values", "segment_ids", "segment_mask")
 
@@ -23,7 +31,8 @@ class Ragged:
     """Variable-length sequences in a fixed shape: a padded array plus segment ids.
 
     A row holds one sequence or several, each contiguous, with padding anywhere around them.
-    Result ``i`` of any operation belongs to sequence ``i``, whatever the layout.
+    Result ``i`` of any operation belongs to sequence ``i``, whatever the layout. A layout
+    that breaks these rules is an error. Under ``jit``, the sequences that it breaks become NaN.
 
     Attributes:
         values: An array ``[rows, time, ...]``, or a pytree of such arrays.
@@ -51,11 +60,16 @@ class Ragged:
                 f"segment_ids has shape {ids.shape} and segment_mask {in_use.shape}. "
                 "Pass [rows, time] and [num_segments]."
             )
-        values = checks.arrays("values", self.values)
+        values = checks.arrays("values", self.values, 2)
         checks.leading("values", values, ids.shape, "rows, time")
+        values = jax.tree.map(jnp.asarray, values)
         if is_concrete((ids, in_use)):
             layout.validate(np.asarray(ids).astype(np.int64), np.asarray(in_use))
-        leaves = jax.tree.map(jnp.asarray, (values, ids.astype(np.int32), in_use))
+            ids = ids.astype(np.int32)
+        else:
+            ids = as_int32(ids)
+            values = poison(layout.slots_of(layout.broken(ids, in_use), ids), values)
+        leaves = values, jnp.asarray(ids), jnp.asarray(in_use)
         self.__dict__.update(zip(_FIELDS, leaves, strict=True))
 
     def __repr__(self) -> str:
@@ -152,8 +166,13 @@ class Ragged:
 
     @property
     def lengths(self) -> Array:
-        """int32 ``[num_segments]``: the steps in each sequence, zero for an unused id."""
-        return layout.lengths(self.segment_ids, self.num_segments)
+        """int32 ``[num_segments]``: the steps in each sequence, zero for an unused id.
+
+        Under ``jit``, a sequence whose layout is broken has -1.
+        """
+        lengths = layout.lengths(self.segment_ids, self.num_segments)
+        broken = guards.broken_in(self)
+        return lengths if broken is None else jnp.where(broken, -1, lengths)
 
     @property
     def positions(self) -> Array:
@@ -162,9 +181,38 @@ class Ragged:
 
     def with_values(self, values: PyTree) -> Ragged:
         """The same layout around other values, ``[rows, time, ...]``."""
-        values = checks.arrays("values", values)
+        values = checks.arrays("values", values, 2)
         checks.leading("values", values, self.segment_ids.shape, "rows, time")
         return assemble(jax.tree.map(jnp.asarray, values), self.segment_ids, self.segment_mask)
+
+    def map(self, function: Callable[..., PyTree], *others: Ragged) -> Ragged:
+        """Applies a function to every step, with the same step of each of the other batches.
+
+        This is the safe way to do arithmetic. Unlike with ``x.values``, the layouts may differ,
+        and padding reaches no value and no gradient, not even that of the function's own weights.
+
+        Args:
+            function: Of one step of each batch. Steps and the result may be pytrees.
+            *others: Batches with the same lengths. Another length is an error, or under ``jit``
+                makes that sequence NaN.
+
+        Returns:
+            Sequences laid out like this batch, zero at padding.
+
+        Examples:
+            >>> x = sk.pack([[1.0, 3.0], [2.0]])
+            >>> x.map(jnp.divide, sk.expand(sk.pool(x, "sum"), x)).values.tolist()
+            [[0.25, 0.75], [1.0, 0.0]]
+        """
+        guards.require_ragged("x", self)
+        parts = [
+            alignment.laid_out_like(f"others[{i}]", x, "x", self) for i, x in enumerate(others)
+        ]
+        steps = flatten_slots([x.values for x in (self, *parts)])
+        results = map_where(function, self.mask.ravel(), *steps)
+        shape = self.segment_ids.shape
+        values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
+        return guards.marked(self.with_values(values), self, *parts)
 
     def to_row(self) -> Ragged:
         """The same sequences with the rows joined into one, ``[1, rows * time, ...]``."""
@@ -185,6 +233,7 @@ class Ragged:
             >>> sk.pack([[1, 2], [3]]).to_padded()[0].tolist()
             [[1, 2], [3, 0]]
         """
+        guards.require_ragged("x", self)
         lengths = self.lengths
         if time is None:
             known = is_concrete(lengths)
@@ -192,15 +241,18 @@ class Ragged:
         time = checks.integer("time", time, minimum=0)
         checks.in_range("lengths", lengths, time + 1, f"That is over time={time}. Raise time.")
         ids, positions = jnp.indices((self.num_segments, time), jnp.int32)
-        return poison(lengths > time, steps_at(self, ids, positions)), lengths
+        return poison(
+            (lengths > time) | (lengths < 0), alignment.steps_at(self, ids, positions)
+        ), lengths
 
     def to_packed(self) -> tuple[PyTree, Array]:
         """The values, zero at padding, and ids that count from 1 within each row.
 
         That form numbers sequences by where they lie, so it keeps neither ids nor empty ones.
         """
+        guards.require_ragged("x", self)
         count = jnp.cumsum(layout.starts(self.segment_ids), axis=1, dtype=jnp.int32)
-        return select(self.mask, self.values), jnp.where(self.mask, count, 0)
+        return select(self.mask, guards.marked(self, self).values), jnp.where(self.mask, count, 0)
 
     def to_offsets(self) -> tuple[PyTree, np.ndarray]:
         """The sequences in use, end to end in id order, and their offsets.
@@ -217,6 +269,7 @@ class Ragged:
                 "The segment ids are traced, but the result's shape depends on them. "
                 "Call this outside jit, or use to_padded."
             )
+        guards.require_ragged("x", self)
         ids = np.asarray(self.segment_ids).ravel()
         slots = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
         lengths = np.bincount(ids[slots], minlength=self.num_segments)
@@ -231,57 +284,9 @@ def assemble(*fields: PyTree) -> Ragged:
     return x
 
 
-def require_ragged(name: str, x: object) -> None:
-    if not isinstance(x, Ragged):
-        raise TypeError(
-            f"{name} is a {type(x).__name__}, not a Ragged. "
-            "Make one with sk.pack or sk.Ragged.from_padded."
-        )
-    if x.segment_ids.ndim != 2:
-        raise ValueError(
-            f"{name}.segment_ids has shape {x.segment_ids.shape}, not [rows, time]. "
-            "Use jax.vmap over a stack of batches."
-        )
-    checks.leading(f"{name}.values", x.values, x.segment_ids.shape, "rows, time")
-
-
-def require_same_ids(name: str, x: Ragged, other_name: str, other: Ragged) -> None:
-    require_ragged(name, x)
-    require_ragged(other_name, other)
-    if x.num_segments != other.num_segments:
-        raise ValueError(
-            f"{name} has num_segments={x.num_segments}, but {other_name} has "
-            f"{other.num_segments}. Pack both with the same num_segments."
-        )
-
-
-def laid_out_like(name: str, x: Ragged, other_name: str, other: Ragged) -> Ragged:
-    """Moves the steps of ``x`` to where ``other``, which has the same lengths, keeps its own.
-
-    A sequence whose lengths differ is an error, or under ``jit`` becomes NaN.
-    """
-    require_same_ids(name, x, other_name, other)
-    if x.segment_ids is other.segment_ids:
-        return x
-    differ = x.lengths != other.lengths
-    if is_concrete(differ):
-        remedy = f"{other_name} has another length there. Give both the same sequences."
-        checks.refuse(f"{name}.lengths", np.asarray(x.lengths), np.asarray(differ), remedy)
-    values = steps_at(x, other.segment_ids, other.positions)
-    return other.with_values(poison(take(differ, other.segment_ids), values))
-
-
-@jax.jit
-def steps_at(x: Ragged, ids: Array, positions: Array) -> PyTree:
-    """Step ``positions`` of sequence ``ids``, elementwise, and zeros where there is none."""
-    first, lengths = take((layout.bounds(x.segment_ids, x.num_segments)[0], x.lengths), ids)
-    exists = (positions >= 0) & (positions < lengths)
-    return take(flatten_slots(x.values), jnp.where(exists, first + positions, -1))
-
-
 def _with_axes(name: str, values: PyTree, *axes: str) -> tuple[PyTree, tuple[int, ...]]:
     """Returns the values as arrays, and the sizes of the leading axes that they share."""
-    values = checks.arrays(name, values)
+    values = checks.arrays(name, values, len(axes))
     shape = next((leaf.shape for leaf in jax.tree.leaves(values)), ())
     if len(shape) < len(axes):
         raise ValueError(f"{name} has shape {shape}. Pass [{', '.join(axes)}, ...].")
@@ -291,12 +296,22 @@ def _with_axes(name: str, values: PyTree, *axes: str) -> tuple[PyTree, tuple[int
 
 def _poisoned(values: PyTree, ids: Array, in_use: Array, bad: Array, *, source: PyTree) -> Ragged:
     """Marks the bad rows, unless ``source`` was concrete and so has already been checked."""
-    return assemble(values if is_concrete(source) else poison(bad, values), ids, in_use)
+    x = assemble(values, ids, in_use)
+    return x if is_concrete(source) else guards.spoiled(x, bad[:, None])
 
 
-jax.tree_util.register_pytree_with_keys(
-    Ragged,
-    lambda x: ([(jax.tree_util.GetAttrKey(name), getattr(x, name)) for name in _FIELDS], None),
-    lambda _, fields: assemble(*fields),
-    lambda x: ((x.values, x.segment_ids, x.segment_mask), None),
-)
+def _flatten(x: Ragged) -> tuple[tuple[PyTree, ...], cuts.Origin]:
+    return (x.values, x.segment_ids, x.segment_mask), cuts.Origin(x.segment_ids, x.segment_mask)
+
+
+def _flatten_with_keys(x: Ragged) -> tuple[list[tuple[Hashable, PyTree]], cuts.Origin]:
+    fields, origin = _flatten(x)
+    return list(zip(map(jax.tree_util.GetAttrKey, _FIELDS), fields, strict=True)), origin
+
+
+def _unflatten(origin: cuts.Origin, fields: Iterable[PyTree]) -> Ragged:
+    values, ids, mask = fields
+    return assemble(values, cuts.guarded(origin, ids, mask), mask)
+
+
+jax.tree_util.register_pytree_with_keys(Ragged, _flatten_with_keys, _unflatten, _flatten)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from seqkit._base import checks
-from seqkit._base.arrays import as_index, is_concrete
+from seqkit._base.arrays import as_index, as_int32, is_concrete
 from seqkit.ragged import layout
 
 
@@ -66,7 +66,7 @@ def ids_from_packed(local: Any, rows: int, time: int, max_per_row: int) -> tuple
 
 @functools.partial(jax.jit, static_argnums=1)
 def _from_packed(local: Array, max_per_row: int) -> tuple[Array, Array]:
-    local = local.astype(jnp.int32)
+    local = as_int32(local)
     repeated = jax.vmap(lambda row: layout.runs(row[None] - 1, max_per_row).max() > 1)(local)
     bad = repeated | ((local < 0) | (local > max_per_row)).any(axis=1)
     local = jnp.where(bad[:, None], 1, local)
@@ -109,7 +109,7 @@ def ids_from_offsets(offsets: Any, total: int, name: str = "offsets") -> tuple[A
 
 @functools.partial(jax.jit, static_argnums=1)
 def _from_offsets(offsets: Array, total: int) -> tuple[Array, Array]:
-    offsets = offsets.astype(jnp.int32)
+    offsets = as_int32(offsets)
     bad = (offsets[0] != 0) | (offsets[-1] != total) | (jnp.diff(offsets) < 0).any()
     passed = jnp.zeros(total, jnp.int32).at[offsets[1:]].add(1, mode="drop")
     # Bad offsets deal the steps out in turn, so that the poison reaches every sequence it can.

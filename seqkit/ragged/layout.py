@@ -1,7 +1,7 @@
 """What segment ids say about where each sequence lies."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from seqkit._base import checks
-from seqkit._base.arrays import put
+from seqkit._base.arrays import take
+
+FAULT = 2**30
+"""Added to the id of a sequence that went wrong under ``jit``, if its values cannot show that."""
 
 
 def starts(ids: Any) -> Any:
@@ -31,18 +34,57 @@ def positions(ids: Array) -> Array:
     return jnp.where(ids >= 0, time - lax.cummax(jnp.where(starts(ids), time, 0), axis=1), 0)
 
 
+class _Survey(NamedTuple):
+    first: Array
+    last: Array
+    broken: Array
+
+
 @functools.partial(jax.jit, static_argnums=1)
+def _survey(ids: Array, num_segments: int) -> _Survey:
+    """All that one scatter can tell, which spares a GPU kernels. Only broken ids collide in it."""
+    slots = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
+    begins, own = starts(ids), ids & ~FAULT
+    # Ids out of range have entry 0. Were it the last, XLA would scatter twice to trim it off.
+    stray = (ids < -1) | (own >= num_segments)
+    places = jnp.where(stray, 0, jnp.where(begins | ends(ids), own + 1, -1))
+    # The latest start, the latest end and, counted from the back, the earliest start.
+    from_back = jnp.where(ids >= FAULT, ids.size, jnp.where(begins, ids.size - 1 - slots, -1))
+    marks = jnp.stack([jnp.where(begins, slots, -1), slots, from_back], axis=-1)
+    found = jnp.full((num_segments + 1, 3), -1, jnp.int32)
+    found = found.at[places].max(marks, mode="drop", wrap_negative_indices=False)
+    first, last, from_back = found[1:].T
+    in_pieces = (first >= 0) & (first + from_back != ids.size - 1)
+    return _Survey(first, last, in_pieces | (found[0, 1] >= 0))
+
+
 def bounds(ids: Array, num_segments: int) -> tuple[Array, Array]:
     """Each sequence's first and last slot, counted along the flattened rows.
 
-    Both are -1 for a sequence with no steps.
+    Both are -1 for a sequence with no steps. Of one in several places, they are the last piece's.
     """
-    slots = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
-    # One scatter fills in both, which spares a GPU half of the kernels.
-    marked = jnp.stack([starts(ids), ends(ids)]) & (ids < num_segments)[None]
-    places = jnp.where(marked, jnp.stack([ids, ids + num_segments]), -1)
-    both = put(jnp.full(2 * num_segments, -1, jnp.int32), places, jnp.stack([slots, slots]))
-    return both[:num_segments], both[num_segments:]
+    return _survey(ids, num_segments)[:2]
+
+
+@jax.jit
+def broken(ids: Array, in_use: Array) -> Array:
+    """``[num_segments]``: the sequences that ``validate`` would object to.
+
+    An id out of range has taken steps from no one knows which sequence, so it breaks them all.
+    """
+    survey = _survey(ids, in_use.shape[0])
+    return survey.broken | ((survey.first >= 0) & ~in_use)
+
+
+@jax.jit
+def slots_of(chosen: Array, ids: Array) -> Array:
+    """``[rows, time]``: the slots of the chosen sequences, and any that have no valid id."""
+    return (ids != -1) & ~take(~chosen, ids)
+
+
+def with_fault(ids: Array, bad: Array) -> Array:
+    """Ids that break every sequence that has a ``bad`` slot."""
+    return jnp.where(bad & (ids >= 0), ids | FAULT, ids)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -59,22 +101,30 @@ def runs(ids: Array, num_segments: int) -> Array:
 
 def validate(ids: np.ndarray, in_use: np.ndarray) -> None:
     """Raises unless every id is in range, in use and contiguous within one row."""
+    if (faulty := (ids >= FAULT) & (ids < FAULT + len(in_use))).any():
+        raise ValueError(
+            f"Sequence {ids[faulty][0] - FAULT} went wrong under jit, where an impossible length, "
+            "offset or id cannot raise. Make the batch outside jit to see the cause."
+        )
     checks.refuse(
         "segment_ids",
         ids,
         (ids < -1) | (ids >= len(in_use)),
         f"Use -1 for padding, and ids below len(segment_mask), which is {len(in_use)}. "
-        "For ids that count from 1 within each row, use Ragged.from_packed.",
+        "For ids that count from 1 within each row, use Ragged.from_packed. To divide a batch, "
+        "make it with num_shards, and to put batches together, use sk.join.",
     )
     count = np.bincount(ids[starts(ids)], minlength=len(in_use))
     if (count > 1).any():
         raise ValueError(
             f"segment_ids has id {np.argmax(count > 1)} in several places. Keep each sequence "
-            "contiguous within one row. For ids that restart in each row, use Ragged.from_packed."
+            "contiguous within one row. For ids that restart in each row, use Ragged.from_packed. "
+            "To put batches together, use sk.join, and not jax.tree.map."
         )
     checks.refuse(
         "segment_mask",
         in_use,
         (count > 0) & ~in_use,
-        "That id has steps in segment_ids. Set it to True, or mark its slots with -1.",
+        "That id has steps in segment_ids. Set it to True, or mark its slots with -1. "
+        "To put batches together, use sk.join.",
     )

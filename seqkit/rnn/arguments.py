@@ -1,20 +1,23 @@
 """Checks the arguments of ``dynamic_rnn``, once, for every back end."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, common_dtype, is_concrete, zeros
+from seqkit._base.arrays import PyTree, common_dtype, zeros
 from seqkit.ragged import Ragged, assemble, require_ragged
 from seqkit.rnn import foreign
 from seqkit.rnn.backends import KERNELS
 from seqkit.rnn.backends.call import Call, Options
 from seqkit.rnn.cells.base import Cell, Step, compute_dtype, conform_state
+from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.cells.mingru import LinearCell
+from seqkit.rnn.flags import Flags, for_each_sequence, read_flags
+
+_ZEROS = Cell.zero_state, LSTM.zero_state, LinearCell.zero_state
 
 
 def checked(
@@ -23,8 +26,9 @@ def checked(
     *,
     initial_state: PyTree,
     reverse: bool,
-    reset: ArrayLike | None,
-    done: ArrayLike | None,
+    reset: Flags,
+    done: Flags,
+    reset_to: PyTree,
     shrink: bool,
     kernel: str,
     with_states: bool,
@@ -33,11 +37,17 @@ def checked(
     parallel: bool | None,
     recurrent_dropout: float,
     key: Array | None,
-) -> Call:
+) -> tuple[Call, list[Ragged]]:
+    """The call, and the batches whose layouts its result depends on."""
     require_ragged("x", x)
-    cell = foreign.as_function(foreign.unwrapped(cell), x, initial_state)
     checks.choice("kernel", kernel, KERNELS)
-    flags = stream_flags(x, reverse, reset, done)
+    *flags, sources = read_flags(x, reverse, reset, done)
+    flagged = _check_direction(reverse, reset, done)
+    reset_to = reset_to if flagged else None
+    cell = foreign.unwrapped(cell)
+    if not isinstance(cell, Cell):
+        initial_state = _spread(initial_state, x)
+        cell, x = foreign.as_function(cell, x, initial_state, key)
     _check_dropout(cell, recurrent_dropout)
     key = key if recurrent_dropout else None
     options = Options(
@@ -52,8 +62,22 @@ def checked(
     )
     _check_parallel(cell, options)
     if isinstance(cell, Cell):
-        return Call(cell, *_for_cell(cell, x, initial_state), *flags, key, options)
-    return Call(cell, x, _for_function(cell, x, initial_state), *flags, key, options)
+        x, initial, restart = _for_cell(cell, x, initial_state, reset_to, flagged)
+    else:
+        initial = _for_function(cell, x, initial_state)
+        restart = None if reset_to is None else for_each_sequence("reset_to", reset_to, initial)
+    return Call(cell, x, initial, flags[0], flags[1], key, options, restart), sources
+
+
+def _check_direction(reverse: bool, reset: Flags, done: Flags) -> bool:
+    """Returns whether there are flags."""
+    flagged = reset is not None or done is not None
+    if reverse and flagged:
+        raise ValueError(
+            f"{'done' if reset is None else 'reset'} was given with reverse=True, but a stream "
+            "runs forward only. To reverse episodes, make each a sequence of its own."
+        )
+    return flagged
 
 
 def _check_parallel(cell: object, options: Options) -> None:
@@ -74,49 +98,31 @@ def _check_dropout(cell: object, rate: float) -> None:
         )
 
 
-def stream_flags(
-    x: Ragged, reverse: bool, reset: ArrayLike | None, done: ArrayLike | None
-) -> tuple[Array | None, Array | None]:
-    """``reset`` and ``done`` as booleans, if they make sense together."""
-    _check_combination(reverse, reset, done)
-    return _flags("reset", reset, x), _flags("done", done, x)
-
-
-def _check_combination(reverse: bool, reset: ArrayLike | None, done: ArrayLike | None) -> None:
-    if not is_concrete(reverse):
-        raise TypeError("reverse is traced, but it shapes the loop. Pass True or False.")
-    if reset is not None and done is not None:
-        raise ValueError(
-            "Both reset and done were given, but they mark the same boundaries, one step apart. "
-            "Pass reset to flag first steps, or done to flag last steps."
-        )
-    if reverse and (reset is not None or done is not None):
-        raise ValueError(
-            f"{'done' if reset is None else 'reset'} was given with reverse=True, but a stream "
-            "runs forward only. To reverse episodes, make each a sequence of its own."
-        )
-
-
-def _flags(name: str, flags: Any, x: Ragged) -> Array | None:
-    if flags is None:
-        return None
-    flags = checks.array(name, flags)
-    checks.shape(name, flags, x.segment_ids.shape, "[rows, time]")
-    if flags.dtype != bool and is_concrete((flags, x.segment_ids)):
-        with jax.ensure_compile_time_eval():
-            flags = jnp.where(x.mask, flags, 0)  # Padding may hold anything.
-    return jnp.asarray(checks.flags(name, flags))
-
-
-def _for_cell(cell: Cell, x: Ragged, initial: PyTree) -> tuple[Ragged, PyTree]:
-    """The inputs and the initial state, cast to the dtypes that the cell will work in."""
+def _for_cell(
+    cell: Cell, x: Ragged, initial: PyTree, reset_to: PyTree, flagged: bool
+) -> tuple[Ragged, PyTree, PyTree]:
+    """The inputs and both states, cast to the dtypes that the cell will work in."""
     dtype = compute_dtype(cell, x.values, "x.values")
     expected = (*x.segment_ids.shape, cell.input_size)
     checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
+    zero = functools.partial(cell.zero_state, x.num_segments, dtype=dtype)
     if initial is not None:
-        zero = cell.zero_state(x.num_segments, dtype=dtype)
-        initial = conform_state("initial_state", initial, zero)
-    return assemble(x.values.astype(dtype), x.segment_ids, x.segment_mask), initial
+        initial = conform_state("initial_state", initial, zero())
+    if reset_to is not None:
+        reset_to = for_each_sequence("reset_to", reset_to, zero())
+    # To a back end, None means zeros, which the user's own zero_state need not be.
+    if type(cell).zero_state not in _ZEROS:
+        initial = zero() if initial is None else initial
+        reset_to = zero() if reset_to is None and flagged else reset_to
+    return assemble(x.values.astype(dtype), x.segment_ids, x.segment_mask), initial, reset_to
+
+
+def _spread(initial: PyTree, x: Ragged) -> PyTree:
+    """A function's initial state as arrays ``[num_segments, ...]``."""
+    initial = checks.arrays("initial_state", initial)
+    initial = jax.tree.map(lambda a: jnp.broadcast_to(a, a.shape or (x.num_segments,)), initial)
+    checks.leading("initial_state", initial, (x.num_segments,), "num_segments")
+    return initial
 
 
 def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
@@ -130,12 +136,6 @@ def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
             "initial_state is None, but only a built-in cell has a default. "
             f"Pass [num_segments, ...] with num_segments={x.num_segments}."
         )
-
-    def for_each_sequence(leaf: Array) -> Array:
-        return jnp.broadcast_to(leaf, jnp.shape(leaf) or (x.num_segments,))
-
-    initial = jax.tree.map(for_each_sequence, checks.arrays("initial_state", initial))
-    checks.leading("initial_state", initial, (x.num_segments,), "num_segments")
 
     one = jax.eval_shape(lambda: zeros((), initial, 1))
     result = jax.eval_shape(lambda: cell(zeros((), initial, 1), zeros((), x.values, 2)))

@@ -117,7 +117,8 @@ def beam_search(
     """Keeps the likeliest prefixes at each step. Other arguments are as in ``greedy_decode``.
 
     Args:
-        beam_size: How many unfinished prefixes to keep. Finished sequences are kept beside them.
+        beam_size: How many unfinished prefixes to keep. A sequence is finished if its end ranks
+            among that many best continuations, and is then kept beside them.
         length_penalty: A score is the log-probability over ``steps ** length_penalty``, where the
             end token counts as a step. 0 favours short sequences, and 1 takes the mean.
         num_results: How many to return, up to ``beam_size``. Example ``i``'s ``k``-th best has the
@@ -232,7 +233,10 @@ def _search(
         states, log_probs = jax.vmap(problem.step)(states, last)
         scores = jnp.where(scores[:, None] == -jnp.inf, -jnp.inf, scores[:, None] + log_probs)
         if problem.end >= 0:
-            ended = merged(ended, tokens, scores[:, problem.end], t, t + 1)
+            # An end counts only if it ranks within the beam, so that a beam of one is greedy.
+            ranked = jnp.zeros(scores.size, bool).at[_best(scores.ravel(), size)].set(True)
+            ending = jnp.where(ranked.reshape(scores.shape), scores, -jnp.inf)[:, problem.end]
+            ended = merged(ended, tokens, ending, t, t + 1)
             scores = scores.at[:, problem.end].set(-jnp.inf)
         picks = _best(scores.ravel(), size)
         parents, last = jnp.divmod(picks, problem.vocabulary)

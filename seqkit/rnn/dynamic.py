@@ -3,13 +3,13 @@
 import inspect
 
 from jax import Array
-from jax.typing import ArrayLike
 
 from seqkit._base.arrays import PyTree
-from seqkit.ragged import Ragged, assemble
+from seqkit.ragged import Ragged, assemble, marked
 from seqkit.rnn import arguments, backends
 from seqkit.rnn.backends import Kernel, KernelChoice
 from seqkit.rnn.cells.base import Cell, Step
+from seqkit.rnn.flags import Flags
 
 
 def dynamic_rnn(
@@ -18,8 +18,9 @@ def dynamic_rnn(
     *,
     initial_state: PyTree = None,
     reverse: bool = False,
-    reset: ArrayLike | None = None,
-    done: ArrayLike | None = None,
+    reset: Flags = None,
+    done: Flags = None,
+    reset_to: PyTree = None,
     shrink: bool = False,
     kernel: Kernel = "auto",
     with_states: bool = False,
@@ -42,9 +43,12 @@ def dynamic_rnn(
         initial_state: ``[num_segments, ...]``. Zeros by default for a built-in cell. A function
             needs one, in which a scalar stands for the same scalar in every sequence.
         reverse: Reads each sequence from its end. Outputs stay aligned with their inputs.
-        reset: ``[rows, time]``, bool or 0/1. Zeroes the state *before* each flagged step.
-        done: ``[rows, time]``, bool or 0/1. Zeroes the state *after* each flagged step, the
-            returned state included. The step's own output is kept.
+        reset: Booleans or 0/1, as a ``Ragged`` in any layout or as ``[rows, time]``. Zeroes the
+            state *before* each flagged step.
+        done: Likewise. Zeroes the state *after* each flagged step, the returned state included.
+            The step's own output is kept.
+        reset_to: The state after a flag, in place of zeros: ``[num_segments, ...]``, or a scalar.
+            It is differentiable, so it can be learned.
         shrink: Has the scan skip rows while they hold only padding, as the native kernel always
             does. It takes longer to compile, and rematerialises as ``remat`` does.
         kernel: The back end. "auto" takes the fastest that can run the call, and ``which_kernel``
@@ -60,7 +64,8 @@ def dynamic_rnn(
             default on an accelerator, unless ``shrink``, ``remat`` or ``unroll`` is given.
         recurrent_dropout: The share of the state to drop as it enters each recurrent product,
             with one mask for each sequence. It needs a ``Cell``.
-        key: Turns that dropout on. Leave it out to evaluate.
+        key: Turns that dropout on. Leave it out to evaluate. A Flax cell that draws random numbers
+            draws them from this key if there is one, and otherwise from its own streams.
 
     Returns:
         The final states ``[num_segments, ...]``, and the outputs, laid out like ``x`` and zero
@@ -72,13 +77,14 @@ def dynamic_rnn(
         >>> totals.tolist(), sums.values.tolist()
         ([6.0, 0.0, 9.0], [[1.0, 3.0, 6.0, 4.0, 9.0]])
     """
-    call = arguments.checked(
+    call, sources = arguments.checked(
         cell,
         x,
         initial_state=initial_state,
         reverse=reverse,
         reset=reset,
         done=done,
+        reset_to=reset_to,
         shrink=shrink,
         kernel=kernel,
         with_states=with_states,
@@ -89,7 +95,7 @@ def dynamic_rnn(
         key=key,
     )
     finals, outputs = backends.load(backends.choose(call).kernel).run(call)
-    return finals, assemble(outputs, x.segment_ids, x.segment_mask)
+    return marked((finals, assemble(outputs, x.segment_ids, x.segment_mask)), *sources)
 
 
 def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoice:
@@ -106,4 +112,4 @@ def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoic
     """
     given = inspect.signature(dynamic_rnn).bind(cell, x, **options)
     given.apply_defaults()
-    return backends.choose(arguments.checked(**given.arguments))
+    return backends.choose(arguments.checked(**given.arguments)[0])

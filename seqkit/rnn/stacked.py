@@ -24,7 +24,7 @@ from seqkit.rnn.dynamic import dynamic_rnn
 
 Direction = Literal["forward", "bidirectional", "alternating"]
 DIRECTIONS = ("forward", "bidirectional", "alternating")
-_OPTIONS = ("reset", "done", "shrink", "kernel", "remat", "unroll", "parallel")
+_OPTIONS = ("reset", "done", "reset_to", "shrink", "kernel", "remat", "unroll", "parallel")
 
 
 @jax.tree_util.register_dataclass
@@ -114,8 +114,9 @@ class StackedRNN:
             x: The inputs, ``[rows, time, input_size]``.
             initial_state: A state ``[num_segments, ...]`` for each cell. Zeros by default.
             key: Turns dropout on. Leave it out to evaluate.
-            **options: ``reset``, ``done``, ``shrink``, ``kernel``, ``remat``, ``unroll`` or
-                ``parallel``, as in ``dynamic_rnn``. Only a forward stack takes the first two.
+            **options: ``reset``, ``done``, ``reset_to``, ``shrink``, ``kernel``, ``remat``,
+                ``unroll`` or ``parallel``, as in ``dynamic_rnn``. Only a forward stack takes the
+                first three. ``reset_to`` is a scalar, or a state for each cell.
 
         Returns:
             Each cell's final state, and the top layer's outputs ``[rows, time, output_size]``.
@@ -123,7 +124,12 @@ class StackedRNN:
         require_ragged("x", x)
         self._check_options(options)
         states = self._states("initial_state", initial_state)
+        restarts = options.get("reset_to")
+        if isinstance(restarts, tuple | list):
+            restarts = self._states("reset_to", restarts)
         for layer in range(self.num_layers):
+            if isinstance(restarts, list):
+                options["reset_to"] = restarts[layer]
             if layer > 0 and key is not None:
                 x = dropout(x, self.dropout, key=jax.random.fold_in(key, layer))
             own = slice(layer * self._width, (layer + 1) * self._width)
@@ -182,7 +188,7 @@ class StackedRNN:
     def _check_options(self, options: Mapping[str, object]) -> None:
         for name, value in options.items():
             checks.choice("option", name, _OPTIONS)
-            if name in ("reset", "done") and value is not None:
+            if name in ("reset", "done", "reset_to") and value is not None:
                 self._require_forward(name)
 
     def _require_forward(self, name: str) -> None:

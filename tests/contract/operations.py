@@ -4,6 +4,7 @@
 arrays ``[num_segments, ...]``. ``plain(params, steps, i)`` returns the same for sequence ``i``.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import seqkit as sk
+from seqkit._base.arrays import widen
 from seqkit.rnn.backends import KERNELS
 from tests import reference
 from tests.helpers import randomised
@@ -36,30 +38,36 @@ def pooling(mode, reduce):
     return Operation(lambda _, x: sk.pool(x, mode, empty=7), plain)
 
 
-def runs_here(kernel, cell):
+def runs_here(kernel, cell, options):
     x = sk.Ragged.from_padded(jnp.zeros((1, 1, WIDTH)))
     try:
-        jax.jit(lambda: sk.dynamic_rnn(cell, x, kernel=kernel)).lower()
+        more = {"done": x.mask, "reset_to": 1.0} if "reset_to" in options else {}
+        jax.jit(lambda: sk.dynamic_rnn(cell, x, kernel=kernel, **more)).lower()
     except ValueError:
         return False
     return True
 
 
-def recurrent(cell, *, initial=True, flags=None, kernel="auto", **options):
+def recurrent(cell, *, initial=True, flags=None, reset_to=False, kernel="auto", **options):
     def flagged(values):
         return {flags: values[..., 0] > 0.3} if flags else {}
+
+    def restarting(state):
+        return {"reset_to": jax.tree.map(jnp.sin, state)} if reset_to else {}
 
     def run(params, x):
         cell, state = params
         # The native kernel has no float64, which the finite differences need.
         own = "scan" if kernel == "native" and x.values.dtype == jnp.float64 else kernel
-        given = {**flagged(x.values), **options}
+        given = {**flagged(x.values), **options, **restarting(state)}
         return sk.dynamic_rnn(cell, x, initial_state=state, kernel=own, **given)
 
     def plain(params, s, i):
         cell, states = params
         state = jax.tree.map(lambda a: a[i], states) if initial else cell.zero_state()
-        return reference.loop(cell, state, s, options.get("reverse", False), **flagged(s))
+        return reference.loop(
+            cell, state, s, options.get("reverse", False), **flagged(s), **restarting(state)
+        )
 
     states = randomised(cell.zero_state(SEGMENTS), 2) if initial else None
     return Operation(run, plain, (randomised(cell), states))
@@ -79,6 +87,38 @@ def function(**options):
         lambda p, s, i: reference.loop(step(p[0]), p[1][i], s, options.get("reverse", False)),
         (weights(WIDTH, WIDTH) + jnp.eye(WIDTH)[::-1] * 0.3, weights(SEGMENTS, WIDTH, seed=3)),
     )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Hostile(sk.Cell):
+    """It has no finite derivative where its input is zero, whatever its weights and its state."""
+
+    input_kernel: jax.Array
+    recurrent_kernel: jax.Array
+    bias: jax.Array
+
+    def project(self, x):
+        return hostile(*widen((self.input_kernel, x))) + widen(self.bias)
+
+    def step(self, h, projected, recurrent):
+        z = jnp.append(recurrent(h, plus=projected), projected)
+        h = (z[: len(h)] / jnp.linalg.norm(z)).astype(h.dtype)
+        return h, h
+
+
+def hostile(w, x):
+    return x @ w / jnp.linalg.norm(x[:, None] * w)
+
+
+def mapped(w, x):
+    return x.map(lambda a, b: hostile(w, a) * jnp.cos(b[0]), sk.reverse(x).to_row())
+
+
+def joined(_, x):
+    """The second of two batches, with its ids brought back down."""
+    both = sk.join([sk.slice(x, 0, 0).to_row(), x])
+    return sk.pool(both, "sum")[x.num_segments :]
 
 
 def stacked(hidden=HIDDEN, **options):
@@ -171,11 +211,22 @@ def plain_linear(initial, s, i):
     return reference.loop(lambda h, x: (0.5 * x[0] * h + x,) * 2, initial[i], s, reverse=True)
 
 
+def returns(end, x):
+    done = x.map(lambda step: step[0] > 0.3).to_row()
+    return sk.linear_recurrence(0.5, x, reverse=True, done=done, reset_to=end)
+
+
+def plain_returns(end, s, i):
+    flags = {"reset": s[:, 0] > 0.3, "reset_to": end[i]}
+    return reference.loop(lambda h, x: (0.5 * h + x,) * 2, 0 * end[i], s, reverse=True, **flags)
+
+
 def dropping(rnn, x):
     return rnn(x, key=KEY)
 
 
 MIN_GRU = sk.MinGRU.init(KEY, WIDTH, HIDDEN)
+HOSTILE = Hostile(jnp.zeros((WIDTH, HIDDEN)), jnp.zeros((HIDDEN, HIDDEN)), jnp.zeros(HIDDEN))
 CRF = {"transitions": weights(WIDTH, WIDTH), "start": weights(WIDTH), "end": weights(WIDTH, seed=2)}
 DROPPING = sk.StackedRNN.init(KEY, WIDTH, HIDDEN, num_layers=2, dropout=0.2, recurrent_dropout=0.2)
 
@@ -196,6 +247,16 @@ OPERATIONS = {
     "shift": Operation(
         lambda _, x: sk.shift(x, fill=2),
         lambda _, s, i: jnp.concatenate([jnp.full((1, WIDTH), 2, s.dtype), s])[: len(s)],
+    ),
+    "shift_ahead": Operation(
+        lambda _, x: sk.shift(x, steps=-2, fill=2),
+        lambda _, s, i: jnp.concatenate([s, jnp.full((2, WIDTH), 2, s.dtype)])[2:],
+    ),
+    "join": Operation(joined, lambda _, s, i: s.sum(0)),
+    "function_map": Operation(
+        mapped,
+        lambda w, s, i: jax.vmap(hostile, (None, 0))(w, s) * jnp.cos(s[::-1, :1]),
+        weights(WIDTH, HIDDEN),
     ),
     "expand": Operation(
         lambda _, x: sk.expand(sk.pool(x, "sum"), x), lambda _, s, i: 0 * s + s.sum(0)[None]
@@ -222,6 +283,9 @@ OPERATIONS = {
     "gru_layer_norm": recurrent(sk.GRU.init(KEY, WIDTH, 4, layer_norm=True)),
     "recurrent_dropout": Operation(dropping, None, randomised(DROPPING)),
     "linear_recurrence": Operation(linear, plain_linear, weights(SEGMENTS, WIDTH)),
+    "discounted_returns": Operation(returns, plain_returns, weights(SEGMENTS, WIDTH)),
+    "hostile_cell": recurrent(HOSTILE, initial=False),
+    "hostile_cell_reverse_shrink": recurrent(HOSTILE, reverse=True, shrink=True, remat=4),
     "crf": Operation(crf, plain_crf, CRF),
     "function": function(),
     "function_reverse": function(reverse=True, remat=4),
@@ -233,6 +297,8 @@ OPERATIONS = {
 LAYERS = {
     "lstm": (lstm(), {"initial": False}),
     "lstm_done": (lstm(), {"flags": "done"}),
+    "lstm_done_reset_to": (lstm(), {"flags": "done", "reset_to": True}),
+    "min_gru_reset_to": (MIN_GRU, {"flags": "reset", "reset_to": True}),
     "gru_reset": (gru(), {"flags": "reset"}),
     "gru_paddle_reverse": (gru(reset_after=False, update="replace"), {"reverse": True}),
     "min_gru_reverse": (MIN_GRU, {"reverse": True}),
@@ -242,5 +308,5 @@ OPERATIONS |= {
     f"{name}_{kernel}": recurrent(cell, kernel=kernel, **options)
     for name, (cell, options) in LAYERS.items()
     for kernel in KERNELS[1:]
-    if runs_here(kernel, cell)
+    if runs_here(kernel, cell, options)
 }

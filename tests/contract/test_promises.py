@@ -1,4 +1,4 @@
-"""The ten promises, swept over every operation, cell and back end.
+"""The promises, swept over every operation, cell and back end.
 
 All layouts here have one shape, so each operation compiles once for many tests.
 """
@@ -160,8 +160,19 @@ def test_3_sequences_are_isolated(name, sick):
     want = run(name, batch(data, "packed"))
     data[sick][:] = np.nan
     got = run(name, batch(data, "packed"))
-    assert any(np.isnan(part).any() for part in own_part(got[0], sick)) or name == "shift"
+    assert any(np.isnan(part).any() for part in own_part(got[0], sick)) or name.startswith("shift")
     for i in set(range(SEGMENTS)) - {sick}:
+        assert_close(own_part((got[0], got[2]), i), own_part((want[0], want[2]), i), 0)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("extreme", [3e38, -1e20, 1e-38, np.inf])
+def test_3_an_extreme_value_stays_in_its_sequence(name, extreme):
+    data = sequences()
+    want = run(name, batch(data, "packed"))
+    data[0][1:] = extreme
+    got = run(name, batch(data, "packed"))
+    for i in range(1, SEGMENTS):
         assert_close(own_part((got[0], got[2]), i), own_part((want[0], want[2]), i), 0)
 
 
@@ -237,6 +248,33 @@ def test_7_half_precision(name):
     got = run(name, x, params)
     assert_within(got, run(name, *cast((x, params), jnp.float32)), 2**-5)
     chex.assert_trees_all_equal_dtypes((got[1], got[2].values), (params, x.values))
+
+
+def test_8_a_broken_layout_is_an_error_or_under_jit_nan_in_that_sequence_alone(name):
+    if name in ("nce", "negative_sampling", "sampled_softmax"):
+        pytest.skip("it takes arrays, and no layout")
+    x = batch(sequences(), "padded")
+    want = run(name, x)[0]
+
+    def with_id_in_an_empty_row(i):
+        ids = x.segment_ids.at[1, 2].set(i)
+        return jax.tree.unflatten(
+            jax.tree.structure(x),
+            [x.values + 0.5 * (ids != x.segment_ids)[..., None].astype(float), ids, x.segment_mask],
+        )
+
+    def is_nan(results, i):
+        parts = [part for part in own_part(results, i) if part.dtype.kind == "f"]
+        return all(np.isnan(part).all() for part in parts) and any(part.size for part in parts)
+
+    split, stray = with_id_in_an_empty_row(0), with_id_in_an_empty_row(SEGMENTS)
+    got = run(name, split)[0]
+    assert is_nan(got, 0)
+    for i in range(1, SEGMENTS):
+        assert_close(own_part(got, i), own_part(want, i), 0)
+    assert is_nan(run(name, stray)[0], 2)
+    with pytest.raises(ValueError, match=r"id 0 in several places.*sk\.join"):
+        OPERATIONS[name].run(OPERATIONS[name].params, split)
 
 
 def test_9_lengths_and_layouts_are_data(name):

@@ -127,3 +127,11 @@ def test_devices_that_share_a_key_draw_what_one_device_would():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("probs", [[0.3, 0.7], [0.7, 0.3], [0.5, 0.5]])
+def test_a_beam_of_one_is_greedy(probs):
+    problem = lambda s, _: (s, jnp.log(jnp.array(probs))), (), jnp.ones(1, int)
+    greedy = sk.greedy_decode(*problem, max_length=5, end=END)
+    assert_close(sk.beam_search(*problem, beam_size=1, max_length=5, end=END), greedy)
+    assert lists(greedy.tokens) == [[1] * 5 * (probs[1] > probs[0])]

@@ -172,7 +172,8 @@ def gather(request: Request) -> Candidates:
         x = select(request.active, x).astype(dtype)
         own, drawn = (rows.astype(dtype) for rows in rows_of(weights))
         true += (widen(x)[..., None, :] * widen(own)).sum(axis=-1)
-        false += widen(jnp.einsum("...d,kd->...k" if shared else "...d,...kd->...k", x, drawn))
+        product = "...d,kd->...k" if shared else "...d,...kd->...k"
+        false += jnp.einsum(product, x, drawn, preferred_element_type=wide(dtype))
 
     def spread(table: Array | None) -> list[Array]:
         parts = (jnp.zeros(()),) * 2 if table is None else rows_of(table)

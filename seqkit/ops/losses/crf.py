@@ -16,7 +16,7 @@ from seqkit._base import checks
 from seqkit._base.arrays import as_index, common_dtype, poison, select, take, wide
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
-from seqkit.ragged import Ragged, laid_out_like, layout, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_ragged
 
 
 def crf_loss(
@@ -51,7 +51,8 @@ def crf_loss(
     tags = len(model.start)
     require_ids("labels", labels, tags, f"There are {tags} tags.")
     checks.shape("labels.values", labels.values, labels.segment_ids.shape, "[rows, time]")
-    return _loss(emissions, laid_out_like("labels", labels, "emissions", emissions).values, model)
+    labels = laid_out_like("labels", labels, "emissions", emissions)
+    return marked(_loss(emissions, labels.values, model), emissions, labels)
 
 
 def crf_decode(
@@ -88,7 +89,7 @@ def crf_marginals(
         >>> sk.crf_marginals(sk.pack([[[0.0, 0.0]]]), transitions=jnp.eye(2)).values.tolist()
         [[[0.5, 0.5]]]
     """
-    return _marginals(emissions, _model(emissions, transitions, start, end))
+    return marked(_marginals(emissions, _model(emissions, transitions, start, end)), emissions)
 
 
 class _Model(NamedTuple):
@@ -192,5 +193,5 @@ def _decode(x: Ragged, model: _Model) -> Ragged:
     inputs = scores.swapaxes(0, 1), (x.mask & ~layout.ends(x.segment_ids)).T
     none = jnp.zeros_like(levels.sum(axis=1), jnp.int32)
     path = lax.scan(step, none, inputs, reverse=True)[1].T
-    failed = ~jnp.isfinite(pool(x.with_values(levels), "sum"))
-    return x.with_values(select(x.mask, jnp.where(take(failed, x.segment_ids), -1, path)))
+    failed = layout.slots_of(~jnp.isfinite(pool(x.with_values(levels), "sum")), x.segment_ids)
+    return x.with_values(select(x.mask, jnp.where(failed, -1, path)))

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import as_index, multiply_dtype, select, widen
+from seqkit._base.arrays import as_index, multiply_dtype, select, wide
 from seqkit._base.summary import layer_repr
 from seqkit.ops.losses import sampled
 from seqkit.ops.losses.candidates import Arrays, as_tuple, check_layer
@@ -100,8 +100,9 @@ class OutputHead:
         """The logits of every class, ``[..., classes]``, in float32 or wider."""
         xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
         dtype = multiply_dtype(*xs, *ws)
-        parts = [jnp.inner(x.astype(dtype), w.astype(dtype)) for x, w in zip(xs, ws, strict=True)]
-        total = functools.reduce(jnp.add, widen(parts))
+        inner = functools.partial(jnp.inner, preferred_element_type=wide(dtype))
+        parts = [inner(x.astype(dtype), w.astype(dtype)) for x, w in zip(xs, ws, strict=True)]
+        total = functools.reduce(jnp.add, parts)
         return (
             total
             if bias is None

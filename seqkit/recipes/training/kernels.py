@@ -30,8 +30,9 @@ def check(options: RunOptions) -> None:
 
 def announce(options: RunOptions) -> str:
     """Logs the back end, with the reason if a CPU is left with the scan, and returns its name."""
-    layer = jax.eval_shape(lambda: _layer(CELLS[options.cell], options.hidden_dim, options.dtype))
-    kernel, declined = which_kernel(*jax.tree.map(jnp.zeros_like, layer), kernel=options.kernel)
+    cell, x = jax.eval_shape(lambda: _layer(CELLS[options.cell], options.hidden_dim, options.dtype))
+    cell, values = jax.tree.map(jnp.zeros_like, (cell, x.values))
+    kernel, declined = which_kernel(cell, Ragged.from_padded(values), kernel=options.kernel)
     why = ""
     if kernel == "scan" and "native" in declined and jax.default_backend() == "cpu":
         why = f" The native one {declined['native']}."

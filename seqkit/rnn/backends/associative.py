@@ -28,24 +28,28 @@ def declines(call: Call) -> Refusal | None:
 
 @jax.jit
 def run(call: Call) -> Result:
-    cell, x, initial, reset, done, _, options = call
-    a, b = jax.vmap(jax.vmap(cell.project))(select(x.mask, x.values))
-    finals, states = recur(x.with_values((a, b)), initial, reset, done, options.reverse)
-    ys = states.astype(b.dtype)
-    states = states if done is None else select(~done, states)
+    cell, x, initial, reset, done, _, options, reset_to = call
+    projected = x.map(cell.project)
+    finals, states = recur(projected, initial, reset, done, options.reverse, reset_to)
+    ys = states.astype(projected.values[1].dtype)
+    states = schedule.after_flags(x, states, done, reset_to)
     return finals, (ys, states) if options.with_states else ys
 
 
 @functools.partial(jax.jit, static_argnames="reverse")
 def recur(
-    x: Ragged, initial: Array | None, reset: Array | None, done: Array | None, reverse: bool
+    x: Ragged,
+    initial: Array | None,
+    reset: Array | None,
+    done: Array | None,
+    reverse: bool,
+    reset_to: Array | None,
 ) -> tuple[Array, Array]:
     """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""
     slots = schedule.whole(x.segment_ids, reverse, reset, done, len(x.segment_ids))
-    at, fresh, load, _ = slots
-    a, b = widen(take(flatten_slots(x.values), at, distinct=True))
-    if initial is not None:
-        b += select(load >= 0, a) * take(initial, load, distinct=True)
+    a, b = widen(take(flatten_slots(x.values), slots.at, distinct=True))
+    if (start := schedule.starting(slots, initial, reset_to)) is not None:
+        b += select(slots.fresh, a) * start
 
     def join(earlier: PyTree, later: PyTree) -> PyTree:
         # Selecting before multiplying keeps a NaN out of the gradients too.
@@ -53,5 +57,7 @@ def recur(
         through = select(~later[0], later[1])
         return earlier[0] | later[0], through * a, through * b + later[2]
 
-    states = lax.associative_scan(join, (fresh, a, b))[2]
-    return schedule.finals(x, slots, states, initial), schedule.in_rows(x, states, reverse)
+    states = lax.associative_scan(join, (slots.fresh, a, b))[2]
+    return schedule.finals(x, slots, states, initial, reset_to), schedule.in_rows(
+        x, states, reverse
+    )

@@ -47,6 +47,8 @@ class Call(NamedTuple):
     key: Array | None
     """For recurrent dropout, if that is on."""
     options: Options
+    reset_to: PyTree = None
+    """The states after a flag, ``[num_segments, ...]``. None stands for zeros."""
 
 
 class Refusal(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._base.arrays import PyTree, put, select, zeros
+from seqkit._base.arrays import PyTree, put, select, take, take_often, zeros
 from seqkit.ragged import Ragged, layout
 
 
@@ -24,18 +24,23 @@ class Slots(NamedTuple):
     """The id whose initial state replaces it. Otherwise zeros do."""
     store: Array
     """The id whose final state this step produces."""
+    restart: Array
+    """The id whose ``reset_to`` replaces the state, after a flag."""
 
 
-_IDLE = -1, True, -1, -1
+_IDLE = -1, True, -1, -1, -1
 
 
 def schedule(
     ids: Array, reverse: bool, reset: Array | None, done: Array | None, size: int
 ) -> Slots:
-    """Plans a pass over ``[rows, time]``, as ``[blocks, size, rows]``."""
+    """Plans a pass over ``[rows, time]``, as ``[blocks, size, rows]``.
+
+    Flags mark the same boundaries in either direction: in reverse, an episode starts at ``done``.
+    """
     at = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape), -1)
     if reverse:
-        ids, at = ids[:, ::-1], at[:, ::-1]
+        ids, at, done, reset = jax.tree.map(lambda a: a[:, ::-1], (ids, at, reset, done))
     load = fresh = layout.starts(ids)
     store = layout.ends(ids)
     if reset is not None:
@@ -43,7 +48,13 @@ def schedule(
     if done is not None:
         # A flag on a row's last step wraps round to its first, which is fresh in any case.
         fresh, store = fresh | jnp.roll(done, 1, axis=1), store & ~done
-    slots = at, fresh | (ids < 0), jnp.where(load, ids, -1), jnp.where(store, ids, -1)
+    slots = (
+        at,
+        fresh | (ids < 0),
+        jnp.where(load, ids, -1),
+        jnp.where(store, ids, -1),
+        jnp.where(fresh & ~load, ids, -1),
+    )
 
     rows, time = ids.shape
     count = max(1, -(-time // size))
@@ -74,7 +85,31 @@ def in_rows(x: Ragged, states: PyTree, reverse: bool) -> PyTree:
     return select(x.mask, jax.tree.map(turned, states))
 
 
-def finals(x: Ragged, slots: Slots, states: PyTree, initial: PyTree) -> PyTree:
-    """Each sequence's last state in a whole pass. An empty one keeps its initial state."""
+def starting(slots: Slots, initial: PyTree, reset_to: PyTree) -> PyTree:
+    """The state at each fresh slot, or None if all are zeros."""
+    start = take(initial, slots.load, distinct=True)
+    if reset_to is None:
+        return start
+    return select(slots.restart >= 0, take_often(reset_to, slots.restart), start)
+
+
+def finals(
+    x: Ragged, slots: Slots, states: PyTree, initial: PyTree, reset_to: PyTree = None
+) -> PyTree:
+    """Each sequence's last state in a whole pass."""
     last = put(zeros((x.num_segments,), states, 2), slots.store, states, add=True)
-    return last if initial is None else select(x.lengths > 0, last, initial)
+    return completed(x, slots, last, initial, reset_to)
+
+
+def completed(x: Ragged, slots: Slots, last: PyTree, initial: PyTree, reset_to: PyTree) -> PyTree:
+    """Fills in the states that no step stores: of an empty sequence, and after a last flag."""
+    has_steps = layout.lengths(x.segment_ids, x.num_segments) > 0
+    if reset_to is not None:
+        stored = put(jnp.zeros_like(has_steps), slots.store, slots.store >= 0)
+        last = select(stored | ~has_steps, last, reset_to)
+    return last if initial is None else select(has_steps, last, initial)
+
+
+def after_flags(x: Ragged, states: PyTree, done: Array | None, reset_to: PyTree) -> PyTree:
+    """Each step's new state ``[rows, time, ...]``, as ``done`` leaves it."""
+    return states if done is None else select(~done, states, take_often(reset_to, x.segment_ids))

@@ -22,4 +22,6 @@ def unless_standard(call: Call) -> Refusal | None:
             return Refusal(f"needs {name}={standard!r}, but the cell has {value!r}")
     if option := call.options.first_set("shrink", "remat", "unroll", "recurrent_dropout"):
         return Refusal(f"does not do {option}", "Leave that out")
+    if call.reset_to is not None:
+        return Refusal("does not do reset_to", "Leave that out")
     return None

@@ -63,7 +63,10 @@ class Cell(abc.ABC):
         return self.recurrent_kernel.shape[-2]
 
     def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> PyTree:
-        """Zeros ``[*batch, hidden]``, for inputs of ``dtype`` (by default the weights')."""
+        """Zeros ``[*batch, hidden]``, for inputs of ``dtype`` (by default the weights').
+
+        A subclass may return other values. Sequences start from them, and resets go back to them.
+        """
         dtype = jnp.result_type(self.input_kernel) if dtype is None else dtype
         return jnp.zeros((*batch, self.hidden_size), dtype)
 
@@ -77,7 +80,11 @@ class Cell(abc.ABC):
 
     @abc.abstractmethod
     def step(self, state: PyTree, projected: PyTree, *products: Product) -> tuple[PyTree, Array]:
-        """The next state and the output of one example. Calls each product once."""
+        """The next state and the output of one example.
+
+        The products are hoisted if it calls each once, and not from inside a transform such as
+        ``lax.cond`` or ``jax.checkpoint``. Otherwise it runs as a plain function would.
+        """
 
     def check(self) -> None:  # noqa: B027  # Optional, so not abstract.
         """Raises if the weights do not fit together."""
@@ -137,6 +144,7 @@ def conform_state(name: str, state: PyTree, zero: PyTree) -> PyTree:
     for (path, leaf), like in zip(leaves, jax.tree.leaves(zero), strict=True):
         axes = "[hidden]" if like.ndim == 1 else "[num_segments, hidden]"
         checks.shape(name + jax.tree_util.keystr(path), leaf, like.shape, axes)
+        checks.castable(name + jax.tree_util.keystr(path), leaf, like.dtype)
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, zero)
 
 

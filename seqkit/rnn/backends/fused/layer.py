@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._base.arrays import flatten_slots, select, take
+from seqkit._base.arrays import flatten_slots, take
 from seqkit.rnn.backends import schedule, wrapper
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.fused import steps
@@ -26,7 +26,7 @@ def backward(wanted: Call, call: Call, result: Result, kept: list[Array], d: Res
 
 def _layer(call: Call, kept: list[Array] | None) -> tuple[Result, list[Array]]:
     """The result, and every step's states. Given those, it runs no loop, and has a gradient."""
-    cell, x, initial, reset, done, _, options = call
+    cell, x, initial, reset, done, _, options, _ = call
     rows = max(1, -(-len(x.values) // steps.ROWS)) * steps.ROWS
     slots = schedule.whole(x.segment_ids, options.reverse, reset, done, rows)
     kernel, start = cell.recurrent_kernel.astype(jnp.float32), None
@@ -44,7 +44,7 @@ def _layer(call: Call, kept: list[Array] | None) -> tuple[Result, list[Array]]:
     outputs = schedule.in_rows(x, h, options.reverse)
     if options.with_states:
         shown = schedule.in_rows(x, states, options.reverse)
-        outputs = outputs, shown if done is None else select(~done, shown)
+        outputs = outputs, schedule.after_flags(x, shown, done, None)
     return (schedule.finals(x, slots, states, initial), outputs), [h, *c]
 
 

@@ -57,7 +57,7 @@ def _run(
     direction: str, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
 ) -> list[Array | None]:
     """XLA has no optional arrays, so one that is None travels as an empty one."""
-    cell, x, initial, reset, done, _, options = call
+    cell, x, initial, reset, done, _, options, _ = call
     arrays = [x.segment_ids, reset, done, x.values]
     arrays += [*_in_float32([*_weights(cell), *_h_and_c(initial)]), *more]
     kind = 0 if isinstance(cell, LSTM) else 1 if cell.reset_after else 2

@@ -6,7 +6,6 @@ and where ``shrink`` leaves rows out.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,20 +22,17 @@ from seqkit._base.arrays import (
     widen,
     zeros,
 )
+from seqkit._base.stand_ins import call_frozen_unless, filled, first_true, frozen_unless, stand_in
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.scan import tuning
 from seqkit.rnn.backends.scan.loop import Steps, entering, scan_cell, scan_steps
 from seqkit.rnn.backends.scan.shrink import skipping_idle_rows
-from seqkit.rnn.backends.schedule import Slots, schedule
+from seqkit.rnn.backends.schedule import Slots, after_flags, completed, schedule, starting
 from seqkit.rnn.cells.base import Cell, input_dtype, plain_step
-from seqkit.rnn.cells.regularise import with_recurrent_dropout
-
-
-class _Substitute(NamedTuple):
-    """The state and input of one example, for a cell to work on at padding."""
-
-    state: PyTree
-    x: PyTree
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM
+from seqkit.rnn.cells.mingru import MinGRU
+from seqkit.rnn.cells.regularise import Masked, with_recurrent_dropout
 
 
 def declines(call: Call) -> None:
@@ -45,7 +41,11 @@ def declines(call: Call) -> None:
 
 def run(call: Call) -> Result:
     # A function may be new in every call, and so would only fill the cache of compiled programs.
-    return _run_cell(call) if isinstance(call.cell, Cell) else _run(call)
+    if isinstance(call.cell, Cell):
+        return _run_cell(call)
+    has_steps = call.x.mask.any()
+    finals, outputs = call_frozen_unless(has_steps, lambda: _run(call))
+    return select(has_steps, finals, call.initial), outputs
 
 
 @jax.jit
@@ -58,7 +58,7 @@ def _run_cell(call: Call) -> Result:
 
 
 def _run(call: Call) -> Result:
-    cell, x, initial, reset, done, _, options = call
+    cell, x, initial, reset, done, _, options, reset_to = call
     rows, time = x.segment_ids.shape
     tuned = tuning.choose(
         rows, time, shrink=options.shrink, remat=options.remat, unroll=options.unroll
@@ -67,15 +67,21 @@ def _run(call: Call) -> Result:
     inputs = flatten_slots(x.values)
     if isinstance(cell, Cell):
         # Gradients add up over steps and blocks in the dtype that the weights have here.
-        cell, substitute = widen(cell), None
+        cell = widen(cell)
         zero_state = cell.zero_state(dtype=input_dtype(inputs))
     else:
-        substitute = _substitute(inputs, initial, blocks)
         zero_state = zeros((), initial, 1)
+    substitute = None if _is_safe_on_zeros(cell) else _first_step(inputs, call, blocks)
+
+    def steps_at(slots: Slots, xs: PyTree) -> Steps:
+        start = starting(slots, initial, reset_to)
+        if substitute is not None:
+            xs, start = filled(slots.at >= 0, (xs, start), (substitute.x, substitute.start))
+        return Steps(xs, slots.fresh, start)
 
     def advance(carry: PyTree, slots: Slots, xs: PyTree) -> tuple[PyTree, PyTree]:
         state, finals = carry
-        steps = _steps(slots, xs, initial, substitute)
+        steps = steps_at(slots, xs)
         if isinstance(cell, Cell):
             states, ys = scan_cell(cell, state, steps, tuned)
         else:
@@ -86,14 +92,16 @@ def _run(call: Call) -> Result:
 
     def one_step() -> tuple[PyTree, PyTree]:
         slot = zeros((), blocks, 3)
-        now = _steps(slot, take(inputs, slot.at), initial, substitute)
+        now = steps_at(slot, take(inputs, slot.at))
         step = functools.partial(plain_step, cell) if isinstance(cell, Cell) else cell
         return step(entering(zero_state, now), now.x)
 
     # Under shard_map, the loop's inputs must vary over the same axes as the state that it carries.
     state, y = jax.eval_shape(one_step)
-    inputs, initial = varying_as((inputs, initial), state)
-    cell = varying_as(cell, state) if isinstance(cell, Cell) else cell
+    inputs, initial, reset_to = varying_as((inputs, initial, reset_to), state)
+    if isinstance(cell, Cell):
+        cell = varying_as(cell, state)
+        cell = cell if substitute is None else frozen_unless(x.mask.any(), cell)
     output = (y, state) if options.with_states else y
     inner = skipping_idle_rows(advance, output) if options.shrink else advance
 
@@ -107,11 +115,9 @@ def _run(call: Call) -> Result:
     ((_, finals), outputs), _ = lax.scan(body, carry, blocks)
 
     outputs = jax.tree.map(lambda leaf: leaf.reshape(rows, time, *leaf.shape[1:]), outputs)
-    if options.with_states and done is not None:
-        outputs = outputs[0], select(~done, outputs[1])
-    if initial is not None:
-        finals = select(x.lengths > 0, finals, initial)
-    return finals, outputs
+    if options.with_states:
+        outputs = outputs[0], after_flags(x, outputs[1], done, reset_to)
+    return completed(x, blocks, finals, initial, reset_to), outputs
 
 
 def _write(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
@@ -123,24 +129,17 @@ def _write(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
     return jax.tree.map(write, tree, updates)
 
 
-def _substitute(inputs: PyTree, initial: PyTree, blocks: Slots) -> _Substitute:
-    """A copy of a real first step of the batch, or ones if it has none.
-
-    Zeros are not safe for every function: with ``w * log(x)``, the zero cotangent at padding
-    meets an infinity, and the gradient of ``w`` is NaN. A real step is as safe as the batch.
-    """
-    at, load = (jnp.append(index, jnp.int32(-1)) for index in (blocks.at, blocks.load))
-    first = jnp.argmax(at >= 0)
-
-    def or_ones(leaf: Array) -> Array:
-        return jnp.where(at[first] >= 0, lax.stop_gradient(leaf), 1) if is_floating(leaf) else leaf
-
-    return jax.tree.map(or_ones, _Substitute(take(initial, load[first]), take(inputs, at[first])))
+def _first_step(inputs: PyTree, call: Call, blocks: Slots) -> Steps:
+    """The input and the state of a real first step, for the cell to work on at padding."""
+    index = first_true(blocks.at >= 0)
+    slot = take(jax.tree.map(jnp.ravel, blocks), index)
+    found = take(inputs, slot.at), starting(slot, call.initial, call.reset_to)
+    x, start = stand_in(found, index >= 0)
+    return Steps(x, slot.fresh, start)
 
 
-def _steps(slots: Slots, xs: PyTree, initial: PyTree, substitute: _Substitute | None) -> Steps:
-    start = take(initial, slots.load, distinct=True)
-    if substitute is not None:
-        spread = jax.tree.map(lambda leaf: lax.broadcast(leaf, slots.at.shape), substitute)
-        start, xs = select(slots.at >= 0, _Substitute(start, xs), spread)
-    return Steps(xs, slots.fresh, start)
+def _is_safe_on_zeros(cell: object) -> bool:
+    """Whether no code of the user's is in the step, so that padding can simply be zeros."""
+    if isinstance(cell, Masked):
+        return _is_safe_on_zeros(cell.cell)
+    return type(cell) in (LSTM, GRU, MinGRU) and not any(map(callable, vars(cell).values()))

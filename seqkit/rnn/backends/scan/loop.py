@@ -16,8 +16,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 
-from seqkit._base.arrays import PyTree, select, widen
+from seqkit._base.arrays import PyTree, select, widen, zeros
 from seqkit.rnn.backends.scan.tuning import Tuning
 from seqkit.rnn.cells.base import Cell, Product, Step, input_dtype, product_with
 
@@ -53,8 +54,26 @@ def scan_cell(cell: Cell, state: PyTree, steps: Steps, tuning: Tuning) -> tuple[
     """Like ``scan_steps``, for a cell."""
     kernels = tuple(kernel.astype(input_dtype(steps.x)) for kernel in cell.recurrent_kernels())
     steps = steps._replace(x=_over_slots(cell.project, steps.x))
-    states, ys = _scan(tuning, cell, kernels, state, steps)
+    scan = _scan if _can_hoist(cell, kernels, state, steps) else _scan.fun
+    states, ys = scan(tuning, cell, kernels, state, steps)
     return states, jax.tree.leaves(states)[ys.leaf] if isinstance(ys, _InState) else ys
+
+
+def _can_hoist(cell: Cell, kernels: Kernels, state: PyTree, steps: Steps) -> bool:
+    """Whether the step calls each product once, and not from inside a transform of its own."""
+    calls: list[tuple[int, bool]] = []
+
+    def trial(state: PyTree, x: PyTree) -> None:
+        trace = get_opaque_trace_state()
+
+        def product(k: int, h: Array, plus: Array | None = None) -> Array:
+            calls.append((k, get_opaque_trace_state() == trace))
+            return product_with(kernels[k])(h, plus)
+
+        cell.step(state, x, *(functools.partial(product, k) for k in range(len(kernels))))
+
+    jax.eval_shape(lambda: trial(zeros((), state, 1), zeros((), steps.x, 2)))
+    return sorted(calls) == [(k, True) for k in range(len(kernels))]
 
 
 @jax.tree_util.register_static
@@ -135,19 +154,15 @@ def _watch(
     cell: Cell, state: PyTree, x: PyTree, products: Sequence[Product]
 ) -> tuple[PyTree, Array, list[_Call]]:
     """Takes a step, and also returns what went into and came out of each product."""
-    calls: list[list[_Call]] = [[] for _ in products]
+    calls: dict[int, _Call] = {}
 
     def watched(k: int, h: Array, plus: Array | None = None) -> Array:
-        calls[k].append(_Call(h, plus, products[k](h, plus)))
-        return calls[k][-1].result
+        calls[k] = _Call(h, plus, products[k](h, plus))
+        return calls[k].result
 
-    state, y = _step(cell, state, x, (functools.partial(watched, k) for k in range(len(calls))))
-    if any(len(made) != 1 for made in calls):
-        raise ValueError(
-            f"{type(cell).__name__}.step called its products {[len(c) for c in calls]} times. "
-            "Call each once. To use a kernel twice, return it twice from recurrent_kernels."
-        )
-    return state, y, [made[0] for made in calls]
+    count = range(len(products))
+    state, y = _step(cell, state, x, (functools.partial(watched, k) for k in count))
+    return state, y, [calls[k] for k in count]
 
 
 def _counterpart(plus: Array | None, x: PyTree, other: PyTree) -> Array | None:

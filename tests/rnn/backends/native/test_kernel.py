@@ -15,7 +15,8 @@ import pytest
 
 import seqkit as sk
 from seqkit.ragged import assemble
-from seqkit.rnn.backends import wrapper
+from seqkit.rnn.backends import native, wrapper
+from seqkit.rnn.backends.call import Call, Options
 from seqkit.rnn.backends.native import library
 from tests.helpers import (
     LAYOUTS,
@@ -180,12 +181,16 @@ def test_a_gru_without_its_second_bias_and_weights_in_half_precision():
     assert_close(got[0], want[0], 2**-7)
 
 
-def test_a_broken_layout_under_jit_leaves_the_sound_sequences_alone():
+def test_the_kernel_survives_any_ids_and_leaves_the_sound_sequences_alone():
     cell, values = sk.LSTM.init(KEY, 3, 7), randomised(jnp.zeros((2, 6, 3)))
     ids = jnp.array([[0, 0, 0, -1, -1, -1], [2**31 - 1, 1, -(2**31), 1, 7, 1]])
-    run = jax.jit(lambda ids: sk.dynamic_rnn(cell, assemble(values, ids, jnp.ones(2, bool))))
+
+    def run(ids):
+        x = assemble(values, ids, jnp.ones(2, bool))
+        return native.run(Call(cell, x, None, None, None, None, Options("native")))
+
     (finals, y), (sound, sound_y) = run(ids), run(ids.at[1].set(-1))
-    assert_close((finals.c[0], y.values[0]), (sound.c[0], sound_y.values[0]), 0)
+    assert_close((finals.c[0], y[0]), (sound.c[0], sound_y[0]), 0)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])

@@ -1,0 +1,71 @@
+"""Lets a user's function run where there is no data, without harm to any gradient.
+
+A result that is thrown away still sends a cotangent of zero back through the function. Where that
+has no finite derivative, as ``log`` and a norm have none at zero, the product is NaN. So there the
+function is given a copy of real data, which is as safe as the batch itself. If the batch has none,
+it gets arbitrary numbers, and the gradients are cut off.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from seqkit._base.arrays import PyTree, flatten, is_floating, select, take, varying_axes
+
+T = TypeVar("T")
+
+
+def stand_in(tree: PyTree, exists: Array) -> PyTree:
+    """A constant copy of one example, or if none ``exists``, distinct numbers between 0 and 1."""
+
+    def copied(leaf: Array) -> Array:
+        if not is_floating(leaf):
+            return leaf
+        arbitrary = 0.3 + jnp.arange(leaf.size, dtype=jnp.float32) * 0.618 % 1 / 2
+        return jnp.where(exists, leaf, arbitrary.reshape(leaf.shape).astype(leaf.dtype))
+
+    return jax.tree.map(copied, lax.stop_gradient(tree))
+
+
+def filled(real: Array, tree: PyTree, example: PyTree) -> PyTree:
+    """``tree`` where ``real`` holds along its leading axes, and ``example`` elsewhere."""
+    return select(real, tree, jax.tree.map(lambda leaf: lax.broadcast(leaf, real.shape), example))
+
+
+def first_true(flags: Array) -> Array:
+    """The first flat index at which ``flags`` holds, or -1."""
+    flags = jnp.append(flags, False)
+    return jnp.where(flags.any(), jnp.argmax(flags).astype(jnp.int32), -1)
+
+
+def frozen_unless(learning: Array, tree: PyTree) -> PyTree:
+    """The same tree, whose gradient is zero, whatever comes back, unless ``learning`` holds."""
+
+    def gated(leaf: PyTree) -> PyTree:
+        traced = isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Array)
+        # A weight that devices share has one gradient, which a single device cannot cut off.
+        if traced and is_floating(leaf) and {*varying_axes(learning)} <= {*varying_axes(leaf)}:
+            return jnp.where(learning, leaf, lax.stop_gradient(leaf))
+        return leaf
+
+    return jax.tree.map(gated, tree)
+
+
+def call_frozen_unless(learning: Array, function: Callable[[], T]) -> T:
+    """Calls a function, with ``frozen_unless`` on every array that it closes over."""
+    if not isinstance(learning, jax.core.Tracer) and learning:
+        return function()
+    closed, result = jax.make_jaxpr(lambda: function(), return_shape=True)()
+    leaves = jax.core.eval_jaxpr(closed.jaxpr, frozen_unless(learning, closed.consts))
+    return flatten(result)[1].unflatten(leaves)
+
+
+def map_where(function: Callable[..., PyTree], real: Array, *arguments: PyTree) -> PyTree:
+    """Maps a function over the first axis where ``real`` holds, and gives zeros elsewhere."""
+    first = first_true(real)
+    safe = filled(real, arguments, stand_in(take(arguments, first), first >= 0))
+    mapped = jax.vmap(function, axis_size=real.shape[0])
+    return select(real, call_frozen_unless(first >= 0, lambda: mapped(*safe)))

@@ -1,0 +1,52 @@
+"""Moves the steps of one batch to where another keeps its own."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, take
+from seqkit.ragged import core, guards, layout
+
+
+def laid_out_like(name: str, x: core.Ragged, other_name: str, other: core.Ragged) -> core.Ragged:
+    """Moves the steps of ``x`` to where ``other``, which has the same lengths, keeps its own.
+
+    A sequence whose lengths differ is an error. Under ``jit`` it is broken in the result, which
+    should therefore be among the sources of ``marked``.
+    """
+    guards.require_same_ids(name, x, other_name, other)
+    if x.segment_ids is other.segment_ids:
+        return x
+    differ = x.lengths != other.lengths
+    if is_concrete(differ):
+        remedy = f"{other_name} has another length there. Give both the same sequences."
+        checks.refuse(f"{name}.lengths", np.asarray(x.lengths), np.asarray(differ), remedy)
+    moved = other.with_values(steps_at(x, other.segment_ids, other.positions))
+    if is_concrete(differ):
+        return moved
+    ids = layout.with_fault(other.segment_ids, take(differ, other.segment_ids))
+    return core.assemble(moved.values, ids, other.segment_mask)
+
+
+def flags_like(name: str, flags: core.Ragged | ArrayLike, x: core.Ragged) -> core.Ragged:
+    """Booleans laid out like ``x``, from a batch in any layout or an array ``[rows, time]``."""
+    batch = laid_out_like(name, flags, "x", x) if isinstance(flags, core.Ragged) else x
+    values = checks.array(name, batch.values if isinstance(flags, core.Ragged) else flags)
+    checks.shape(name, values, x.segment_ids.shape, "one flag a step, [rows, time]")
+    if values.dtype != bool and is_concrete((values, x.segment_ids)):
+        values = np.where(np.asarray(x.segment_ids) >= 0, values, 0)  # Padding may hold anything.
+    return batch.with_values(checks.flags(name, values))
+
+
+@jax.jit
+def steps_at(x: core.Ragged, ids: Array, positions: Array) -> PyTree:
+    """Step ``positions`` of sequence ``ids``, elementwise, and zeros where there is none."""
+    first, last = take(layout.bounds(x.segment_ids, x.num_segments), ids)
+    known = (ids >= 0) & (ids < x.num_segments) & (first >= 0)
+    exists = known & (positions >= 0) & (first + positions <= last)
+    return take(flatten_slots(x.values), jnp.where(exists, first + positions, -1))
