@@ -80,7 +80,7 @@ GPU_VENV ?= .venv-gpu-check-$(GPU_JAX)
 
 # The short part is for CI: one cell's launches, and one fused kernel through the compiler.
 gpu-check-short: $(GPU_VENV)/.ready
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check --cells LSTM --dtype float32
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check --cells LSTM --dtype float32 --no-attention
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m pytest -q -m gpu_check tests/rnn/backends/fused/test_compiling.py -k 'lstm-256-bfloat16-reverse or cluster'
 
 rehearse: $(VENV)/.dev

@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import cases, measure, parts, report, setting
+from benchmarks import attention, cases, measure, parts, report, setting
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
 
@@ -23,7 +23,9 @@ SUITES = {
     for suite in (
         *(cases.imdb, cases.imdb_variants, cases.equal, cases.wide, cases.alone, cases.layouts),
         *(cases.half, cases.paddle, cases.rows, parts.pooling, parts.nce, parts.directions),
-        *(parts.shrink, parts.remat, parts.parallel, parts.scaling, cases.fused),
+        *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
+        *(attention.linear, attention.linear_imdb, attention.linear_scaling),
+        *(attention.attention, attention.decoding, cases.fused),
     )
 }
 
@@ -78,7 +80,7 @@ def main() -> None:
             print(report.table_rows(records), flush=True)
             results["records"] += records
             results["left_out"] |= setting.missing
-            loaded = {"jax", "flax", "torch"} & sys.modules.keys()
+            loaded = {"jax", "flax", "torch", "transformers"} & sys.modules.keys()
             results["versions"] |= {name: sys.modules[name].__version__ for name in loaded}
             # The process may be killed at any moment, and must not leave half of the results.
             path.with_suffix(".new").write_text(json.dumps(results, indent=1) + "\n")
@@ -88,7 +90,7 @@ def main() -> None:
         report.draw(results["records"], results["hardware"], arguments.out / "chart.png")
     print(f"Wrote {arguments.out}.")
     # A peer may be absent, but a side that fails or disagrees is a fault.
-    if failed := setting.missing.keys() - {"flax", "torch"}:
+    if failed := setting.missing.keys() - {"flax", "torch", "transformers"}:
         sys.exit(f"These sides are left out: {'; '.join(sorted(failed))}")
 
 

@@ -2,7 +2,7 @@
 
 It counts the kernels and copies that each recurrent loop launches in a step, and fails if there
 are too many, or if the host would have to read a loop's trip count. It counts pooling's kernels
-too. Run it with ``make gpu-check``.
+too, and checks the loops and the memory of attention. Run it with ``make gpu-check``.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import seqkit as sk
+from benchmarks import attention
 from seqkit.recipes import training
 from seqkit.recipes.tasks import sentiment
 from seqkit.recipes.training.devices import Devices
@@ -131,12 +132,36 @@ def _indent(line: str) -> int:
 
 def pooling_kernels(mode: Any) -> int:
     """The kernels of pooling a batch of the recipe's size."""
-    there, ids = h100().whole, np.zeros((ROWS, TIME), np.int32)
+    ids = np.zeros((ROWS, TIME), np.int32)
     x = sk.Ragged(np.zeros((ROWS, TIME, HIDDEN), np.float32), ids - 1, np.ones(128, bool))
-    x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=there), x)
+    listing = _compiled(_lowered(lambda x: sk.pool(x, mode), x))[1]
+    return len(re.findall(r"\d+: k(?!CommandBuffer)", listing))
+
+
+def _lowered(function: Any, *arguments: Any) -> jax.stages.Lowered:
+    there = h100().whole
+    types = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=there), arguments
+    )
     with jax.sharding.use_abstract_mesh(h100().mesh.abstract_mesh):
-        lowered = jax.jit(lambda x: sk.pool(x, mode)).lower(x)
-    return len(re.findall(r"\d+: k(?!CommandBuffer)", _compiled(lowered)[1]))
+        return jax.jit(function).lower(*types)
+
+
+def attention_is_sound() -> bool:
+    """Linear attention must take a few turns, known ahead, and softmax attention little memory."""
+    x = sk.Ragged(np.zeros((ROWS, TIME)), np.full((ROWS, TIME), -1), np.ones(128, bool))
+    sound = True
+    for name, form in attention.FORMS.items():
+        gradient = attention.gradient_of(attention.chunked)
+        found = loops(*_compiled(_lowered(gradient, attention.steps_for(x, *form), x)))
+        turns = [loop.turns for loop in found]
+        sound &= (fine := len(turns) == 2 and all(n and n <= TIME // 16 for n in turns))
+        print(f"Linear attention, {name}: loops of {turns} turns. {'OK' if fine else 'Too many'}")
+    gradient = attention.gradient_of(attention.self_attention)
+    program = _lowered(gradient, *attention.one_row(6144, 48)).compile()
+    mebibytes = program.memory_analysis().temp_size_in_bytes / 2**20
+    print(f"Attention: {mebibytes:.0f} MiB. {'OK' if mebibytes < 200 else 'Over 200'}")
+    return sound and mebibytes < 200
 
 
 def faults(found: list[Loop], limits: tuple[int, int]) -> list[str]:
@@ -152,6 +177,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
+    parser.add_argument("--no-attention", action="store_true")
     arguments, devices = parser.parse_args(), h100()
     kernels = {mode: pooling_kernels(mode) for mode in ("sum", "mean", "max")}
     failed = max(kernels.values()) > POOLING_KERNELS
@@ -165,7 +191,7 @@ def main() -> int:
             f"{name}, {dtype}: {counts} launches a step. {'; '.join(problems) or 'OK'}", flush=True
         )
         failed |= bool(problems)
-    return int(failed)
+    return int(failed | (not arguments.no_attention and not attention_is_sound()))
 
 
 if __name__ == "__main__":

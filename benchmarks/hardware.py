@@ -25,13 +25,15 @@ class Stage(NamedTuple):
 
 # The most valuable figures come first, and the fused kernel, which may hang, last.
 STAGES = [
-    Stage("imdb", 30),
-    Stage("tests/gpu", 18),
-    Stage("rows", 9),
-    Stage("pooling", 5),
-    Stage("directions", 7),
-    Stage("tests/rnn/backends/fused/test_hardware.py", 13),
-    Stage("fused", 18),
+    Stage("imdb", 26),
+    Stage("tests/gpu", 17),
+    Stage("rows", 7),
+    Stage("linear", 10),
+    Stage("attention", 4),
+    Stage("pooling", 4),
+    Stage("directions", 5),
+    Stage("tests/rnn/backends/fused/test_hardware.py", 12),
+    Stage("fused", 15),
 ]
 FILES = ("summary.txt", "table.md", "results.json", "chart.png", "benchmark.txt", "tests.txt")
 

@@ -108,7 +108,7 @@ def classifier_side(
 
     numbers = [tensor.detach().double().norm().item() for tensor in step(_Batch.of(checked, pack))]
     inputs = [_Batch.of(batch, pack) for batch in batches]
-    run = _finished(lambda: [step(batch) for batch in inputs])
+    run = finished(lambda: [step(batch) for batch in inputs])
     tolerance = 5e-2 if half else 1e-3 if DEVICE == "cpu" else 1e-2
     return Side(name, run, count(batches), numbers, tolerance, temp_bytes=_peak_bytes(run))
 
@@ -132,7 +132,7 @@ def one_sequence_sides(rnn: sk.StackedRNN, values: np.ndarray) -> list[Side]:
     ways |= {"PyTorch LSTMCell": by_cells} if len(values) == 1 else {}
     runs = {name: torch.inference_mode()(way) for name, way in ways.items()}
     return [
-        Side(name, _finished(run), len(values), [run().double().norm().item()], 1e-2)
+        Side(name, finished(run), len(values), [run().double().norm().item()], 1e-2)
         for name, run in runs.items()
     ]
 
@@ -147,10 +147,10 @@ def pooling_side(values: np.ndarray, lengths: np.ndarray, mode: str) -> Side:
         return [loss, data.grad]
 
     numbers = [tensor.detach().double().norm().item() for tensor in step()]
-    return Side("torch.segment_reduce", _finished(step), len(values), numbers)
+    return Side("torch.segment_reduce", finished(step), len(values), numbers)
 
 
-def _finished(run: Callable[[], Any]) -> Callable[[], None]:
+def finished(run: Callable[[], Any]) -> Callable[[], None]:
     def and_wait() -> None:
         run()
         if DEVICE == "cuda":

@@ -10,6 +10,7 @@ from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.ops.attention import attend, attention_mask
 from seqkit.ops.check import check
+from seqkit.ops.convolution import causal_conv
 from seqkit.ops.dropout import dropout
 from seqkit.ops.lookup import descend, lookup
 from seqkit.ops.losses.crf import crf_decode, crf_loss, crf_marginals
@@ -39,6 +40,10 @@ from seqkit.rnn.cells.regularise import LayerNorms
 from seqkit.rnn.decoding import Decoded, beam_search, greedy_decode, sample_decode
 from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
 from seqkit.rnn.linear import linear_recurrence
+from seqkit.rnn.matrix.attention import linear_attention
+from seqkit.rnn.matrix.deltanet import GatedDeltaNet
+from seqkit.rnn.matrix.layer import MatrixState
+from seqkit.rnn.matrix.mamba2 import Mamba2
 from seqkit.rnn.stacked import StackedRNN
 
 if TYPE_CHECKING:
@@ -52,10 +57,13 @@ __all__ = [
     "CheckpointError",
     "Decoded",
     "Epoch",
+    "GatedDeltaNet",
     "KernelChoice",
     "LSTMState",
     "LayerNorms",
     "LogUniformNoise",
+    "Mamba2",
+    "MatrixState",
     "MinGRU",
     "OutputHead",
     "Ragged",
@@ -67,6 +75,7 @@ __all__ = [
     "attention_mask",
     "batches",
     "beam_search",
+    "causal_conv",
     "check",
     "chunks",
     "compiler_options",
@@ -82,6 +91,7 @@ __all__ = [
     "greedy_decode",
     "interop",
     "join",
+    "linear_attention",
     "linear_recurrence",
     "lookup",
     "nce_loss",

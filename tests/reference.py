@@ -92,3 +92,22 @@ def stack(rnn, xs):
             outputs.append(ys)
         xs = jnp.concatenate(outputs, axis=-1)
     return tuple(states), xs
+
+
+def linear_attention(
+    state, queries, keys, values, log_decay=None, beta=None, reverse=False, reset=None, done=None
+):
+    """For one sequence. In reverse, an episode is entered at its ``done``."""
+    before, after = (done, reset) if reverse else (reset, done)
+
+    def step(s, now):
+        q, k, v, log_decay, beta, before, after = now
+        s = s if before is None else jnp.where(before, 0, s)
+        s = s if log_decay is None else jnp.exp(log_decay).reshape(len(s), -1, 1) * s
+        u = v if beta is None else beta[:, None] * (v - jnp.einsum("hkv,hk->hv", s, k))
+        s = s + k[:, :, None] * u[:, None]
+        y = jnp.einsum("hkv,hk->hv", s, q) / q.shape[-1] ** 0.5
+        return s if after is None else jnp.where(after, 0, s), y
+
+    steps = queries, keys, values, log_decay, beta, before, after
+    return jax.lax.scan(step, state, steps, reverse=reverse)

@@ -4,5 +4,14 @@ from seqkit.interop.flax import from_flax, to_nnx
 from seqkit.interop.keras import from_keras
 from seqkit.interop.paddle import from_paddle
 from seqkit.interop.torch import from_torch, to_torch
+from seqkit.interop.transformers import from_transformers
 
-__all__ = ["from_flax", "from_keras", "from_paddle", "from_torch", "to_nnx", "to_torch"]
+__all__ = [
+    "from_flax",
+    "from_keras",
+    "from_paddle",
+    "from_torch",
+    "from_transformers",
+    "to_nnx",
+    "to_torch",
+]

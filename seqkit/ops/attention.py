@@ -1,14 +1,13 @@
 """Attention from each sequence of one batch to the sequence with the same id in another."""
 
-import functools
+import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from seqkit._base import checks
-from seqkit._base.arrays import common_dtype, flatten_slots, is_concrete, take, wide
+from seqkit._base.arrays import is_concrete
+from seqkit.ops.blocked_attention import attention
 from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_same_ids
 
 
@@ -73,18 +72,22 @@ def attend(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: int | None = None,
 ) -> Ragged:
     """Scaled dot-product attention within each id, whatever the layouts.
 
-    A query whose keys are empty gets zeros. The work grows as ``num_segments`` times the widths
-    of both batches, so keep rows not much wider than the longest sequence.
+    It works in blocks, and skips those that cannot see each other. So time follows the pairs of
+    steps that do, and memory follows the steps. A query that sees no key gets zeros.
 
     Args:
         queries: ``[rows, time, width]``, or ``[rows, time, heads, width]``.
-        keys: Likewise, in a layout of its own.
-        values: With the lengths of ``keys``, and any width. By default the keys themselves.
+        keys: Likewise, in a layout of its own. With fewer heads, each serves neighbouring heads of
+            the queries.
+        values: With the lengths and the heads of ``keys``, and any width. By default the keys.
         causal: Step ``t`` of a query sees only steps up to ``t`` of its keys.
         scale: Multiplies the scores. By default ``width ** -0.5``.
+        window: Step ``t`` sees only steps that are less than this far from ``t``. If ``causal``,
+            that is itself and the ``window - 1`` steps before.
 
     Returns:
         Sequences laid out like ``queries``, zero at padding.
@@ -98,31 +101,17 @@ def attend(
     values = keys if values is None else laid_out_like("values", values, "keys", keys)
     q, k, v = (checks.array("values", x.values) for x in (queries, keys, values))
     checks.floats("queries, keys or values", (q, k, v))
-    if q.ndim < 3 or q.shape[2:] != k.shape[2:] or v.shape[:-1] != k.shape[:-1]:
+    grouped = q.ndim == k.ndim == 4 and k.shape[2] > 0 and q.shape[2] % k.shape[2] == 0
+    alike = 3 if grouped else 2
+    if q.ndim < 3 or q.shape[alike:] != k.shape[alike:] or v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
             f"queries, keys and values have shapes {q.shape}, {k.shape} and {v.shape}. Pass "
-            "[rows, time, width] or [rows, time, heads, width], one width for queries and keys."
+            "[rows, time, width] or [rows, time, heads, width], one width for queries and keys, "
+            "and as many key heads as divide the queries' heads."
         )
+    window = None if window is None else checks.integer("window", window)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return marked(_attend(queries, keys, values, bool(causal), scale), queries, keys, values)
-
-
-@functools.partial(jax.jit, static_argnames="causal")
-def _attend(queries: Ragged, keys: Ragged, values: Ragged, causal: bool, scale: float) -> Ragged:
-    dtype = common_dtype(queries.values, keys.values, values.values)
-    q, k, v = (x.to_padded()[0].astype(dtype) for x in (queries, keys, values))
-    segments, query_steps, key_steps = jnp.indices(
-        (len(q), q.shape[1], k.shape[1]), jnp.int32, True
-    )
-    visible = (key_steps < keys.lengths[segments]) & (query_steps < queries.lengths[segments])
-    if causal:
-        visible &= key_steps <= query_steps
-    scores = jnp.einsum("sq...d,sk...d->...sqk", q, k, preferred_element_type=wide(dtype))
-    visible = jnp.broadcast_to(visible, scores.shape)
-    scores = jnp.where(
-        visible, scores * jnp.asarray(scale, scores.dtype), jnp.finfo(scores.dtype).min
-    )
-    weights = jnp.where(visible, jax.nn.softmax(scores), 0).astype(dtype)
-    mixed = jnp.einsum("...sqk,sk...d->sq...d", weights, v)
-    slots = jnp.where(queries.mask, queries.segment_ids * q.shape[1] + queries.positions, -1)
-    return queries.with_values(take(flatten_slots(mixed), slots))
+    shape = (*q.shape[:-1], v.shape[-1])
+    q, k, v = (a.reshape(*a.shape[:2], math.prod(a.shape[2:-1]), a.shape[-1]) for a in (q, k, v))
+    mixed = attention(queries.with_values(q), keys.with_values(k), v, scale, bool(causal), window)
+    return marked(queries.with_values(mixed.reshape(shape)), queries, keys, values)

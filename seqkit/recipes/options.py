@@ -28,6 +28,7 @@ class Limit(NamedTuple):
 POSITIVE = Limit(lambda value: 0 < value < math.inf, "a number above 0")
 NOT_NEGATIVE = Limit(lambda value: 0 <= value < math.inf, "0 or more")
 SHARE = Limit(lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")
+PROBABILITY = Limit(lambda value: 0 < value <= 1, "a number above 0, and at most 1")
 SEED = Limit(lambda value: 0 <= value < 2**31, "a whole number from 0 to 2147483647")
 
 

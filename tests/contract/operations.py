@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import seqkit as sk
-from seqkit._base.arrays import widen
+from seqkit._base.arrays import align, select, widen
 from seqkit.rnn.backends import KERNELS
 from tests import reference
 from tests.helpers import randomised
@@ -221,6 +221,48 @@ def plain_returns(end, s, i):
     return reference.loop(lambda h, x: (0.5 * h + x,) * 2, 0 * end[i], s, reverse=True, **flags)
 
 
+def gated(by_channel, delta, flag=None, reverse=False):
+    """``linear_attention`` with one head, all of whose arguments come from the same steps."""
+
+    def arguments(v):
+        v = v[..., None, :]
+        given = {"queries": jnp.cos(v), "keys": jnp.sin(v) / 2, "values": v[..., :2]}
+        given["log_decay"] = -jnp.square(v if by_channel else v[..., 0])
+        given |= {"beta": jnp.square(jnp.sin(v[..., 1]))} if delta else {}
+        return given | ({flag: v[..., 0, 0] > 0.3} if flag else {})
+
+    def run(initial, x):
+        junk, steps = x.values[..., 0], arguments(select(x.mask, x.values))
+        batches = {
+            name: x.with_values(select(x.mask, a, align(junk, a).astype(a.dtype)))
+            for name, a in steps.items()
+        }
+        return sk.linear_attention(**batches, initial_state=initial, reverse=reverse)
+
+    def plain(initial, s, i):
+        return reference.linear_attention(initial[i], **arguments(s), reverse=reverse)
+
+    return Operation(run, plain, weights(SEGMENTS, 1, WIDTH, 2))
+
+
+def plain_causal_conv(params, s, i):
+    kernel, padded = params[0], jnp.concatenate([params[1][i], s])
+    return padded[-2:], sum(padded[k : k + len(s)] * kernel[k][None] for k in range(3))
+
+
+def matrix_layer(layer):
+    def plain(params, s, i):
+        return reference.loop(params[0].step, jax.tree.map(lambda a: a[i], params[1]), s)
+
+    params = randomised(layer), randomised(layer.zero_state(SEGMENTS), 2)
+    return Operation(lambda p, x: p[0](x, initial_state=p[1]), plain, params)
+
+
+def plain_window(_, s, i):
+    near = jnp.tri(len(s), dtype=bool) & ~jnp.tri(len(s), k=-2, dtype=bool)
+    return jax.nn.softmax(s @ s.T / WIDTH**0.5, where=near) @ s if len(s) else s
+
+
 def dropping(rnn, x):
     return rnn(x, key=KEY)
 
@@ -272,6 +314,16 @@ OPERATIONS = {
     "repeat": Operation(lambda _, x: sk.repeat(x, 1), lambda _, s, i: s),
     "context_conv": Operation(lambda k, x: sk.context_conv(x, k), plain_conv, weights(3, WIDTH, 2)),
     "attend": Operation(lambda _, x: sk.attend(x, sk.reverse(x).to_row()), plain_attention),
+    "attend_window": Operation(lambda _, x: sk.attend(x, x, causal=True, window=2), plain_window),
+    "causal_conv": Operation(
+        lambda p, x: sk.causal_conv(x, p[0], initial_state=p[1]),
+        plain_causal_conv,
+        (weights(3, WIDTH), weights(SEGMENTS, 2, WIDTH)),
+    ),
+    "linear_attention_reverse": gated(by_channel=False, delta=False, reverse=True),
+    "linear_attention_channels_delta_done": gated(by_channel=True, delta=True, flag="done"),
+    "mamba2": matrix_layer(sk.Mamba2.init(KEY, WIDTH, state_size=2, head_size=3, window=2)),
+    "deltanet": matrix_layer(sk.GatedDeltaNet.init(KEY, WIDTH, window=2)),
     "rank_steps": Operation(through_steps, lambda _, s, i: jnp.cumsum(s, axis=0)),
     "nce": sampled(sk.nce_loss, logistic),
     "negative_sampling": sampled(sk.negative_sampling_loss, logistic),

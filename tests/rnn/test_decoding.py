@@ -62,7 +62,15 @@ def test_results_that_do_not_exist_are_unused_ids():
 
 @pytest.mark.parametrize(
     ("options", "weights"),
-    [({}, [1, 3, 6]), ({"temperature": 0.5}, [1, 9, 36]), ({"top_k": 2}, [0, 3, 6])],
+    [
+        ({}, [1, 3, 6]),
+        ({"temperature": 0.5}, [1, 9, 36]),
+        ({"top_k": 2}, [0, 3, 6]),
+        ({"top_p": 0.7}, [0, 3, 6]),
+        ({"top_p": 0.7, "temperature": 0.5}, [0, 0, 1]),
+        ({"top_p": 0.65, "top_k": 2}, [0, 0, 1]),
+        ({"top_p": 1.0}, [1, 3, 6]),
+    ],
 )
 def test_samples_follow_the_distribution(options, weights):
     logits = jnp.log(jnp.array([0.1, 0.3, 0.6]))
@@ -118,6 +126,7 @@ def test_devices_that_share_a_key_draw_what_one_device_would():
         (lambda: sk.greedy_decode(step, STATE, [1], max_length=2), r"start has shape \(1,\)"),
         (lambda: sk.greedy_decode(step, STATE, 1, max_length=0), "max_length is 0"),
         (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, temperature=0), "greedy"),
+        (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, top_p=0), "top_p is 0"),
         (
             lambda: sk.beam_search(step, STATE, 1, beam_size=1, max_length=2, num_results=2),
             "at most",
@@ -135,3 +144,57 @@ def test_a_beam_of_one_is_greedy(probs):
     greedy = sk.greedy_decode(*problem, max_length=5, end=END)
     assert_close(sk.beam_search(*problem, beam_size=1, max_length=5, end=END), greedy)
     assert lists(greedy.tokens) == [[1] * 5 * (probs[1] > probs[0])]
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_search_stops_once_every_sequence_has_ended(search):
+    calls = []
+
+    def counting_down(state, token):
+        jax.debug.callback(lambda: calls.append(1))
+        return state, 9 * jax.nn.one_hot(token - 1, 8)
+
+    found = search(counting_down, (), jnp.array([7, 3]), max_length=1000, end=END)
+    assert lists(found.tokens) == [[6, 5, 4, 3, 2, 1], [2, 1]]
+    jax.effects_barrier()
+    assert len(calls) == 7
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_scores_are_differentiable(search):
+    def scores(state, gain):
+        def scaled(*arguments):
+            state, logits = step(*arguments)
+            return state, gain * logits
+
+        found = search(scaled, state, START, max_length=4, end=END)
+        return found.scores.sum(), found
+
+    def rescored(states, gain, sequences):
+        total = 0
+        for i, tokens in enumerate(sequences):
+            state = jax.tree.map(lambda a, i=i: a[i], states)
+            for previous, token in itertools.pairwise([START[i], *tokens]):
+                state, logits = step(state, jnp.int32(previous))
+                total += jax.nn.log_softmax(gain * logits)[token]
+        return total
+
+    grads, found = jax.jit(jax.grad(scores, (0, 1), has_aux=True))(STATE, 1.0)
+    assert_close(found, scores(STATE, 1.0)[1])
+    assert_close(grads, jax.grad(rescored, (0, 1))(STATE, 1.0, with_end(found)))
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize("end", [None, END])
+def test_the_final_state_has_read_all_but_the_last_token(search, end):
+    found = jax.jit(lambda s: search(step, s, START, max_length=3, end=end, with_state=True))(STATE)
+    tokens, scores, finished = found
+    assert (tokens, scores, finished) == (found.tokens, found.scores, found.finished)
+    for i, sequence in enumerate(with_end(found)):
+        state = jax.tree.map(lambda a, i=i: a[i], STATE)
+        for token in [START[i], *sequence[:-1]]:
+            state, _ = step(state, jnp.int32(token))
+        assert_close(
+            jax.tree.map(lambda a, i=i: a[i], (found.state, found.last)), (state, sequence[-1])
+        )
+    assert search(step, STATE, START, max_length=3).state is None

@@ -18,6 +18,7 @@ from seqkit.recipes.options import (
     CELLS,
     NOT_NEGATIVE,
     POSITIVE,
+    PROBABILITY,
     SEED,
     SHARE,
     RunOptions,
@@ -27,6 +28,7 @@ from seqkit.recipes.options import (
 )
 from seqkit.recipes.reading.corpus import read_corpus
 from seqkit.recipes.reading.downloads import data_files
+from seqkit.recipes.residual import LAYERS, ResidualStack
 from seqkit.recipes.text import UNKNOWN, Vocabulary, tokenize
 from seqkit.recipes.training import PyTree, loop, report, runs
 
@@ -46,7 +48,7 @@ class Options(RunOptions):
     vocab_size: int = option(50_000, "the most words to know", POSITIVE)
     loss: str = option("nce", "the training loss", choices=("nce", "sampled", "softmax"))
     num_samples: int = option(512, "noise words that each step shares", POSITIVE)
-    cell: str = option("lstm", "the recurrent cell", choices=CELLS)
+    cell: str = option("lstm", "the recurrent cell or layer", choices=(*CELLS, *LAYERS))
     stacked_num: int = option(1, "layers", POSITIVE)
     hidden_dim: int = option(256, "the width of the embeddings and of each layer", POSITIVE)
     seq_len: int = option(32, "the steps of a chunk, through which gradients flow", POSITIVE)
@@ -61,27 +63,31 @@ class Options(RunOptions):
         0.8, "for sampling it; 0 takes the likeliest word", NOT_NEGATIVE
     )
     top_k: int = use_option(40, "sample among this many likeliest words", POSITIVE)
+    top_p: float = use_option(
+        1.0, "and among the fewest whose probabilities add up to this", PROBABILITY
+    )
     sample_seed: int = use_option(0, "for sampling it", SEED)
     beam_size: int | None = use_option(None, "continue by beam search, not by sampling", POSITIVE)
 
 
 class Params(TypedDict):
     embedding: Array
-    rnn: sk.StackedRNN
+    rnn: sk.StackedRNN | ResidualStack
     head: sk.OutputHead
 
 
 def init(key: Array, unigram: Array, options: Options) -> Params:
     """The model's parameters. Its head shares the embedding, and starts as the unigram model."""
     keys, width = jax.random.split(key, 3), options.hidden_dim
-    rnn = sk.StackedRNN.init(
-        keys[0],
-        width,
-        width,
-        num_layers=options.stacked_num,
-        cell=CELLS[options.cell],
-        dropout=options.dropout,
-    )
+    depth, dropout = options.stacked_num, options.dropout
+    rnn: sk.StackedRNN | ResidualStack
+    if options.cell in LAYERS:
+        rnn = ResidualStack.init(keys[0], LAYERS[options.cell], width, depth, dropout)
+    else:
+        cell = CELLS[options.cell]
+        rnn = sk.StackedRNN.init(
+            keys[0], width, width, num_layers=depth, cell=cell, dropout=dropout
+        )
     return {
         "embedding": 0.05 * jax.random.normal(keys[1], (len(unigram), width), jnp.float32),
         "rnn": rnn,
@@ -95,12 +101,15 @@ def features(
     """The state after a chunk, and the head's input at each step. A key turns dropout on."""
     x = sk.lookup(params["embedding"], tokens)
     x = x.with_values(x.values.astype(options.dtype))
+    rnn: Callable[..., tuple[PyTree, sk.Ragged]] = params["rnn"]
+    if options.cell in CELLS:
+        rnn = functools.partial(rnn, kernel=options.kernel)
     if key is None:
-        state, y = params["rnn"](x, initial_state=state, kernel=options.kernel)
+        state, y = rnn(x, initial_state=state)
         return state, y.values
     below, between, above = jax.random.split(key, 3)
     x = sk.dropout(x, options.dropout, key=below)
-    state, y = params["rnn"](x, initial_state=state, key=between, kernel=options.kernel)
+    state, y = rnn(x, initial_state=state, key=between)
     return state, sk.dropout(y, options.dropout, key=above).values
 
 
@@ -123,7 +132,8 @@ class LanguageModel:
 
         Args:
             prompt: The start of a line.
-            **options: ``max_words``, ``temperature``, ``top_k``, ``beam_size`` or ``sample_seed``.
+            **options: ``max_words``, ``temperature``, ``top_k``, ``top_p``, ``beam_size`` or
+                ``sample_seed``.
         """
         chosen = dataclasses.replace(self.options, **options)
         return _continuation(self.params, self.vocabulary, prompt, chosen)
@@ -188,7 +198,7 @@ def _continuation(params: Params, vocabulary: Vocabulary, prompt: str, options: 
     elif options.temperature == 0:
         found = sk.greedy_decode(step, state, ids[-1], **limits)
     else:
-        limits.update(temperature=options.temperature, top_k=options.top_k)
+        limits.update(temperature=options.temperature, top_k=options.top_k, top_p=options.top_p)
         found = sk.sample_decode(
             step, state, ids[-1], key=jax.random.key(options.sample_seed), **limits
         )

@@ -18,6 +18,8 @@ _DTYPES = {"fused": fused.DTYPES, "native": native.DTYPES}
 def check(options: RunOptions) -> None:
     """Raises now, before any file is touched, what the first step would."""
     kernel = options.kernel
+    if options.cell not in CELLS and kernel != "auto":
+        raise InputError(f"--cell {options.cell} always runs in chunks. Leave out --kernel.")
     if kernel in ("auto", "scan"):
         return
     if options.dtype not in _DTYPES.get(kernel, [options.dtype]):
@@ -30,6 +32,8 @@ def check(options: RunOptions) -> None:
 
 def announce(options: RunOptions) -> str:
     """Logs the back end, with the reason if a CPU is left with the scan, and returns its name."""
+    if options.cell not in CELLS:
+        return "chunked"
     cell, x = jax.eval_shape(lambda: _layer(CELLS[options.cell], options.hidden_dim, options.dtype))
     cell, values = jax.tree.map(jnp.zeros_like, (cell, x.values))
     kernel, declined = which_kernel(cell, Ragged.from_padded(values), kernel=options.kernel)

@@ -21,10 +21,10 @@ from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
 from seqkit._base.arrays import PyTree, flatten, flatten_slots, varying_as, widen
+from seqkit._base.primitive import Axes, Leaves, Primitive, jvp, merge, pick, types_of
 from seqkit.ragged import assemble
 from seqkit.rnn.backends import scan
 from seqkit.rnn.backends.call import Call, Refusal, Result, Unsupported
-from seqkit.rnn.backends.primitive import Axes, Leaves, Primitive, jvp, merge, pick, types_of
 
 
 class Passes(NamedTuple):

@@ -142,7 +142,7 @@ def conform_state(name: str, state: PyTree, zero: PyTree) -> PyTree:
         )
     leaves = jax.tree.leaves_with_path(state)
     for (path, leaf), like in zip(leaves, jax.tree.leaves(zero), strict=True):
-        axes = "[hidden]" if like.ndim == 1 else "[num_segments, hidden]"
+        axes = {1: "[hidden]", 2: "[num_segments, hidden]"}.get(like.ndim, "what zero_state gives")
         checks.shape(name + jax.tree_util.keystr(path), leaf, like.shape, axes)
         checks.castable(name + jax.tree_util.keystr(path), leaf, like.dtype)
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, zero)

@@ -1,0 +1,46 @@
+"""A loop that stops as soon as it can, and still has a gradient."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from seqkit._base.arrays import PyTree, flatten
+
+
+def until(
+    is_over: Callable[[PyTree, Array], Array],
+    advance: Callable[[PyTree, Array], PyTree],
+    carry: PyTree,
+    turns: int,
+) -> PyTree:
+    """Applies ``advance(carry, turn)`` up to ``turns`` times, until ``is_over(carry, turn)``.
+
+    JAX cannot transpose a ``while_loop``, so a derivative takes all the turns, in a scan. Turns
+    after it is over must therefore change nothing that matters.
+    """
+    closed = jax.make_jaxpr(lambda *given: advance(*given))(carry, jnp.int32(0))
+    structure = flatten(carry)[1]
+
+    def step(consts: list[Array], carry: PyTree, turn: Array) -> PyTree:
+        leaves = jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(carry), turn)
+        return structure.unflatten(leaves)
+
+    def goes_on(state: tuple[PyTree, Array]) -> Array:
+        more = (~is_over(*state)).astype(jnp.int32)
+        # A step may exchange data between devices, so they all stop together.
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        return (state[1] < turns) & ((lax.pmax(more, axes) if axes else more) > 0)
+
+    @jax.custom_jvp
+    def early(consts: list[Array], carry: PyTree) -> PyTree:
+        start = carry, jnp.int32(0)
+        return lax.while_loop(goes_on, lambda s: (step(consts, *s), s[1] + 1), start)[0]
+
+    def whole(consts: list[Array], carry: PyTree) -> PyTree:
+        each = jnp.arange(turns, dtype=jnp.int32)
+        return lax.scan(lambda carry, turn: (step(consts, carry, turn), None), carry, each)[0]
+
+    early.defjvp(lambda primals, tangents: jax.jvp(whole, primals, tangents))
+    return early(list(closed.consts), carry)

@@ -1,0 +1,84 @@
+"""A causal convolution with a state, so that a sequence can run in pieces."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit._base import checks
+from seqkit._base.arrays import flatten_slots, multiply_dtype, put, select, take, wide
+from seqkit.ragged import Ragged, layout, marked, require_ragged
+
+
+def causal_conv(
+    x: Ragged, kernel: ArrayLike, *, initial_state: ArrayLike | None = None
+) -> tuple[Array, Ragged]:
+    """A depthwise convolution over each sequence's past, with no bias.
+
+    Args:
+        x: Values ``[rows, time, channels]``.
+        kernel: ``[window, channels]``, whose last row meets the current step.
+        initial_state: The steps before each sequence, ``[num_segments, window - 1, channels]``,
+            oldest first. Zeros by default.
+
+    Returns:
+        The state from which each sequence can go on, however short it was, and the outputs.
+
+    Examples:
+        >>> kernel = jnp.array([[100.0], [10.0], [1.0]])
+        >>> state, y = sk.causal_conv(sk.pack([[[1.0]]]), kernel)
+        >>> _, y = sk.causal_conv(sk.pack([[[2.0], [3.0]]]), kernel, initial_state=state)
+        >>> y.values.tolist()
+        [[[12.0], [123.0]]]
+    """
+    require_ragged("x", x)
+    values, kernel = checks.array("x.values", x.values), checks.array("kernel", kernel)
+    checks.floats("x.values", values)
+    if kernel.ndim != 2 or len(kernel) == 0 or values.shape[2:] != kernel.shape[1:]:
+        raise ValueError(
+            f"x.values has shape {values.shape} and kernel {kernel.shape}. "
+            "Pass [rows, time, channels] and [window, channels]."
+        )
+    dtype, initial = multiply_dtype(values, kernel), None
+    if initial_state is not None:
+        initial = checks.array("initial_state", initial_state)
+        shape = x.num_segments, len(kernel) - 1, kernel.shape[1]
+        checks.shape("initial_state", initial, shape, "[num_segments, window - 1, channels]")
+        checks.castable("initial_state", initial, dtype)
+        initial = initial.astype(dtype)
+    state, y = _convolve(x.with_values(values.astype(dtype)), kernel, initial)
+    return marked((state, x.with_values(y)), x)
+
+
+@jax.jit
+def _convolve(x: Ragged, kernel: Array, initial: Array | None) -> tuple[Array, Array]:
+    dtype, history = x.values.dtype, len(kernel) - 1
+    kernel, values = kernel.astype(wide(dtype)), x.values.astype(wide(dtype))
+    positions, time = jnp.where(x.mask, x.positions, -1), x.segment_ids.shape[1]
+    padded = jnp.pad(values, ((0, 0), (history, 0), (0, 0)))
+    terms = (
+        select(positions >= history - k, padded[:, k : k + time]) * kernel[k][None, None]
+        for k in range(history + 1)
+    )
+    y = flatten_slots(functools.reduce(jnp.add, terms))
+
+    first, last = (bound[:, None] for bound in layout.bounds(x.segment_ids, x.num_segments))
+    lengths, steps = (
+        jnp.where(first < 0, 0, last - first + 1),
+        jnp.arange(history, dtype=jnp.int32)[None],
+    )
+    recent = lengths - history + steps
+    state = take(flatten_slots(x.values), jnp.where(recent >= 0, first + recent, -1), distinct=True)
+    if initial is not None and history:
+        # The steps before a sequence reach only its first few.
+        early = [
+            select(lengths[:, 0] > t, initial[:, t:].astype(y.dtype)) * kernel[None, : history - t]
+            for t in range(history)
+        ]
+        early_sums = jnp.stack([terms.sum(axis=1) for terms in early], axis=1)
+        y = put(y, jnp.where(steps < lengths, first + steps, -1), early_sums, add=True)
+        kept = jnp.take_along_axis(initial, (lengths + steps)[..., None], axis=1, mode="clip")
+        state = select(recent >= 0, state, kept)
+    return state, select(x.mask, y.reshape(values.shape).astype(dtype))

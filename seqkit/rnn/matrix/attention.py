@@ -1,0 +1,153 @@
+"""``linear_attention``: checks a call, and hands it to the chunked form."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqkit._base import checks
+from seqkit._base.arrays import common_dtype, poison, select, take, wide
+from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_ragged
+from seqkit.rnn.backends import associative
+from seqkit.rnn.flags import Flags, for_each_sequence, read_flags
+from seqkit.rnn.matrix import chunks, decay
+from seqkit.rnn.matrix.chunks import Steps
+
+
+def linear_attention(
+    queries: Ragged,
+    keys: Ragged,
+    values: Ragged,
+    *,
+    log_decay: Ragged | None = None,
+    beta: Ragged | None = None,
+    initial_state: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    reverse: bool = False,
+    reset: Flags = None,
+    done: Flags = None,
+) -> tuple[Array, Ragged]:
+    """Linear attention, gated or not, with or without the delta rule. Each head computes::
+
+        S = exp(log_decay[t])[:, None] * S
+        u = v[t] if beta is None else beta[t] * (v[t] - S.T @ k[t])
+        S = S + outer(k[t], u)
+        y[t] = scale * S.T @ q[t]
+
+    It works in chunks of matrix products. The batches need the same lengths, in any layouts.
+
+    Args:
+        queries: ``[rows, time, heads, K]``. The outputs are laid out like them.
+        keys: Likewise. The delta rule is stable while ``beta * |k| ** 2`` is at most 2.
+        values: ``[rows, time, heads, V]``.
+        log_decay: ``[rows, time, heads]``, or ``[rows, time, heads, K]`` for each channel's own.
+            It may be as low as ``-inf``.
+        beta: ``[rows, time, heads]``. It turns the delta rule on.
+        initial_state: ``[num_segments, heads, K, V]``. Zeros by default.
+        scale: By default ``K ** -0.5``.
+        reverse: As in ``linear_recurrence``.
+        reset: Likewise.
+        done: Likewise.
+
+    Returns:
+        The final states, in float32 or wider, and the outputs ``[rows, time, heads, V]``.
+
+    Examples:
+        >>> x = sk.pack([np.ones((3, 1, 1)), np.ones((1, 1, 1))], rows=1)
+        >>> state, y = sk.linear_attention(x, x, x)
+        >>> state.ravel().tolist(), y.values.ravel().tolist()
+        ([3.0, 1.0], [1.0, 2.0, 3.0, 1.0])
+    """
+    require_ragged("queries", queries)
+    gates = {n: x for n, x in (("log_decay", log_decay), ("beta", beta)) if x is not None}
+    given = {"queries": queries, "keys": keys, "values": values, **gates}
+    batches = {name: laid_out_like(name, x, "queries", queries) for name, x in given.items()}
+    steps = _checked(
+        {name: checks.array(f"{name}.values", x.values) for name, x in batches.items()}
+    )
+    reset, done, sources = read_flags(queries, reverse, reset, done)
+    initial, (_, _, heads, width) = None, steps.keys.shape
+    if initial_state is not None:
+        shape = queries.num_segments, heads, width, steps.values.shape[-1]
+        like = jax.ShapeDtypeStruct(shape, wide(common_dtype(*steps[:3])))
+        initial = for_each_sequence("initial_state", initial_state, like)
+    scale = max(width, 1) ** -0.5 if scale is None else scale
+    results = _run(queries.with_values(steps), initial, scale, reset, done, bool(reverse))
+    return marked((results[0], queries.with_values(results[1])), *sources, *batches.values())
+
+
+def _checked(arrays: dict[str, Array]) -> Steps:
+    q, k, v = arrays["queries"], arrays["keys"], arrays["values"]
+    for name, array in arrays.items():
+        checks.floats(f"{name}.values", array)
+        checks.castable(f"{name}.values", array, jnp.float32)
+    if q.ndim != 4 or k.shape != q.shape or v.shape[:-1] != q.shape[:-1]:
+        raise ValueError(
+            f"queries, keys and values have steps {q.shape[2:]}, {k.shape[2:]} and {v.shape[2:]}. "
+            "Pass [heads, K], [heads, K] and [heads, V], with an axis of 1 for a single head."
+        )
+    log_decay, beta = arrays.get("log_decay"), arrays.get("beta")
+    if beta is not None:
+        checks.shape("beta.values", beta, q.shape[:-1], "[rows, time, heads]")
+        beta = beta[..., None]
+    if log_decay is not None and log_decay.shape != q.shape:
+        axes = "[rows, time, heads, K] or [rows, time, heads]"
+        checks.shape("log_decay.values", log_decay, q.shape[:-1], axes)
+        log_decay = log_decay[..., None]
+    return Steps(q, k, v, log_decay, beta)
+
+
+@functools.partial(jax.jit, static_argnames="reverse")
+def _run(
+    x: Ragged,
+    initial: Array | None,
+    scale: Array,
+    reset: Array | None,
+    done: Array | None,
+    reverse: bool,
+) -> tuple[Array, Array]:
+    dtype = common_dtype(*x.values[:3])
+    x = x.with_values(jax.tree.map(lambda leaf: leaf.astype(wide(dtype)), x.values))
+    if reset is None and done is None:
+        finals, y = chunks.run(x, initial, reverse, dtype)
+    else:
+        finals, y = _in_episodes(x, initial, reset, done, reverse, dtype)
+    return finals, (y * jnp.asarray(scale, y.dtype)).astype(dtype)
+
+
+def _in_episodes(
+    x: Ragged,
+    initial: Array | None,
+    reset: Array | None,
+    done: Array | None,
+    reverse: bool,
+    dtype: np.dtype,
+) -> tuple[Array, Array]:
+    """Episodes share chunks, so what is not finite is taken out, and put back in its own."""
+    steps = x.values
+    if steps.log_decay is not None:
+        steps = steps._replace(log_decay=jnp.maximum(steps.log_decay, decay.FLOOR))
+    sound = jnp.stack([jnp.isfinite(a).all(axis=(2, 3)) for a in jax.tree.leaves(steps)]).all(0)
+    began = None if initial is None else jnp.isfinite(initial).all(axis=(1, 2, 3))
+    marks = jax.tree.map(
+        lambda fine: jnp.where(fine, 0, jnp.nan).astype(jnp.float32), (sound, began)
+    )
+    spreading = x.with_values((jnp.ones_like(marks[0]), marks[0]))
+    lost = associative.recur(spreading, marks[1], reset, done, reverse, None)
+
+    # In the order of travel, one flag cuts before its step, and the other after.
+    before, after = (done, reset) if reverse else (reset, done)
+    if after is not None:
+        firsts = (layout.ends if reverse else layout.starts)(x.segment_ids)
+        before = jnp.roll(after, -1 if reverse else 1, axis=1) & ~firsts
+    assert before is not None
+    cut = jnp.broadcast_to(before[..., None, None], (*steps.keys.shape[:-1], 1))
+    x = x.with_values(select(sound, steps)._replace(cut=cut))
+    finals, y = chunks.run(x, initial if began is None else select(began, initial), reverse, dtype)
+    if after is not None:
+        last = layout.bounds(x.segment_ids, x.num_segments)[0 if reverse else 1]
+        finals = select(~take(after.ravel(), last), finals)
+    return poison(jnp.isnan(lost[0]), finals), poison(jnp.isnan(lost[1]), y)

@@ -1,0 +1,144 @@
+"""Linear attention as matrix products within chunks, and a short loop between them."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from seqkit._base import hardware
+from seqkit._base.arrays import PyTree, flatten_slots, select, take, varying_as, wide
+from seqkit.ragged import Ragged
+from seqkit.ragged.blocks import Blocks, block_size
+from seqkit.rnn.matrix import decay
+from seqkit.rnn.matrix.decay import product
+
+_CHUNK = 64
+
+
+class Steps(NamedTuple):
+    """Each is ``[rows, time, heads, features]``, with one feature where a head has one number."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    log_decay: Array | None
+    beta: Array | None
+    cut: Array | None = None
+    """Where the state is dropped before the step."""
+
+
+class _Update(NamedTuple):
+    """What a chunk does to the state. Without the delta rule, it adds ``values`` as they are."""
+
+    fresh: Array
+    start: Array | None
+    total: Array
+    values: Array
+    keys: Array | None = None
+    erasers: Array | None = None
+    mixer: Array | None = None
+    """Turns the errors of the state that enters into what each step writes."""
+
+
+def run(x: Ragged, initial: Array | None, reverse: bool, dtype: np.dtype) -> tuple[Array, Array]:
+    """The final states and the outputs, for a batch of ``Steps`` that multiply in ``dtype``."""
+    by_channel = x.values.log_decay is not None and x.values.log_decay.shape[-1] > 1
+    # The delta rule and channels' decays make a chunk's own work the larger part.
+    heavy = hardware.on_cpu() and (by_channel or x.values.beta is not None)
+    blocks = Blocks.of(x, block_size(x, _CHUNK // 2 if heavy else _CHUNK), reverse=reverse)
+    q, k, v, log_decay, beta, cut = blocks.gather(x.values)
+
+    readers = [q] if beta is None else [q, k]
+    within = (decay.by_channel if by_channel else decay.by_head)(readers, k, log_decay, dtype)
+    scores, readers, keys, total = within if cut is None else _within_episodes(within, cut)
+
+    fresh = (blocks.positions[:, 0] == 0) | (blocks.owner < 0)
+    start = take(initial, jnp.where(fresh, blocks.owner, -1), distinct=True)
+    if beta is None:
+        updates = _Update(fresh, start, total, product("ik,iv->kv", keys, v, dtype))
+    else:
+        mixer = _inverse(beta * scores[1]) * beta.mT
+        updates = _Update(fresh, start, total, v, keys, readers[1], mixer)
+    before, after, written = _carry(updates, blocks, x, dtype)
+    y = product("ik,kv->iv", readers[0], before, dtype)
+    y += product("ij,jv->iv", scores[0], v if written is None else written, dtype)
+
+    last = blocks.first + (blocks.lengths - 1) // blocks.size
+    finals = take(after, jnp.where(blocks.lengths > 0, last, -1), distinct=True)
+    return select(blocks.lengths > 0, finals, initial), blocks.scatter(y)
+
+
+def _within_episodes(within: decay.Decayed, cut: Array) -> decay.Decayed:
+    """Lets nothing pass a cut."""
+    episode = jnp.cumsum(cut, axis=-2, dtype=jnp.int32)
+    last = episode[..., -1:, :]
+    return decay.Decayed(
+        [jnp.where(episode == episode.mT, each, 0) for each in within.scores],
+        [jnp.where(episode == 0, each, 0) for each in within.readers],
+        jnp.where(episode == last, within.keys, 0),
+        jnp.where(last == 0, within.total, 0),
+    )
+
+
+@jax.custom_jvp
+def _inverse(lower: Array) -> Array:
+    """The inverse of the identity plus what lies below the diagonal, by halves.
+
+    On a CPU, LAPACK's solves are slower, and two of them at once can hang XLA's threads.
+    """
+    half = lower.shape[-1] // 2
+    if not half:
+        return jnp.ones_like(lower)
+    first, second = _inverse.fun(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    across = -_times(second, _times(lower[..., half:, :half], first))
+    return jnp.block([[first, jnp.zeros_like(first)], [across, second]])
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    inverse = _inverse(*primals)
+    return inverse, -inverse @ jnp.tril(tangents[0], -1) @ inverse
+
+
+def _times(a: Array, b: Array) -> Array:
+    if a.shape[-1] <= 4:  # Too small to be worth a call to a matrix product.
+        return functools.reduce(
+            jnp.add, (a[..., j, None] * b[..., j, None, :] for j in range(a.shape[-1]))
+        )
+    return jnp.matmul(a, b, precision="highest")
+
+
+def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> PyTree:
+    """The state before and after each chunk, and what the delta rule writes in place of values."""
+
+    def advance(state: Array, update: _Update) -> tuple[Array, PyTree]:
+        fresh, start, total, gain, keys, erasers, mixer = update
+        before, written = select(~fresh, state, start), None
+        if keys is not None and erasers is not None and mixer is not None:
+            errors = gain - product("ik,kv->iv", erasers, before, dtype)
+            written = product("ij,jv->iv", mixer, errors, dtype)
+            gain = product("ik,iv->kv", keys, written, dtype)
+        after = total * before + gain
+        return after, (before, after, written)
+
+    heads, width = x.values.keys.shape[2:]
+    state = jnp.zeros((heads, width, x.values.values.shape[-1]), wide(dtype))
+    state, updates = varying_as((state, updates), updates)
+    rows, time = x.segment_ids.shape
+    if hardware.on_cpu() or rows == 0:
+        return lax.scan(advance, state, updates)[1]
+    # An accelerator takes a chunk from each of several lanes at once. A sequence goes to the lane
+    # in whose share of the chunks it starts, and may overhang that by the length of a row.
+    each = jnp.arange(blocks.owner.shape[0], dtype=jnp.int32)
+    share, first = -(-each.size // rows), take(blocks.first, blocks.owner)
+    turn, lane = jnp.indices((share + -(-time // blocks.size), rows), jnp.int32)
+    chunk = lane * share + turn
+    mine = take(jnp.where(blocks.owner < 0, 0, first // share + 1), chunk) == lane + 1
+    lanes = take(updates, jnp.where(mine, chunk, -1), distinct=True)
+    lanes = lanes._replace(fresh=lanes.fresh | ~mine)
+    results = lax.scan(jax.vmap(advance), lax.broadcast(state, (rows,)), lanes)[1]
+    place = (each - first // share * share) * rows + first // share
+    return take(flatten_slots(results), jnp.where(blocks.owner < 0, -1, place), distinct=True)
