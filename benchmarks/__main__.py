@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import attention, cases, measure, parts, report, setting
+from benchmarks import attention, cases, data, measure, parts, report, setting
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
 
@@ -25,7 +25,8 @@ SUITES = {
         *(cases.half, cases.paddle, cases.rows, parts.pooling, parts.nce, parts.directions),
         *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
         *(attention.linear, attention.linear_imdb, attention.linear_scaling),
-        *(attention.attention, attention.decoding, cases.fused),
+        *(attention.attention, attention.decoding),
+        *(data.stream, data.table, data.ctc, cases.fused),
     )
 }
 
@@ -60,7 +61,7 @@ def main() -> None:
         jax.config.update("jax_default_matmul_precision", "float32")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    data, path = reviews(arguments.imdb), arguments.out / "results.json"
+    texts, path = reviews(arguments.imdb), arguments.out / "results.json"
     if arguments.append and path.exists():
         results = json.loads(path.read_text())
     else:
@@ -75,7 +76,7 @@ def main() -> None:
         }
     print(report.table({**results, "records": []}), end="", flush=True)
     for suite in arguments.only:
-        for case in SUITES[suite](data):
+        for case in SUITES[suite](texts):
             records = measure.measure(case, arguments.rounds, 1e9 * results["limit_gflops"])
             print(report.table_rows(records), flush=True)
             results["records"] += records
@@ -90,7 +91,7 @@ def main() -> None:
         report.draw(results["records"], results["hardware"], arguments.out / "chart.png")
     print(f"Wrote {arguments.out}.")
     # A peer may be absent, but a side that fails or disagrees is a fault.
-    if failed := setting.missing.keys() - {"flax", "torch", "transformers"}:
+    if failed := setting.missing.keys() - {"flax", "grain", "pandas", "torch", "transformers"}:
         sys.exit(f"These sides are left out: {'; '.join(sorted(failed))}")
 
 

@@ -11,9 +11,13 @@ from seqkit.checkpoint.storage import CheckpointError
 from seqkit.ops.attention import attend, attention_mask
 from seqkit.ops.check import check
 from seqkit.ops.convolution import causal_conv
+from seqkit.ops.downsampling import downsample
 from seqkit.ops.dropout import dropout
+from seqkit.ops.edits import edit_distance
+from seqkit.ops.filtering import filter
 from seqkit.ops.lookup import descend, lookup
 from seqkit.ops.losses.crf import crf_decode, crf_loss, crf_marginals
+from seqkit.ops.losses.ctc import ctc_decode, ctc_loss
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.losses.sampled import nce_loss, negative_sampling_loss, sampled_softmax_loss
@@ -29,7 +33,9 @@ from seqkit.packing.nesting import (
     pack_nested,
     unpack_nested,
 )
+from seqkit.packing.streaming import Batch, stream
 from seqkit.packing.streams import chunks
+from seqkit.packing.tables import from_table
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends import KernelChoice
 from seqkit.rnn.cells.base import Cell
@@ -52,6 +58,7 @@ if TYPE_CHECKING:
 __all__ = [
     "GRU",
     "LSTM",
+    "Batch",
     "Cell",
     "Checkpoint",
     "CheckpointError",
@@ -84,10 +91,16 @@ __all__ = [
     "crf_decode",
     "crf_loss",
     "crf_marginals",
+    "ctc_decode",
+    "ctc_loss",
     "descend",
+    "downsample",
     "dropout",
     "dynamic_rnn",
+    "edit_distance",
     "expand",
+    "filter",
+    "from_table",
     "greedy_decode",
     "interop",
     "join",
@@ -112,6 +125,7 @@ __all__ = [
     "shift",
     "slice",
     "softmax",
+    "stream",
     "unpack",
     "unpack_nested",
     "which_kernel",

@@ -111,3 +111,20 @@ def linear_attention(
 
     steps = queries, keys, values, log_decay, beta, before, after
     return jax.lax.scan(step, state, steps, reverse=reverse)
+
+
+def edit_distance(a, b):
+    row = list(range(len(b) + 1))
+    for i, x in enumerate(a):
+        above, row = row, [i + 1]
+        for j, y in enumerate(b):
+            row.append(min(above[j] + (x != y), above[j + 1] + 1, row[j] + 1))
+    return row[-1]
+
+
+def ctc_loss(logits, labels):
+    """Adds up every path that spells the labels."""
+    paths = itertools.product(range(logits.shape[1]), repeat=len(logits))
+    paths = [path for path in paths if [k for k, _ in itertools.groupby(path) if k] == labels]
+    scores = jax.nn.log_softmax(logits)[np.arange(len(logits))[None], np.array(paths, int)]
+    return -jax.nn.logsumexp(scores.sum(axis=1))

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from examples import reverse
+from examples import reverse, sensors, speech
 from tests.helpers import flax_nnx
 
 api = pytest.importorskip("tools.api")
@@ -79,3 +79,10 @@ def test_the_encoder_and_decoder_example_learns_to_reverse_short_sequences(monke
     monkeypatch.setattr(reverse, "LONGEST", 4)
     with jax.numpy_rank_promotion("allow"):
         assert reverse.main(train=8000, test=100, epochs=3) > 0.9
+
+
+@pytest.mark.usefixtures("with_optax")
+def test_short_runs_of_the_examples_on_sensors_and_speech():
+    with jax.numpy_rank_promotion("allow"):
+        assert sensors.main(sensors=500, epochs=1) < 0.5
+        assert speech.main(steps=120) < 0.2

@@ -195,6 +195,11 @@ def poison(bad: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(marked, tree)
 
 
+def is_marked(integers: Array) -> Array:
+    """Where integers hold their poison value, if they have one to spare."""
+    return (integers == poison_value(integers.dtype)) & can_be_poisoned(integers)
+
+
 def can_be_poisoned(tree: PyTree) -> bool:
     """Whether every leaf has a value to spare. A byte's 255 is a good id, and a good pixel."""
     return all(is_floating(leaf) or leaf.dtype.itemsize >= 4 for leaf in jax.tree.leaves(tree))

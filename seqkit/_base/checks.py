@@ -141,7 +141,9 @@ def table(name: str, tree: PyTree, axis: str) -> tuple[PyTree, int]:
     return tree, first[0]
 
 
-def filler(name: str, value: Any, values: Array, *, exact: bool = True) -> None:
+def filler(
+    name: str, value: Any, values: Array | jax.ShapeDtypeStruct, *, exact: bool = True
+) -> None:
     """Checks that ``value`` can stand in for one step of ``values``, without being rounded."""
     value, step = array(name, value), values.shape[2:]
     sizes = zip(value.shape[::-1], step[::-1], strict=False)

@@ -9,26 +9,35 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, take, widen
-from seqkit.ops.segments import segment_argmax, segment_sum
+from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, select, take, widen
+from seqkit.ops.filtering import filter
+from seqkit.ops.segments import segment_argmax, segment_spread, segment_sum
 from seqkit.ragged import Ragged, layout, marked, require_ragged
 
-Mode = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
+Mode = Literal[
+    "sum", "mean", "sqrt", "max", "min", "first", "last", "var", "std", "logsumexp", "argmax"
+]
 MODES: tuple[str, ...] = get_args(Mode)
+_FRACTIONAL = ("mean", "sqrt", "var", "std", "logsumexp")
 
 
-def pool(x: Ragged, mode: Mode, *, empty: ArrayLike = 0) -> PyTree:
+def pool(
+    x: Ragged, mode: Mode, *, empty: ArrayLike = 0, where: Ragged | ArrayLike | None = None
+) -> PyTree:
     """Reduces each sequence over its steps.
 
     Half-precision values are summed in float32. The result has the dtype of the values, except
-    that "mean" and "sqrt" of integers are floats, and sums of booleans and narrow integers are
-    32 bits wide.
+    that means and the like of integers are floats, sums of booleans and narrow integers are 32 bits
+    wide, and "argmax" is int32.
 
     Args:
         x: Values ``[rows, time, ...]``, or a pytree of them.
-        mode: "sum", "mean", "sqrt" (the sum over the root of the length), "max", "min", "first"
-            or "last". On a tie, the earliest step takes the whole gradient of "max" or "min".
+        mode: "sum", "mean", "sqrt" (the sum over the root of the length), "max", "min", "first",
+            "last", "var" or "std" (over the length, not one less), "logsumexp", or "argmax" (a
+            step's position). On a tie the earliest step wins, and takes the whole gradient.
         empty: The result for an empty sequence or an unused id: a scalar, or one step's shape.
+        where: Counts only the flagged steps: booleans or 0/1, as a ``Ragged`` in any layout or as
+            ``[rows, time]``. Positions are still those of the whole sequence.
 
     Returns:
         ``[num_segments, ...]``.
@@ -41,24 +50,68 @@ def pool(x: Ragged, mode: Mode, *, empty: ArrayLike = 0) -> PyTree:
     require_ragged("x", x)
     checks.choice("mode", mode, MODES)
     for leaf in jax.tree.leaves(x.values):
-        checks.filler("empty", empty, leaf, exact=mode not in ("mean", "sqrt"))
-    return marked(_pool(x, mode, jnp.asarray(empty)), x)
+        like = jax.ShapeDtypeStruct(leaf.shape, jnp.int32) if mode == "argmax" else leaf
+        checks.filler("empty", empty, like, exact=mode not in _FRACTIONAL)
+    positions = None
+    if where is not None:
+        x = filter(x.with_values((x.values, x.positions)), where)
+        x, positions = x.with_values(x.values[0]), x.values[1]
+    return marked(reduced(x, mode, jnp.asarray(empty), positions), x)
 
 
 @functools.partial(jax.jit, static_argnames="mode")
-def _pool(x: Ragged, mode: Mode, empty: Array) -> PyTree:
+def reduced(x: Ragged, mode: Mode, empty: Array, positions: Array | None = None) -> PyTree:
+    """``pool``, without its checks. ``positions`` are what "argmax" reports for each slot."""
+
     def one(leaf: Array) -> Array:
-        result = (_summed if mode in ("sum", "mean", "sqrt") else _picked)(x, leaf, mode)
+        if mode in _FRACTIONAL and not is_floating(leaf):
+            leaf = leaf.astype(float)
+        if mode in ("sum", "mean", "sqrt"):
+            result = _summed(x, leaf, mode)
+        elif mode in ("var", "std"):
+            result = _spread(x, leaf, mode)
+        elif mode == "logsumexp":
+            result = _logsumexp(x, leaf)
+        elif mode == "argmax":
+            steps = x.positions if positions is None else positions
+            result = take(steps.ravel(), _best_slots(x, leaf))
+        else:
+            result = _picked(x, leaf, mode)
         otherwise = jnp.broadcast_to(empty.astype(result.dtype), result.shape)
-        return jnp.where(align(x.lengths > 0, result), result, otherwise)
+        has_steps = layout.lengths(x.segment_ids, x.num_segments) > 0
+        return jnp.where(align(has_steps, result), result, otherwise)
 
     return jax.tree.map(one, x.values)
 
 
+def _spread(x: Ragged, leaf: Array, mode: Mode) -> Array:
+    """Subtracts the first step and then the mean, so that a large offset costs no precision."""
+    centred = select(x.mask, widen(leaf))
+    centred -= segment_spread(lax.stop_gradient(_picked(x, centred, "first")), x.segment_ids)
+    centred -= segment_spread(_summed(x, centred, "mean"), x.segment_ids)
+    result = _summed(x, (centred * centred.conj()).real, "mean")
+    if mode == "std":  # The root has no finite slope at zero, where a constant sequence is.
+        result = jnp.where(result == 0, 0, jnp.sqrt(jnp.where(result == 0, 1, result)))
+    return result.astype(leaf.real.dtype)
+
+
+def _logsumexp(x: Ragged, leaf: Array) -> Array:
+    scores = select(x.mask, widen(leaf))
+    top = lax.stop_gradient(_picked(x, scores, "max"))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    total = _summed(x, jnp.exp(scores - segment_spread(top, x.segment_ids)), "sum")
+    result = jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, total)))
+    return result.astype(leaf.dtype)
+
+
+def _best_slots(x: Ragged, order: Array) -> Array:
+    if order.size == 0 or x.num_segments == 0:
+        return jnp.zeros((x.num_segments, *order.shape[2:]), jnp.int32)
+    return segment_argmax(lax.stop_gradient(order), x.segment_ids, x.num_segments)
+
+
 def _summed(x: Ragged, leaf: Array, mode: Mode) -> Array:
-    if not is_floating(leaf) and mode != "sum":
-        leaf = leaf.astype(float)
-    elif not is_floating(leaf) and leaf.dtype.itemsize < 4:
+    if not is_floating(leaf) and leaf.dtype.itemsize < 4:
         leaf = leaf.astype(jnp.int32)
     total = segment_sum(widen(leaf), x.segment_ids, x.num_segments)
     if mode != "sum":
@@ -73,8 +126,5 @@ def _picked(x: Ragged, leaf: Array, mode: Mode) -> Array:
     if mode in ("first", "last") or leaf.size == 0 or x.num_segments == 0:
         first, last = layout.bounds(x.segment_ids, x.num_segments)
         return take(flat, last if mode == "last" else first)
-    order = lax.stop_gradient(leaf)
-    if mode == "min":
-        order = -order if is_floating(leaf) else ~order
-    slots = segment_argmax(order, x.segment_ids, x.num_segments)
-    return jnp.take_along_axis(flat, slots, axis=0, mode="fill")
+    order = leaf if mode == "max" else -leaf if is_floating(leaf) else ~leaf
+    return jnp.take_along_axis(flat, _best_slots(x, order), axis=0, mode="fill")

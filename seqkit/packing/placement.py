@@ -36,6 +36,16 @@ class Rows:
             rows.append(self._move(*move))
         return rows
 
+    @property
+    def most_room(self) -> int:
+        return self._rooms[-1]
+
+    def open(self, row: int, length: int) -> None:
+        """Puts a sequence at the start of a certain row, which must be empty."""
+        empty = self._rows_with[self.most_room]
+        empty.append(empty.pop(empty.index(row)))
+        self._move(self.most_room, self.most_room - length)
+
     def undo(self) -> None:
         """Takes back the last ``place``."""
         while self._moves:
@@ -86,7 +96,7 @@ class Lane(NamedTuple):
     """Example ``i`` owns the sequences from ``offsets[i]`` up to ``offsets[i + 1]``."""
 
 
-_MOST_DEFERRED = 32
+MOST_DEFERRED = 32
 
 
 class Plan(NamedTuple):
@@ -102,7 +112,7 @@ def into_batches(lanes: Sequence[Lane], order: np.ndarray, capacity: int, parts:
     """Groups examples into batches that fit every lane, in about the order given.
 
     An example with no room is set aside, and opens the next batch. A batch is closed once
-    ``_MOST_DEFERRED`` examples have been set aside, which fills its gaps with short examples and
+    ``MOST_DEFERRED`` examples have been set aside, which fills its gaps with short examples and
     still takes linear time. A batch has ``parts`` copies of every lane, and an example lies
     wholly within one copy.
     """
@@ -126,7 +136,7 @@ def into_batches(lanes: Sequence[Lane], order: np.ndarray, capacity: int, parts:
         states = [[Rows(lane.rows, lane.time) for lane in lanes] for _ in range(parts)]
         batch: list[int] = []
         deferred: list[int] = []
-        while waiting and len(batch) < capacity and len(deferred) < _MOST_DEFERRED:
+        while waiting and len(batch) < capacity and len(deferred) < MOST_DEFERRED:
             example = waiting.popleft()
             for part, state in enumerate(states):
                 if fits(example, state, first=not batch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -36,6 +36,17 @@ class Field:
 
     def format(self, i: int | str) -> str:
         return f"{self.parent.format(i)}[{self.key!r}]"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Numbered:
+    """Names some examples by their places in a larger data set."""
+
+    name: str
+    places: np.ndarray
+
+    def format(self, i: int | str, /) -> str:
+        return f"{self.name}[{i if isinstance(i, str) else self.places[i]}]"
 
 
 class Sequences(NamedTuple):
@@ -75,7 +86,8 @@ class Sequences(NamedTuple):
             i = int(np.argmax(self.lengths > time))
             raise ValueError(
                 f"{name.format(i)} has {self.lengths[i]} steps, but a row holds time={time}. "
-                f'Pass time={self.lengths.max()} or more, or too_long="truncate" to crop it.'
+                f'Pass time={self.lengths.max()} or more, or too_long="truncate" to crop it. '
+                'sk.stream also has too_long="split".'
             )
         return self._replace(lengths=np.minimum(self.lengths, time))
 
@@ -138,6 +150,21 @@ def has_fields(examples: Sequence[Example]) -> bool:
 
 def is_sequence(item: object) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def map_fields(function: Callable[[Example], Example], example: Example) -> Example:
+    """Applies a function to each sequence or number of one example, and keeps its form."""
+    return jax.tree.map(function, example, is_leaf=lambda node: not has_fields([node]))
+
+
+def count_steps(example: Example) -> int:
+    """The length of its longest field."""
+    if has_fields([example]):
+        return max(
+            map(count_steps, example.values() if isinstance(example, Mapping) else example),
+            default=0,
+        )
+    return len(example) if is_sequence(example) else 0
 
 
 def split_fields(

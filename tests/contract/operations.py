@@ -5,11 +5,13 @@ arrays ``[num_segments, ...]``. ``plain(params, steps, i)`` returns the same for
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import seqkit as sk
 from seqkit._base.arrays import align, select, widen
@@ -263,6 +265,26 @@ def plain_window(_, s, i):
     return jax.nn.softmax(s @ s.T / WIDTH**0.5, where=near) @ s if len(s) else s
 
 
+def counting(x):
+    """Labels 1, 2, 1, ... for every second step, in a layout of their own."""
+    return sk.slice(x.with_values(1 + x.positions % 2), 0, x.lengths // 2).to_row()
+
+
+def transcribed(_, x):
+    """The errors of the best path, scaled by something that has a gradient and shows a NaN."""
+    errors = sk.edit_distance(sk.ctc_decode(x), counting(x))
+    return errors.astype(x.values.dtype) / 4 + sk.pool(x, "mean")[:, 0]
+
+
+def plain_transcribed(_, s, i):
+    def errors(best):
+        spelled = [k for k, _ in itertools.groupby(best.tolist()) if k]
+        return np.int32(reference.edit_distance(spelled, ([1, 2] * 4)[: len(s) // 2]))
+
+    count = jax.pure_callback(errors, jax.ShapeDtypeStruct((), np.int32), s.argmax(axis=1))
+    return count.astype(s.dtype) / 4 + s[:, 0].sum() / max(len(s), 1)
+
+
 def dropping(rnn, x):
     return rnn(x, key=KEY)
 
@@ -280,6 +302,28 @@ OPERATIONS = {
     "pool_min": pooling("min", lambda s: s.min(0)),
     "pool_first": pooling("first", lambda s: s[0]),
     "pool_last": pooling("last", lambda s: s[-1]),
+    "pool_std": pooling("std", lambda s: s.std(0) if len(s) > 1 else 0 * s[0]),
+    "pool_logsumexp": pooling("logsumexp", lambda s: jnp.log(jnp.exp(s).sum(0))),
+    "pool_var_where": Operation(
+        lambda _, x: sk.pool(x, "var", where=x.positions != 1),
+        lambda _, s, i: s[np.arange(len(s)) != 1].var(0) if len(s) else s.sum(0),
+    ),
+    "pool_argmax": Operation(
+        lambda _, x: sk.pool(x, "argmax").astype(x.values.dtype) + sk.pool(x, "sum"),
+        lambda _, s, i: s.sum(0) + (s.argmax(0).astype(s.dtype) if len(s) else 0),
+    ),
+    "filter": Operation(
+        lambda _, x: sk.filter(x, x.positions != 1), lambda _, s, i: s[np.arange(len(s)) != 1]
+    ),
+    "downsample": Operation(
+        lambda _, x: sk.downsample(x, 2, "mean"),
+        lambda _, s, i: (s[::2] + jnp.concatenate([s, s[-1:]])[1::2][: len(s[::2])]) / 2,
+    ),
+    "ctc_loss": Operation(
+        lambda _, x: sk.ctc_loss(x, counting(x)),
+        lambda _, s, i: reference.ctc_loss(s, ([1, 2] * 4)[: len(s) // 2]),
+    ),
+    "ctc_decode_edit_distance": Operation(transcribed, plain_transcribed),
     "lookup": Operation(looked_up, lambda t, s, i: (t[token_ids(s)], s.sum(0)), weights(3, WIDTH)),
     "dropout": Operation(lambda _, x: sk.dropout(x, 0.5, key=KEY), None),
     "softmax": Operation(

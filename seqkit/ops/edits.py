@@ -1,0 +1,61 @@
+"""The Levenshtein distance between sequences."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, common_dtype, is_marked, poison, take, varying_as
+from seqkit.ops.pooling import pool
+from seqkit.ragged import Ragged, layout, marked, require_same_ids
+
+
+def edit_distance(a: Ragged, b: Ragged) -> Array:
+    """The fewest insertions, deletions and substitutions that turn each sequence into the other's.
+
+    Divide its sum by that of the true lengths for an error rate. The work is the width of ``a``
+    times the slots of ``b``.
+
+    Args:
+        a: Integers ``[rows, time]``.
+        b: Likewise, with the same ids, and lengths and a layout of their own.
+
+    Returns:
+        int32 ``[num_segments]``.
+
+    Examples:
+        >>> sk.edit_distance(sk.pack([list(b"kitten"), []]), sk.pack([list(b"sitting"), [1]]))
+        Array([3, 1], dtype=int32)
+    """
+    require_same_ids("a", a, "b", b)
+    values = [checks.integers(f"{name}.values", x.values) for name, x in (("a", a), ("b", b))]
+    for name, x, array in zip("ab", (a, b), values, strict=True):
+        checks.shape(f"{name}.values", array, x.segment_ids.shape, "[rows, time]")
+    return marked(_distance(a.with_values(values[0]), b.with_values(values[1])), a, b)
+
+
+@jax.jit
+def _distance(a: Ragged, b: Ragged) -> Array:
+    """Fills in the usual table a row at a time, each laid out like ``b``."""
+    dtype, segments = common_dtype(a.values, b.values), a.num_segments
+    lengths = layout.lengths(a.segment_ids, segments)
+    first, own_lengths = take((layout.bounds(a.segment_ids, segments)[0], lengths), b.segment_ids)
+    done, opens = b.positions + 1, b.positions == 0
+
+    def least(earlier: PyTree, later: PyTree) -> PyTree:
+        return earlier[0] | later[0], jnp.where(
+            later[0], later[1], jnp.minimum(earlier[1], later[1])
+        )
+
+    def step(t: Array, above: Array) -> Array:
+        differs = take(a.values.ravel(), first + t).astype(dtype) != b.values.astype(dtype)
+        diagonal = jnp.where(opens, t, jnp.roll(above, 1, axis=1))
+        row = jnp.minimum(above + 1, diagonal + differs.astype(jnp.int32))
+        # Each entry may also come from any earlier one in its row, by insertions.
+        row = lax.associative_scan(least, (opens, row - done), axis=1)[1] + done
+        return jnp.where(t < own_lengths, row, above)
+
+    table = lax.fori_loop(jnp.int32(0), lengths.max(initial=0), step, varying_as(done, (a, b)))
+    last = layout.bounds(b.segment_ids, segments)[1]
+    faulty = [pool(x.with_values(is_marked(x.values)), "max") for x in (a, b)]
+    return poison(faulty[0] | faulty[1], jnp.where(last < 0, lengths, take(table.ravel(), last)))

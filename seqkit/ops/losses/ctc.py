@@ -1,0 +1,147 @@
+"""Connectionist temporal classification (Graves et al., 2006), in log space."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from seqkit._base import checks
+from seqkit._base.arrays import (
+    PyTree,
+    as_index,
+    is_concrete,
+    poison,
+    select,
+    take,
+    varying_as,
+    widen,
+)
+from seqkit.ops.filtering import filter
+from seqkit.ops.lookup import require_ids
+from seqkit.ops.pooling import pool
+from seqkit.ops.stepwise import shift
+from seqkit.ragged import Ragged, layout, marked, require_ragged, require_same_ids, spoiled
+
+_NEVER = -1e30
+"""The log of zero. Unlike ``-inf``, it has finite differences."""
+
+
+def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
+    """The negative log-probability of each sequence's labels, over all their alignments.
+
+    Where there is none, since the labels and the blanks between repeats need more steps than there
+    are, the loss is ``inf`` and its gradient zero. A label that is the blank or out of range is an
+    error, or under ``jit`` gives NaN. The work is the width of ``logits`` times the slots of
+    ``labels``, so pack both tightly.
+
+    Args:
+        logits: ``[rows, time, classes]``. They need not be normalised.
+        labels: Integers with the same ids, and lengths and a layout of their own.
+        blank: The class that stands for no label. A negative one counts from the last.
+
+    Returns:
+        ``[num_segments]``, in float32 or wider.
+
+    Examples:
+        >>> logits, labels = sk.pack([np.zeros((2, 2))] * 2), sk.pack([[1], [1, 1]])
+        >>> jnp.exp(-sk.ctc_loss(logits, labels)).round(2).tolist()
+        [0.75, 0.0]
+    """
+    require_same_ids("logits", logits, "labels", labels)
+    classes, blank = _classes_and_blank(logits, blank)
+    require_ids("labels", labels, classes, f"There are {classes} classes.")
+    checks.shape("labels.values", labels.values, labels.segment_ids.shape, "[rows, time]")
+    if is_concrete(labels):
+        values, remedy = np.asarray(labels.values), "That is the blank. Give it a class of its own."
+        checks.refuse(
+            "labels.values",
+            values,
+            (values == blank) & (np.asarray(labels.segment_ids) >= 0),
+            remedy,
+        )
+    return marked(_loss(logits, labels, blank), logits, labels)
+
+
+def ctc_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
+    """The likeliest class at each step, with repeats merged and then blanks removed.
+
+    The result is int32, in the shape of ``logits``. A step that holds NaN gives a value that no
+    table holds. Arguments are as in ``ctc_loss``.
+
+    Examples:
+        >>> logits = sk.pack([np.eye(3)[[1, 1, 0, 1, 2]]])
+        >>> sk.unpack(sk.ctc_decode(logits))[0].tolist()
+        [1, 1, 2]
+    """
+    require_ragged("logits", logits)
+    return marked(_decode(logits, _classes_and_blank(logits, blank)[1]), logits)
+
+
+def _classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
+    values = checks.array("logits.values", logits.values)
+    checks.floats("logits.values", values)
+    if values.ndim != 3:
+        raise ValueError(f"logits.values has shape {values.shape}. Pass [rows, time, classes].")
+    classes = values.shape[2]
+    if not -classes <= checks.integer("blank", blank, minimum=None) < classes:
+        raise ValueError(f"blank is {blank}, but there are {classes} classes. Pass one of them.")
+    return classes, blank % classes
+
+
+@functools.partial(jax.jit, static_argnames="blank")
+def _decode(logits: Ragged, blank: int) -> Ragged:
+    lost = jnp.isnan(logits.values).any(axis=-1)
+    best = spoiled(logits.with_values(logits.values.argmax(axis=-1).astype(jnp.int32)), lost)
+    return filter(best, (best.values != blank) & (best.values != shift(best, fill=blank).values))
+
+
+@functools.partial(jax.jit, static_argnames="blank")
+def _loss(logits: Ragged, labels: Ragged, blank: int) -> Array:
+    """The recursion runs over the slots of ``labels`` at once, each at its own sequence's step."""
+    (_, time, classes), segments = logits.values.shape, logits.num_segments
+    log_probs = jnp.maximum(jax.nn.log_softmax(select(logits.mask, widen(logits.values))), _NEVER)
+    wanted, bad = as_index(labels.values.ravel(), classes)
+    ids, opens = (
+        labels.segment_ids.ravel(),
+        layout.starts(labels.segment_ids).ravel() | ~labels.mask.ravel(),
+    )
+    repeats = wanted == jnp.roll(wanted, 1)
+
+    first = layout.bounds(logits.segment_ids, segments)[0]
+    lengths = layout.lengths(logits.segment_ids, segments)
+    steps = jnp.arange(time, dtype=jnp.int32)[:, None]
+    slots = jnp.where(steps < lengths[None], first[None] + steps, -1)
+    blanks = take(log_probs[..., blank].ravel(), slots, distinct=True)
+    running = steps < take(lengths, ids)[None]
+    own = jnp.where(running, (take(first, ids)[None] + steps) * classes + wanted[None], -1)
+
+    def step(scores: PyTree, now: PyTree) -> tuple[PyTree, None]:
+        """The paths that are still before the first label, at each label, and in the gap after."""
+        (before, at, after), (running, label, gap) = scores, now
+        gap, either = take(gap, ids), _log_add(at, after)
+        arriving = jnp.where(repeats, jnp.roll(after, 1), jnp.roll(either, 1))
+        new = _log_add(at, jnp.where(opens, before, arriving)) + label, either + gap
+        return (before + gap, *select(running, new, (at, after))), None
+
+    zero = varying_as(jnp.zeros(ids.shape, log_probs.dtype), (logits, labels))
+    inputs = running, take(log_probs.ravel(), own), blanks
+    (_, at, after), _ = lax.scan(step, (zero, zero + _NEVER, zero + _NEVER), inputs)
+
+    last = layout.bounds(labels.segment_ids, segments)[1]
+    total = jnp.where(last < 0, blanks.sum(axis=0), take(_log_add(at, after), last))
+    faulty = pool(labels.with_values((bad | (wanted == blank)).reshape(labels.mask.shape)), "max")
+    return poison(faulty, jnp.where(total < _NEVER / 2, jnp.inf, -total))
+
+
+@jax.custom_jvp
+def _log_add(a: Array, b: Array) -> Array:
+    """``jnp.logaddexp`` for finite numbers, with one factor to keep for the backward pass."""
+    return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(-jnp.abs(a - b)))
+
+
+@_log_add.defjvp
+def _log_add_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    share = jax.nn.sigmoid(primals[0] - primals[1])
+    return _log_add(*primals), tangents[1] + share * (tangents[0] - tangents[1])

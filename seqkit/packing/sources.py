@@ -1,0 +1,119 @@
+"""Reads the data sets of other libraries a few examples at a time, without importing any."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from seqkit.packing.arrow import ArrowExamples, is_arrow
+from seqkit.packing.sequences import Example
+from seqkit.ragged import Ragged
+
+AT_ONCE = 256
+
+
+class Indexed(NamedTuple):
+    """A data set that can be read in any order. An example that Grain has filtered out is None."""
+
+    size: int
+    take: Callable[[list[int]], list[Example]]
+
+
+def require_examples(name: str, data: object) -> None:
+    readable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if (
+        isinstance(data, Mapping | str | Ragged)
+        or (hasattr(data, "groupby") and hasattr(data, "columns"))
+        or not readable
+    ):
+        remedy = "For a table with a row for each step, use sk.from_table."
+        if isinstance(data, Mapping):
+            remedy = "Of several splits, pick one. " + remedy
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Pass a list or a data set, one item an example. "
+            + remedy
+        )
+
+
+def indexed(data: Any) -> Indexed | None:
+    """None for what can only be read from start to end."""
+    if _comes_from(data, "polars") and hasattr(data, "to_arrow"):
+        data = data.to_arrow()
+    if _is_plain_hugging_face(data) and hasattr(data, "__len__"):
+        view = data.with_format("arrow", columns=data.format["columns"])
+        return Indexed(len(data), lambda chosen: list(ArrowExamples(view[chosen].combine_chunks())))
+    data = ArrowExamples(data) if is_arrow(data) else data
+    # PyTorch's iterable data sets inherit a __getitem__, and pandas' reads labels.
+    misleading = hasattr(data, "iloc") or "IterableDataset" in (
+        c.__name__ for c in type(data).__mro__
+    )
+    if misleading or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        return None
+    return Indexed(len(data), lambda chosen: [data[i] for i in chosen])
+
+
+def is_stored(data: Any) -> bool:
+    """Whether examples are better read again for each batch than all kept in memory."""
+    if isinstance(data, list | tuple):
+        first = jax.tree.leaves(
+            data[:1],
+            is_leaf=lambda node: isinstance(node, list) and bool(node) and np.isscalar(node[0]),
+        )
+        return any(isinstance(leaf, np.memmap) for leaf in first)
+    known = is_arrow(data) or _is_plain_hugging_face(data) or _comes_from(data, "grain", "polars")
+    return known or isinstance(data, np.memmap) or not isinstance(data, Iterable)
+
+
+def in_turn(data: Any) -> Iterator[Example]:
+    """Every example of what is not ``indexed``. Arrow's record batches count as their rows."""
+    if _is_plain_hugging_face(data):
+        data = data.with_format("arrow").iter(AT_ONCE)
+    for item in data:
+        if is_arrow(item) and hasattr(item, "column_names"):
+            yield from ArrowExamples(item)
+        else:
+            yield item
+
+
+def numbered(data: Any, seed: int | None) -> Iterator[tuple[int, Example]]:
+    """Each example with its place in the data set, shuffled if it is ``indexed``."""
+    if (source := indexed(data)) is None:
+        yield from enumerate(in_turn(data))
+        return
+    for start in range(0, source.size, AT_ONCE):
+        places = np.arange(start, min(start + AT_ONCE, source.size), dtype=np.uint64)
+        chosen = (places if seed is None else _shuffled(places, source.size, seed)).tolist()
+        pairs = zip(chosen, source.take(chosen), strict=True)
+        yield from ((i, example) for i, example in pairs if example is not None)
+
+
+def _shuffled(places: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Where a permutation of ``range(size)`` sends each place, with no table of that size.
+
+    A Feistel network permutes the numbers of twice ``bits`` bits. It is applied again to any that
+    lands out of range.
+    """
+    bits = max(-(-size.bit_length() // 2), 3)
+    keys = np.random.default_rng(seed).integers(2**63, size=6, dtype=np.uint64)
+    places, outside = places.copy(), np.ones(len(places), bool)
+    while outside.any():
+        left, right = np.divmod(places[outside], np.uint64(1 << bits))
+        for key in keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> 32)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (mixed >> (64 - bits))
+        places[outside] = (left << bits) | right
+        outside = places >= size
+    return places
+
+
+def _comes_from(data: object, *packages: str) -> bool:
+    return any(kind.__module__.partition(".")[0] in packages for kind in type(data).__mro__)
+
+
+def _is_plain_hugging_face(data: Any) -> bool:
+    """A data set with a transform of its own gives what that makes, and not its columns."""
+    if not _comes_from(data, "datasets") or not hasattr(data, "with_format"):
+        return False
+    return getattr(data, "format", {}).get("type") != "custom"

@@ -1,0 +1,129 @@
+import collections
+import datetime
+import decimal
+
+import numpy as np
+import pytest
+
+import seqkit as sk
+
+UTC, NAN = datetime.UTC, np.nan
+
+
+@pytest.fixture(params=["dict", "pandas.DataFrame", "polars.DataFrame", "pyarrow.table"])
+def table(request):
+    package, _, name = request.param.rpartition(".")
+    return getattr(pytest.importorskip(package), name) if package else dict
+
+
+def plain(sequences):
+    return [{name: column.tolist() for name, column in each.items()} for each in sequences]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["b", "", "é", "10", "9", "=1+1"],
+        [3, 5, 4, 0, -1, 2],
+        [2**62, -(2**62), 7, 8, 9, 1],
+        [0.5, -1.0, 2.0, 7.0, 1e9, 3.0],
+        [True, False] * 3,
+    ],
+)
+@pytest.mark.parametrize("scale", [1, 2**58, 0.5])
+def test_unsorted_rows_against_a_loop(table, keys, scale):
+    rng = np.random.default_rng(0)
+    columns = {"key": [keys[i] for i in rng.integers(6, size=200)], "row": list(range(200))}
+    columns["time"] = (rng.integers(-9, 9, 200) * scale).tolist()
+    groups = collections.defaultdict(list)
+    for key, row, time in zip(*columns.values(), strict=True):
+        groups[key].append((time, row))
+    found, sequences = sk.from_table(table(columns), by="key", order_by="time")
+    assert found == sorted(groups)
+    assert [list(zip(s["time"], s["row"], strict=True)) for s in sequences] == [
+        sorted(groups[k]) for k in found
+    ]
+
+
+def test_several_keys_and_no_order(table):
+    columns = {"a": ["y", "x", "y", "y"], "b": [2, 1, 1, 2], "v": [4, 3, 2, 1]}
+    keys, sequences = sk.from_table(table(columns), by=["a", "b"])
+    assert keys == [("x", 1), ("y", 1), ("y", 2)]
+    assert plain(sequences) == [{"v": [3]}, {"v": [2]}, {"v": [4, 1]}]
+    assert sk.pool(sk.pack(sequences), "sum")["v"].tolist() == [3, 2, 5]
+    assert sk.from_table(table({n: np.zeros(0) for n in columns}), by="a", order_by="b") == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("times", "gap"),
+    [
+        ([datetime.datetime(2024, 1, 1, 0, 0, 1, 500_000), datetime.datetime(2024, 1, 1)], 1.5),
+        ([datetime.datetime(2024, 1, 1, h, tzinfo=UTC) for h in (1, 0)], 3600),
+        ([datetime.date(2024, 3, 1), datetime.date(2024, 2, 28)], 2 * 86_400),
+        (["2024-01-01T00:00:00-02:00", "2024-01-01 01:00:00Z"], 3600),
+        ([datetime.timedelta(minutes=1), datetime.timedelta(0)], 60),
+    ],
+)
+def test_dates_order_the_steps_and_become_seconds(table, times, gap):
+    _, sequences = sk.from_table(
+        table({"k": [0, 0], "t": times, "v": [1, 2]}), by="k", order_by="t"
+    )
+    assert plain(sequences) == [{"t": [0, gap], "v": [2, 1]}]
+
+
+def test_missing_numbers_decimals_and_vectors(table):
+    columns = {
+        "k": [0, 0],
+        "n": [1, None],
+        "d": [decimal.Decimal("1.5")] * 2,
+        "v": [[1, 2], [3, 4]],
+    }
+    (found,) = sk.from_table(table(columns), by="k")[1]
+    np.testing.assert_equal(found, {"n": [1, NAN], "d": [1.5, 1.5], "v": [[1, 2], [3, 4]]})
+
+
+def test_pandas_own_dtypes():
+    pandas = pytest.importorskip("pandas")
+    columns = {
+        "k": pandas.Categorical(["b", "a", "b"], ["b", "c", "a"]),
+        "n": pandas.array([1, None, 3], "Int64"),
+    }
+    keys, sequences = sk.from_table(pandas.DataFrame(columns, index=[7, 7, 1]), by="k")
+    assert keys == ["a", "b"]
+    np.testing.assert_equal(sequences, [{"n": [NAN]}, {"n": [1, 3]}])
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"k": ["a", None]}, "Column 'k' has no value in row 1"),
+        ({"k": [NAN, 1.0]}, "Column 'k' has no value in row 0"),
+        ({"t": [1, None]}, "Column 't' has no value in row 1"),
+        ({"t": [None, datetime.datetime(2024, 1, 1)]}, "Column 't' has no value in row 0"),
+        ({"t": ["10", "9"]}, "Column 't' holds values such as.*numbers or dates"),
+        ({"t": ["1-2-2024", "2-1-2024"]}, "Column 't' holds values such as"),
+        ({"v": ["1", "x"]}, "Column 'v' holds values such as.*leave it out"),
+        ({"v": [datetime.date(2024, 1, 1)] * 2}, "Column 'v' holds dates"),
+        ({"v": [[1], [1, 2]]}, "Column 'v' holds"),
+    ],
+)
+def test_a_bad_column_is_named(table, columns, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sk.from_table(
+            table({"k": [0, 0], "t": [0, 1], "v": [0, 1]} | columns), by="k", order_by="t"
+        )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"key": [1], "v": [1]}, r"no column 'k'. Pass one of \['key', 'v'\]"),
+        ({"k": [1]}, "leave one for the steps"),
+        ({"k": [1], "v": [1, 2]}, "one length"),
+        ({"k": [1, "a"], "v": [1, 2]}, "Column 'k' mixes keys"),
+        ([1, 2], "table is a list"),
+    ],
+)
+def test_a_bad_table_is_named(given, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sk.from_table(given, by="k")
