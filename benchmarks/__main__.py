@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import attention, cases, data, measure, parts, report, setting
+from benchmarks import attention, cases, classes, data, measure, parts, report, setting
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
 
@@ -26,7 +26,7 @@ SUITES = {
         *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
         *(attention.linear, attention.linear_imdb, attention.linear_scaling),
         *(attention.attention, attention.decoding),
-        *(data.stream, data.table, data.ctc, cases.fused),
+        *(data.stream, data.table, data.ctc, classes.sparse, classes.softmax, cases.fused),
     )
 }
 
@@ -89,6 +89,7 @@ def main() -> None:
             (arguments.out / "table.md").write_text(report.table(results))
     if results["records"] and importlib.util.find_spec("matplotlib"):
         report.draw(results["records"], results["hardware"], arguments.out / "chart.png")
+        classes.draw(results["records"], results["hardware"], arguments.out / "classes.png")
     print(f"Wrote {arguments.out}.")
     # A peer may be absent, but a side that fails or disagrees is a fault.
     if failed := setting.missing.keys() - {"flax", "grain", "pandas", "torch", "transformers"}:

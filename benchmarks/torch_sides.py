@@ -150,6 +150,28 @@ def pooling_side(values: np.ndarray, lengths: np.ndarray, mode: str) -> Side:
     return Side("torch.segment_reduce", finished(step), len(values), numbers)
 
 
+def sparse_nce_side(name: str, classes: int, words: np.ndarray, width: int, samples: int) -> Side:
+    """A step of ``classes.py``, with sparse embeddings and ``SparseAdam``."""
+    tables = [torch.nn.Embedding(classes, n, sparse=True, device=DEVICE) for n in (width, width, 1)]
+    optimizer = torch.optim.SparseAdam([torch.nn.init.normal_(t.weight, 0, 0.1) for t in tables])
+    batches, softplus = _tensor(words).long(), torch.nn.functional.softplus
+    log_expected = _tensor(sk.LogUniformNoise(classes).log_probs) + np.log(samples)
+
+    def run() -> None:
+        for inputs, labels in batches:
+            ranks = torch.exp(torch.rand(samples, device=DEVICE) * np.log1p(classes)).long()
+            ids = torch.cat([labels, ranks.clamp(1, classes) - 1])
+            x, sizes = tables[0](inputs), [len(labels), samples]
+            own, drawn = tables[1](ids).split(sizes)
+            own_bias, bias = (tables[2](ids)[:, 0] - log_expected[ids]).split(sizes)
+            missed = softplus(-(x * own).sum(1) - own_bias)
+            (missed + softplus(torch.addmm(bias, x, drawn.T)).sum(1)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return Side(name, finished(run), words[:, 0].size)
+
+
 def finished(run: Callable[[], Any]) -> Callable[[], None]:
     def and_wait() -> None:
         run()

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from seqkit import _moved, interop
+from seqkit._base import exporting as _exporting
 from seqkit._base.hardware import compiler_options
 from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
@@ -25,6 +26,9 @@ from seqkit.ops.pooling import pool
 from seqkit.ops.rank import RankTable, rank_table
 from seqkit.ops.restructure import concatenate, join, repeat, slice
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
+from seqkit.optim.gradients import sparse_value_and_grad
+from seqkit.optim.lazy import lazy
+from seqkit.optim.rows import SparseRows, apply_updates
 from seqkit.packing import pack, unpack
 from seqkit.packing.batching import Epoch, batches
 from seqkit.packing.nesting import (
@@ -37,6 +41,7 @@ from seqkit.packing.streaming import Batch, stream
 from seqkit.packing.streams import chunks
 from seqkit.packing.tables import from_table
 from seqkit.ragged import Ragged
+from seqkit.ragged.cuts import Origin as _Origin
 from seqkit.rnn.backends import KernelChoice
 from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.cells.gru import GRU
@@ -75,9 +80,11 @@ __all__ = [
     "OutputHead",
     "Ragged",
     "RankTable",
+    "SparseRows",
     "StackedRNN",
     "UniformNoise",
     "UnigramNoise",
+    "apply_updates",
     "attend",
     "attention_mask",
     "batches",
@@ -104,6 +111,7 @@ __all__ = [
     "greedy_decode",
     "interop",
     "join",
+    "lazy",
     "linear_attention",
     "linear_recurrence",
     "lookup",
@@ -125,6 +133,7 @@ __all__ = [
     "shift",
     "slice",
     "softmax",
+    "sparse_value_and_grad",
     "stream",
     "unpack",
     "unpack_nested",
@@ -132,6 +141,15 @@ __all__ = [
 ]
 
 _moved.serve(__name__)
+
+_exporting.register(Ragged, _Origin)
+_exporting.register(Decoded, lambda: None)
+for _kind in (
+    *(LSTM, GRU, MinGRU, StackedRNN, Mamba2, GatedDeltaNet, OutputHead),
+    *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
+    *(UniformNoise, LogUniformNoise, UnigramNoise),
+):
+    _exporting.register(_kind)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -23,6 +23,7 @@ FLAGS = ROOT / "docs" / "flags.md"
 SECTIONS = {
     "Batches": r"ragged|packing",
     "Losses": r"ops\.losses",
+    "Sparse updates": r"optim",
     "Operations": r"ops",
     "Recurrent networks": r"rnn|_base\.hardware",
     "Checkpoints": r"checkpoint",

@@ -1,7 +1,7 @@
 """Small array helpers that every layer of the package shares."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
+
+from seqkit._base import meshes
 
 PyTree: TypeAlias = Any
 AnyArray: TypeAlias = Array | np.ndarray
@@ -25,9 +27,11 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def flatten(tree: PyTree) -> tuple[list[PyTree], Structure]:
+def flatten(
+    tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None
+) -> tuple[list[PyTree], Structure]:
     """``jax.tree.flatten``, typed as ``Structure``."""
-    return jax.tree.flatten(tree)
+    return jax.tree.flatten(tree, is_leaf)
 
 
 def is_floating(array: AnyArray) -> bool:
@@ -79,6 +83,16 @@ def select(condition: Array, tree: PyTree, otherwise: PyTree = None) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(align(condition, a), a, b), tree, otherwise)
 
 
+def logsumexp(scores: Array, axis: int) -> Array:
+    """Unlike ``jax.nn.logsumexp``, has a finite gradient where every score is ``-inf``."""
+    top = lax.stop_gradient(scores).max(axis, keepdims=True)
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    total = jnp.exp(scores - top).sum(axis)
+    return jnp.where(
+        total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1, total)) + top.squeeze(axis)
+    )
+
+
 def as_int32(numbers: ArrayLike) -> Array:
     """Integers of any dtype as int32. One that does not fit stays far out, and does not wrap."""
     numbers = jnp.asarray(numbers)
@@ -87,9 +101,14 @@ def as_int32(numbers: ArrayLike) -> Array:
     return numbers.astype(jnp.int32)
 
 
+def is_symbolic(*sizes: int) -> bool:
+    """Whether any size is left open for ``jax.export``."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
 def at_most(size: int, limit: int) -> bool:
     """Whether a size is known to be within a limit. One that is symbolic never is."""
-    return not jax.export.is_symbolic_dim(size) and size <= limit
+    return not is_symbolic(size) and size <= limit
 
 
 def as_index(ids: Array, size: int) -> tuple[Array, Array]:
@@ -108,7 +127,7 @@ def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
 
     def gather(leaf: Array) -> Array:
         leaf = jnp.asarray(leaf)
-        if len(leaf) == 0:
+        if leaf.shape[0] == 0:
             return jnp.zeros(index.shape + leaf.shape[1:], leaf.dtype)
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(
@@ -116,7 +135,11 @@ def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
             )
         zero = leaf.dtype.type(0).item()
         return leaf.at[index].get(
-            mode="fill", fill_value=zero, unique_indices=distinct, wrap_negative_indices=False
+            mode="fill",
+            out_sharding=meshes.after_gather(leaf, index),
+            fill_value=zero,
+            unique_indices=distinct,
+            wrap_negative_indices=False,
         )
 
     return jax.tree.map(gather, tree)
@@ -166,6 +189,11 @@ def varying_as(tree: PyTree, like: PyTree) -> PyTree:
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree)
+
+
+def grid(*shape: int) -> list[Array]:
+    """``jnp.indices`` in int32, for sizes that may be symbolic."""
+    return [lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape))]
 
 
 def flatten_slots(tree: PyTree) -> PyTree:

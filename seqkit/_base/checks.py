@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base.arrays import AnyArray, PyTree, is_concrete
+from seqkit._base.arrays import AnyArray, PyTree, is_concrete, is_symbolic
 from seqkit._base.narrowing import narrowed
 
 
@@ -21,6 +21,8 @@ def choice(name: str, value: object, options: Collection[str]) -> None:
 
 def integer(name: str, value: int, *, minimum: int | None = 1) -> int:
     """Returns a size or offset that fixes a shape, and so must be a static integer."""
+    if is_symbolic(value):
+        return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but it fixes a shape. Pass a Python integer.")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -168,7 +170,7 @@ def castable(name: str, value: AnyArray, dtype: DTypeLike, *, exact: bool = True
 def mask(name: str, value: Any, expected: tuple[int, ...], axes: str) -> Any:
     """Returns an optional mask as booleans, all true if there is none."""
     if value is None:
-        return np.ones(expected, bool)
+        return (jnp if is_symbolic(*expected) else np).ones(expected, bool)
     value = flags(name, value)
     shape(name, value, expected, axes)
     return value

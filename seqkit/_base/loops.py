@@ -1,4 +1,4 @@
-"""A loop that stops as soon as it can, and still has a gradient."""
+"""Loops that JAX lacks: one that stops early but has a gradient, and a scan of any length."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base.arrays import PyTree, flatten
+from seqkit._base.arrays import PyTree, flatten, is_symbolic, select
 
 
 def until(
@@ -44,3 +44,15 @@ def until(
 
     early.defjvp(lambda primals, tangents: jax.jvp(whole, primals, tangents))
     return early(list(closed.consts), carry)
+
+
+def associative_scan(join: Callable[[PyTree, PyTree], PyTree], tree: PyTree) -> PyTree:
+    """``lax.associative_scan``, which goes one step at a time if the length is symbolic."""
+    if not is_symbolic(jax.tree.leaves(tree)[0].shape[0]):
+        return lax.associative_scan(join, tree)
+
+    def step(carry: PyTree, later: PyTree) -> tuple[PyTree, PyTree]:
+        joined = select(carry[0], later, join(carry[1], later))
+        return (jnp.array(False), joined), joined
+
+    return lax.scan(step, (jnp.array(True), jax.tree.map(lambda leaf: leaf[0], tree)), tree)[1]

@@ -13,9 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from seqkit._base import meshes
 from seqkit._base.arrays import PyTree, flatten, is_floating, select, take, varying_axes
 
 T = TypeVar("T")
+
+_NONE = 2**31 - 1
 
 
 def stand_in(tree: PyTree, exists: Array) -> PyTree:
@@ -63,9 +66,21 @@ def call_frozen_unless(learning: Array, function: Callable[[], T]) -> T:
     return flatten(result)[1].unflatten(leaves)
 
 
+def with_stand_ins(real: Array, tree: PyTree) -> PyTree:
+    """``tree`` where ``real`` holds along its leading axes, and a ``stand_in`` elsewhere."""
+    numbers = jnp.arange(real.size, dtype=jnp.int32).reshape(real.shape)
+    first = jnp.where(real, numbers, _NONE).min(initial=_NONE)
+
+    def example(leaf: Array) -> Array:
+        if meshes.sharding_of(leaf) is None:
+            return take(leaf.reshape(real.size, *leaf.shape[real.ndim :]), first)
+        # A sum brings the one example from its device, where a gather would bring them all.
+        return select(numbers == first, leaf).sum(tuple(range(real.ndim))).astype(leaf.dtype)
+
+    return filled(real, tree, stand_in(jax.tree.map(example, tree), real.any()))
+
+
 def map_where(function: Callable[..., PyTree], real: Array, *arguments: PyTree) -> PyTree:
     """Maps a function over the first axis where ``real`` holds, and gives zeros elsewhere."""
-    first = first_true(real)
-    safe = filled(real, arguments, stand_in(take(arguments, first), first >= 0))
-    mapped = jax.vmap(function, axis_size=real.shape[0])
-    return select(real, call_frozen_unless(first >= 0, lambda: mapped(*safe)))
+    safe, mapped = with_stand_ins(real, arguments), jax.vmap(function, axis_size=real.shape[0])
+    return select(real, call_frozen_unless(real.any(), lambda: mapped(*safe)))

@@ -9,8 +9,10 @@ from seqkit._base import checks
 from seqkit._base.arrays import is_concrete
 from seqkit.ops.blocked_attention import attention
 from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_same_ids
+from seqkit.ragged.sharding import by_rows, on_every_device
 
 
+@on_every_device
 def attention_mask(
     queries: Ragged, keys: Ragged, *, causal: bool = False, by_row: bool = False
 ) -> Array:
@@ -65,6 +67,7 @@ def _require_same_rows(queries: Ragged, keys: Ragged) -> None:
             )
 
 
+@by_rows
 def attend(
     queries: Ragged,
     keys: Ragged,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base import hardware
-from seqkit._base.arrays import align, common_dtype, take, wide
+from seqkit._base.arrays import align, common_dtype, is_symbolic, take, wide
 from seqkit.ops.pairs import LEFT, RIGHT, Pairs, PairSum
 from seqkit.ragged import Ragged
 from seqkit.ragged.blocks import Blocks, block_size
@@ -84,4 +84,4 @@ def _group(sizes: tuple[int, int], scores_each: int) -> int:
     group = max(
         (_CPU_SCORES if hardware.on_cpu() else _ACCELERATOR_SCORES) // max(scores_each, 1), 1
     )
-    return group if any(map(jax.export.is_symbolic_dim, sizes)) else min(group, 2 * max(sizes))
+    return group if is_symbolic(*sizes) else min(group, 2 * max(sizes))

@@ -7,11 +7,13 @@ from jax.experimental import checkify
 
 from seqkit._base.arrays import align, as_index, is_floating, poison_value
 from seqkit.ragged import Ragged, layout, require_ragged
+from seqkit.ragged.sharding import on_every_device
 
 _MARKED = "A constructor under jit marks impossible lengths, masks, ids or offsets this way."
 _CONTIGUOUS = "Keep it contiguous in one row, and put batches together with sk.join."
 
 
+@on_every_device
 def check(x: Ragged, *, num_classes: int | None = None) -> None:
     """Names the first thing that is wrong with a batch, even a traced one.
 

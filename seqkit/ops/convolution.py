@@ -10,8 +10,10 @@ from jax.typing import ArrayLike
 from seqkit._base import checks
 from seqkit._base.arrays import flatten_slots, multiply_dtype, put, select, take, wide
 from seqkit.ragged import Ragged, layout, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 
 
+@by_rows
 def causal_conv(
     x: Ragged, kernel: ArrayLike, *, initial_state: ArrayLike | None = None
 ) -> tuple[Array, Ragged]:

@@ -10,8 +10,10 @@ from seqkit._base import checks
 from seqkit._base.arrays import at_most, is_concrete, poison, put
 from seqkit.ops.pooling import MODES, Mode, reduced
 from seqkit.ragged import Ragged, assemble, layout, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 
 
+@by_rows
 def downsample(x: Ragged, stride: int, mode: Mode = "first", *, time: int | None = None) -> Ragged:
     """Pools each ``stride`` steps of a sequence into one, leaving ``ceil(length / stride)``.
 

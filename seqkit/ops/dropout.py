@@ -9,8 +9,10 @@ from jax import Array
 from seqkit._base import checks
 from seqkit._base.arrays import flatten, select
 from seqkit.ragged import Ragged, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 
 
+@by_rows
 def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
     """Zeroes each number with probability ``rate``, and scales the rest by ``1 / (1 - rate)``.
 
@@ -25,7 +27,7 @@ def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
     require_ragged("x", x)
     checks.rate("rate", rate)
     checks.floats("x.values", x.values)
-    return marked(_dropout(x, float(rate), key), x)
+    return marked(x.with_values(_dropout(x, float(rate), key).values), x)
 
 
 @functools.partial(jax.jit, static_argnames="rate")

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base import checks
+from seqkit._base import checks, loops
 from seqkit._base.arrays import PyTree, common_dtype, is_marked, poison, take, varying_as
 from seqkit.ops.pooling import pool
 from seqkit.ragged import Ragged, layout, marked, require_same_ids
+from seqkit.ragged.sharding import by_rows
 
 
+@by_rows
 def edit_distance(a: Ragged, b: Ragged) -> Array:
     """The fewest insertions, deletions and substitutions that turn each sequence into the other's.
 
@@ -52,7 +54,7 @@ def _distance(a: Ragged, b: Ragged) -> Array:
         diagonal = jnp.where(opens, t, jnp.roll(above, 1, axis=1))
         row = jnp.minimum(above + 1, diagonal + differs.astype(jnp.int32))
         # Each entry may also come from any earlier one in its row, by insertions.
-        row = lax.associative_scan(least, (opens, row - done), axis=1)[1] + done
+        row = loops.associative_scan(least, (opens.T, (row - done).T))[1].T + done
         return jnp.where(t < own_lengths, row, above)
 
     table = lax.fori_loop(jnp.int32(0), lengths.max(initial=0), step, varying_as(done, (a, b)))

@@ -8,8 +8,10 @@ from jax.typing import ArrayLike
 from seqkit._base.arrays import flatten_slots, put, take
 from seqkit.ragged import Ragged, assemble, flags_like, layout, marked, require_ragged
 from seqkit.ragged.guards import broken_in
+from seqkit.ragged.sharding import by_rows
 
 
+@by_rows
 def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
     """Keeps the flagged steps of each sequence, and closes the gaps. The shape stays the same.
 

@@ -18,6 +18,7 @@ from seqkit._base.arrays import (
     widen,
 )
 from seqkit.ragged import Ragged, laid_out_like, marked, require_ragged, spoiled
+from seqkit.ragged.sharding import on_every_device
 
 
 def lookup(table: PyTree, ids: Ragged) -> Ragged:
@@ -65,6 +66,7 @@ def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
     return rows, (real & bad).any(axis=tuple(range(2, bad.ndim)))
 
 
+@on_every_device
 def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
     """Passes an outer level's results down: the way back from ``lookup(table, outer)``.
 

@@ -13,6 +13,7 @@ from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, selec
 from seqkit.ops.filtering import filter
 from seqkit.ops.segments import segment_argmax, segment_spread, segment_sum
 from seqkit.ragged import Ragged, layout, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 
 Mode = Literal[
     "sum", "mean", "sqrt", "max", "min", "first", "last", "var", "std", "logsumexp", "argmax"
@@ -21,6 +22,7 @@ MODES: tuple[str, ...] = get_args(Mode)
 _FRACTIONAL = ("mean", "sqrt", "var", "std", "logsumexp")
 
 
+@by_rows
 def pool(
     x: Ragged, mode: Mode, *, empty: ArrayLike = 0, where: Ragged | ArrayLike | None = None
 ) -> PyTree:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, flatten_slots, select, take
 from seqkit.ragged import Ragged, assemble, layout, marked, require_ragged, spoiled
+from seqkit.ragged.sharding import on_every_device
 
 
 class RankTable(NamedTuple):
@@ -29,14 +30,17 @@ class RankTable(NamedTuple):
     lengths: Array
     live: Array
 
+    @on_every_device
     def to_rank(self, states: PyTree) -> PyTree:
         """Puts states ``[num_segments, ...]``, or the sequences of a ``Ragged``, in rank order."""
         return _permuted(states, self.index)
 
+    @on_every_device
     def from_rank(self, states: PyTree) -> PyTree:
         """The inverse of ``to_rank``."""
         return _permuted(states, _inverse(self.index))
 
+    @on_every_device
     def shrink(self, states: PyTree, step: ArrayLike) -> PyTree:
         """Keeps the states, in rank order, of the sequences that are longer than ``step``.
 
@@ -55,8 +59,9 @@ class RankTable(NamedTuple):
             ids = jnp.where(kept, node.segment_ids, -1)
             return assemble(select(kept, node.values), ids, node.segment_mask & alive)
 
-        return _for_each_state(keep, states, len(alive))
+        return _for_each_state(keep, states, alive.shape[0])
 
+    @on_every_device
     def to_steps(self, x: Ragged, time: int | None = None) -> PyTree:
         """Splits the ranked batch ``x`` into time steps: Paddle's ``lod_tensor_to_array``.
 
@@ -72,10 +77,11 @@ class RankTable(NamedTuple):
         padded, _ = x.to_padded(x.segment_ids.shape[1] if time is None else time)
         return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), self.to_rank(padded))
 
+    @on_every_device
     def from_steps(self, steps: PyTree, like: Ragged) -> Ragged:
         """The inverse of ``to_steps``, laid out as ``like``: Paddle's ``array_to_lod_tensor``."""
         require_ragged("like", like)
-        count = len(self.index)
+        count = self.index.shape[0]
         checks.shape("like.segment_mask", like.segment_mask, (count,), "the ranked batch's")
         steps, time = checks.table("steps", steps, "time")
         checks.leading("steps", steps, (time, count), "time, num_segments")
@@ -85,6 +91,7 @@ class RankTable(NamedTuple):
         return marked(spoiled(like.with_values(values), like.mask & (like.positions >= time)), like)
 
 
+@on_every_device
 def rank_table(x: Ragged) -> RankTable:
     """Ranks the sequences of a batch, or of any one level of a nested batch, by length.
 
@@ -99,10 +106,12 @@ def rank_table(x: Ragged) -> RankTable:
 
 @jax.jit
 def _rank_table(ids: Array, in_use: Array) -> RankTable:
-    lengths = layout.lengths(ids, len(in_use))
+    lengths = layout.lengths(ids, in_use.shape[0])
     index = jnp.argsort(jnp.where(in_use, -lengths, 1), stable=True).astype(jnp.int32)
     ended = jnp.zeros(ids.shape[1] + 1, jnp.int32).at[lengths].add(1)
-    return RankTable(index, lengths[index], len(index) - jnp.cumsum(ended, dtype=jnp.int32)[:-1])
+    return RankTable(
+        index, lengths[index], index.shape[0] - jnp.cumsum(ended, dtype=jnp.int32)[:-1]
+    )
 
 
 def _inverse(permutation: Array) -> Array:
@@ -117,7 +126,7 @@ def _permuted(states: PyTree, index: Array) -> PyTree:
         ids = jnp.where(node.mask, take(_inverse(index), own) | fault, -1)
         return assemble(select(node.mask, node.values), ids, take(node.segment_mask, index))
 
-    return _for_each_state(permute, states, len(index))
+    return _for_each_state(permute, states, index.shape[0])
 
 
 def _for_each_state(function: Callable[[PyTree], PyTree], states: PyTree, count: int) -> PyTree:

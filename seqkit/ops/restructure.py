@@ -10,7 +10,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, as_int32, is_concrete, put, select, take, take_often
+from seqkit._base.arrays import (
+    PyTree,
+    as_int32,
+    at_most,
+    grid,
+    is_concrete,
+    is_symbolic,
+    put,
+    select,
+    take,
+    take_often,
+)
 from seqkit.ragged import (
     Ragged,
     assemble,
@@ -21,6 +32,8 @@ from seqkit.ragged import (
     spoiled,
     steps_at,
 )
+from seqkit.ragged.blocks import owners
+from seqkit.ragged.sharding import on_every_device
 
 
 def slice(x: Ragged, start: ArrayLike, length: ArrayLike | None = None) -> Ragged:
@@ -58,6 +71,7 @@ def _slice(x: Ragged, first: Array, count: Array, bad: Array) -> Ragged:
     return spoiled(assemble(select(kept, x.values), ids, x.segment_mask), bad)
 
 
+@on_every_device
 def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
     """Joins batches sequence by sequence: result ``i`` is each part's sequence ``i`` in turn.
 
@@ -88,9 +102,9 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
 @functools.partial(jax.jit, static_argnames="time")
 def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
     lengths = _total_lengths(parts)
-    rows = max(part.segment_ids.shape[0] for part in parts)
+    rows = functools.reduce(jax.core.max_dim, (part.segment_ids.shape[0] for part in parts))
     width = sum(part.segment_ids.shape[1] for part in parts)
-    if time is None and 0 < rows < len(lengths):
+    if time is None and rows != 0 and not at_most(lengths.shape[0] - rows, 0):
         ids = _shared_rows(lengths, rows, width)
     else:
         ids = _own_rows(lengths, width if time is None else time)
@@ -107,6 +121,7 @@ def _total_lengths(parts: Sequence[Ragged]) -> Array:
     return functools.reduce(jnp.add, (layout.lengths(x.segment_ids, x.num_segments) for x in parts))
 
 
+@on_every_device
 def join(batches: Sequence[Ragged]) -> Ragged:
     """The rows of several batches as one batch. Each one's ids are moved up past those before it.
 
@@ -140,6 +155,7 @@ def _join(batches: Sequence[Ragged]) -> Ragged:
     return marked(joined, joined)
 
 
+@on_every_device
 def repeat(
     x: Ragged, counts: ArrayLike, *, num_segments: int | None = None, time: int | None = None
 ) -> Ragged:
@@ -171,7 +187,7 @@ def repeat(
 def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ragged:
     ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
     in_use = copies < ends.max(initial=0)
-    padded, lengths = take_often(rows, jnp.searchsorted(ends, copies, side="right"))
+    padded, lengths = take_often(rows, owners(ends, copies))
     ids = _own_rows(jnp.abs(lengths), time)
     bad = (each < 0).any() | (ends.max(initial=0) > size) | (lengths < 0) | (lengths > time)
     return spoiled(assemble(padded, ids, in_use), take(bad, ids))
@@ -185,6 +201,8 @@ def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragge
         return size
     if not is_concrete(counts):
         raise TypeError("counts is traced, so the result's shape is unknown. Pass num_segments.")
+    if is_symbolic(x.num_segments):
+        return max(int(np.asarray(counts)), 0) * x.num_segments
     return int(np.broadcast_to(counts, x.num_segments).clip(0).sum())
 
 
@@ -197,7 +215,7 @@ def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
 
 def _own_rows(lengths: Array, time: int) -> Array:
     """Segment ids with sequence ``i`` at the start of row ``i``."""
-    ids, positions = jnp.indices((len(lengths), time), jnp.int32)
+    ids, positions = grid(lengths.shape[0], time)
     return jnp.where(positions < lengths[:, None], ids, -1)
 
 
@@ -208,10 +226,10 @@ def _shared_rows(lengths: Array, rows: int, width: int) -> Array:
     its row, and a row twice as wide has room for the overhang.
     """
     starts = jnp.cumsum(lengths, dtype=jnp.int32) - lengths
-    slots = jnp.where(lengths > 0, starts + starts // max(width, 1) * width, -1)
+    slots = jnp.where(lengths > 0, starts + starts // jax.core.max_dim(width, 1) * width, -1)
     empty = jnp.full(rows * 2 * width, -1, jnp.int32)
-    latest = jax.lax.cummax(put(empty, slots, jnp.arange(len(lengths), dtype=jnp.int32)))
-    inside = jnp.arange(len(empty), dtype=jnp.int32) < take(slots + lengths, latest)
+    latest = jax.lax.cummax(put(empty, slots, jnp.arange(lengths.shape[0], dtype=jnp.int32)))
+    inside = jnp.arange(empty.shape[0], dtype=jnp.int32) < take(slots + lengths, latest)
     return jnp.where(inside, latest, -1).reshape(rows, 2 * width)
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base import hardware
-from seqkit._base.arrays import PyTree, at_most, flatten_slots, select, take
+from seqkit._base.arrays import PyTree, at_most, flatten_slots, is_symbolic, select, take
 from seqkit.ragged import layout
 
 _BLOCK = 64
@@ -23,7 +23,7 @@ _NO_SLOT = 2**31 - 1
 
 
 def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    return (_scattered_sum if hardware.on_cpu() else _gathered_sum)(values, ids, num_segments)
+    return (_scattered_sum if _scatters(ids) else _gathered_sum)(values, ids, num_segments)
 
 
 def segment_spread(values: Array, ids: Array) -> Array:
@@ -39,13 +39,17 @@ def segment_argmax(values: Array, ids: Array, num_segments: int) -> Array:
     """The earliest flat slot that holds each maximum. A NaN counts as the maximum."""
     values = flatten_slots(values)
     slots = lax.broadcasted_iota(jnp.int32, values.shape, 0)
-    if not hardware.on_cpu():
+    if not _scatters(ids):
         nothing = jnp.zeros((), values.dtype), jnp.int32(_NO_SLOT)
         return _reduce_ranges(_larger, nothing, (values, slots), ids, num_segments)[1]
     ids = ids.ravel()
     largest = take(jax.ops.segment_max(values, ids, num_segments), ids)
-    candidates = jnp.where((values == largest) | (values != values), slots, len(values))
+    candidates = jnp.where((values == largest) | (values != values), slots, values.shape[0])
     return jax.ops.segment_min(candidates, ids, num_segments)
+
+
+def _scatters(ids: Array) -> bool:
+    return hardware.on_cpu() or is_symbolic(*ids.shape)
 
 
 def _scattered_sum(values: Array, ids: Array, num_segments: int) -> Array:

@@ -12,8 +12,10 @@ from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, select, tak
 from seqkit.ops.pooling import pool
 from seqkit.ops.segments import segment_spread
 from seqkit.ragged import Ragged, marked, require_ragged, steps_at
+from seqkit.ragged.sharding import by_rows
 
 
+@by_rows
 def expand(values: PyTree, like: Ragged) -> Ragged:
     """Gives every step of sequence ``i`` the value ``values[i]``: a static input for an RNN.
 
@@ -43,6 +45,7 @@ def _expand(values: PyTree, ids: Array) -> PyTree:
     )
 
 
+@by_rows
 def softmax(x: Ragged) -> Ragged:
     """A softmax over the steps of each sequence, for each feature on its own.
 
@@ -54,7 +57,7 @@ def softmax(x: Ragged) -> Ragged:
     """
     require_ragged("x", x)
     checks.floats("x.values", x.values)
-    return marked(_softmax(x), x)
+    return marked(x.with_values(_softmax(x).values), x)
 
 
 @jax.jit
@@ -69,6 +72,7 @@ def _softmax(x: Ragged) -> Ragged:
     return x.with_values(jax.tree.map(normalise, x.values))
 
 
+@by_rows
 def reverse(x: Ragged) -> Ragged:
     """Reverses the steps within each sequence. The sequences stay where they are.
 
@@ -81,6 +85,7 @@ def reverse(x: Ragged) -> Ragged:
     return marked(x.with_values(steps_at(x, x.segment_ids, mirrored)), x)
 
 
+@by_rows
 def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
     """Delays every sequence, as teacher forcing needs. Its last steps fall away.
 
@@ -108,6 +113,7 @@ def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
     return marked(x.with_values(jax.tree.map(moved, x.values)), x)
 
 
+@by_rows
 def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> Ragged:
     """A convolution over time that never reads across the ends of a sequence.
 

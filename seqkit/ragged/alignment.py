@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, take
-from seqkit.ragged import core, guards, layout
+from seqkit.ragged import core, guards, layout, sharding
 
 
 def laid_out_like(name: str, x: core.Ragged, other_name: str, other: core.Ragged) -> core.Ragged:
@@ -26,11 +26,16 @@ def laid_out_like(name: str, x: core.Ragged, other_name: str, other: core.Ragged
     if is_concrete(differ):
         remedy = f"{other_name} has another length there. Give both the same sequences."
         checks.refuse(f"{name}.lengths", np.asarray(x.lengths), np.asarray(differ), remedy)
-    moved = other.with_values(steps_at(x, other.segment_ids, other.positions))
+    moved = _moved_to(other, x)
     if is_concrete(differ):
         return moved
     ids = layout.with_fault(other.segment_ids, take(differ, other.segment_ids))
     return core.assemble(moved.values, ids, other.segment_mask)
+
+
+@sharding.by_rows
+def _moved_to(other: core.Ragged, x: core.Ragged) -> core.Ragged:
+    return other.with_values(steps_at(x, other.segment_ids, other.positions))
 
 
 def flags_like(name: str, flags: core.Ragged | ArrayLike, x: core.Ragged) -> core.Ragged:

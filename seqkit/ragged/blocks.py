@@ -8,9 +8,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from seqkit._base.arrays import PyTree, take
+from seqkit._base.arrays import PyTree, is_symbolic, take
 from seqkit._base.moving import moved
 from seqkit.ragged import layout
 from seqkit.ragged.core import Ragged
@@ -89,14 +89,26 @@ def owners(ends: Array, items: Array) -> Array:
     """Which of the ranges that lie end to end, up to ``ends``, holds each item. -1 if none does."""
     if ends.size == 0:
         return jnp.full_like(items, -1)
-    found = jnp.searchsorted(ends, items, side="right", method="scan_unrolled").astype(jnp.int32)
+    if is_symbolic(ends.size):  # searchsorted must know how many halvings there are.
+
+        def halve(turn: Array, found: Array) -> Array:
+            further = found + (jnp.int32(2**30) >> turn)
+            return jnp.where(
+                (further <= ends.size) & (take(ends, further - 1) <= items), further, found
+            )
+
+        found = lax.fori_loop(jnp.int32(0), jnp.int32(31), halve, jnp.zeros_like(items))
+    else:
+        found = jnp.searchsorted(ends, items, side="right", method="scan_unrolled").astype(
+            jnp.int32
+        )
     return jnp.where(items < ends[-1], found, -1)
 
 
 def block_size(x: Ragged, largest: int) -> int:
     """A power of two, small enough that sequences waste at most about half as much as they use."""
     slots, time, segments = x.segment_ids.size, x.segment_ids.shape[1], x.num_segments
-    if any(map(jax.export.is_symbolic_dim, (slots, time, segments))):
+    if is_symbolic(slots, time, segments):
         return largest
     size = largest
     while size > 1 and (size >= 2 * time or 2 * size * segments > slots):

@@ -16,12 +16,15 @@ from seqkit._base.arrays import (
     PyTree,
     as_int32,
     flatten_slots,
+    grid,
     is_concrete,
+    is_symbolic,
     poison,
     select,
 )
 from seqkit._base.stand_ins import map_where
 from seqkit.ragged import alignment, cuts, display, formats, guards, layout
+from seqkit.ragged.sharding import on_every_device
 
 _FIELDS = ("values", "segment_ids", "segment_mask")
 
@@ -105,7 +108,8 @@ class Ragged:
         if mask is not None:
             ids, bad = formats.ids_from_mask(mask, rows, time)
         else:
-            steps = np.full(rows, time) if lengths is None else lengths
+            xp = jnp if is_symbolic(rows, time) else np
+            steps = xp.full(rows, time) if lengths is None else lengths
             ids, bad = formats.ids_from_lengths(steps, rows, time)
         return _poisoned(values, ids, jnp.ones(rows, bool), bad, source=(lengths, mask))
 
@@ -151,7 +155,10 @@ class Ragged:
         flat_values, (total,) = _with_axes("flat_values", flat_values, "steps")
         ids, bad = formats.ids_from_offsets(offsets, total)
         values = jax.tree.map(lambda leaf: leaf[None], flat_values)
-        in_use = jax.device_put(np.ones(np.shape(offsets)[0] - 1, bool))
+        count = np.shape(offsets)[0] - 1
+        in_use = (
+            jnp.ones(count, bool) if is_symbolic(count) else jax.device_put(np.ones(count, bool))
+        )
         return _poisoned(values, ids, in_use, bad, source=offsets)
 
     @property
@@ -214,11 +221,13 @@ class Ragged:
         values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
         return guards.marked(self.with_values(values), self, *parts)
 
+    @on_every_device
     def to_row(self) -> Ragged:
         """The same sequences with the rows joined into one, ``[1, rows * time, ...]``."""
         joined = flatten_slots((self.values, self.segment_ids))
         return assemble(*jax.tree.map(lambda leaf: leaf[None], joined), self.segment_mask)
 
+    @on_every_device
     def to_padded(self, time: int | None = None) -> tuple[PyTree, Array]:
         """Gives each id a row of its own, padded with zeros on the right.
 
@@ -240,7 +249,7 @@ class Ragged:
             time = int(lengths.max(initial=0)) if known else self.segment_ids.shape[1]
         time = checks.integer("time", time, minimum=0)
         checks.in_range("lengths", lengths, time + 1, f"That is over time={time}. Raise time.")
-        ids, positions = jnp.indices((self.num_segments, time), jnp.int32)
+        ids, positions = grid(self.num_segments, time)
         return poison(
             (lengths > time) | (lengths < 0), alignment.steps_at(self, ids, positions)
         ), lengths
@@ -254,6 +263,7 @@ class Ragged:
         count = jnp.cumsum(layout.starts(self.segment_ids), axis=1, dtype=jnp.int32)
         return select(self.mask, guards.marked(self, self).values), jnp.where(self.mask, count, 0)
 
+    @on_every_device
     def to_offsets(self) -> tuple[PyTree, np.ndarray]:
         """The sequences in use, end to end in id order, and their offsets.
 

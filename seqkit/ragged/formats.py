@@ -18,7 +18,7 @@ from seqkit.ragged import layout
 
 
 def _row_ids(mask: Array) -> Array:
-    return jnp.where(mask, jnp.arange(len(mask), dtype=jnp.int32)[:, None], -1)
+    return jnp.where(mask, jnp.arange(mask.shape[0], dtype=jnp.int32)[:, None], -1)
 
 
 def ids_from_lengths(lengths: Any, rows: int, time: int) -> tuple[Array, Array]:
@@ -70,7 +70,7 @@ def _from_packed(local: Array, max_per_row: int) -> tuple[Array, Array]:
     repeated = jax.vmap(lambda row: layout.runs(row[None] - 1, max_per_row).max() > 1)(local)
     bad = repeated | ((local < 0) | (local > max_per_row)).any(axis=1)
     local = jnp.where(bad[:, None], 1, local)
-    first = jnp.arange(len(local), dtype=jnp.int32)[:, None] * max_per_row
+    first = jnp.arange(local.shape[0], dtype=jnp.int32)[:, None] * max_per_row
     return jnp.where(local > 0, first + local - 1, -1), bad
 
 
@@ -103,7 +103,7 @@ def ids_from_offsets(offsets: Any, total: int, name: str = "offsets") -> tuple[A
     # LoD batches all differ in shape, so JAX would compile anew for each.
     offsets = np.asarray(offsets).astype(np.int64)
     _check_offsets(name, offsets, total)
-    ids = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+    ids = np.repeat(np.arange(offsets.shape[0] - 1, dtype=np.int32), np.diff(offsets))
     return jax.device_put((ids[None], np.zeros(1, bool)))
 
 
@@ -113,7 +113,7 @@ def _from_offsets(offsets: Array, total: int) -> tuple[Array, Array]:
     bad = (offsets[0] != 0) | (offsets[-1] != total) | (jnp.diff(offsets) < 0).any()
     passed = jnp.zeros(total, jnp.int32).at[offsets[1:]].add(1, mode="drop")
     # Bad offsets deal the steps out in turn, so that the poison reaches every sequence it can.
-    dealt = jnp.minimum(jnp.arange(total, dtype=jnp.int32), len(offsets) - 2)
+    dealt = jnp.minimum(jnp.arange(total, dtype=jnp.int32), offsets.shape[0] - 2)
     return jnp.where(bad, dealt, jnp.cumsum(passed, dtype=jnp.int32))[None], bad[None]
 
 

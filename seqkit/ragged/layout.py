@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from seqkit._base import checks
+from seqkit._base import checks, meshes
 from seqkit._base.arrays import take
 
 FAULT = 2**30
@@ -42,20 +43,36 @@ class _Survey(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _survey(ids: Array, num_segments: int) -> _Survey:
-    """All that one scatter can tell, which spares a GPU kernels. Only broken ids collide in it."""
-    slots = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
+    """All that one scatter can tell, which spares a GPU kernels."""
+    if (rows := meshes.sharding_of(ids)) is None:
+        found = _marks(ids, num_segments, 0, ids.size)
+    else:
+
+        def on_device(own: Array) -> Array:
+            before = lax.axis_index(axes) * own.size
+            return lax.pmax(_marks(own, num_segments, before, ids.size), axes)
+
+        axes = next(part for part in rows.spec if part is not None)
+        found = meshes.per_device(on_device, rows, PartitionSpec(axes), PartitionSpec())(ids)
+    first, last, from_back = found[1:].T
+    in_pieces = (first >= 0) & (first + from_back != ids.size - 1)
+    return _Survey(first, last, in_pieces | (found[0, 1] >= 0))
+
+
+def _marks(ids: Array, num_segments: int, before: Array | int, total: int) -> Array:
+    """For each id: its latest start, its latest end and, counted from the back, its earliest start.
+
+    These are ``before`` slots into a batch of ``total``. Only broken ids collide in the scatter.
+    """
+    slots = before + jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
     begins, own = starts(ids), ids & ~FAULT
     # Ids out of range have entry 0. Were it the last, XLA would scatter twice to trim it off.
     stray = (ids < -1) | (own >= num_segments)
     places = jnp.where(stray, 0, jnp.where(begins | ends(ids), own + 1, -1))
-    # The latest start, the latest end and, counted from the back, the earliest start.
-    from_back = jnp.where(ids >= FAULT, ids.size, jnp.where(begins, ids.size - 1 - slots, -1))
+    from_back = jnp.where(ids >= FAULT, total, jnp.where(begins, total - 1 - slots, -1))
     marks = jnp.stack([jnp.where(begins, slots, -1), slots, from_back], axis=-1)
     found = jnp.full((num_segments + 1, 3), -1, jnp.int32)
-    found = found.at[places].max(marks, mode="drop", wrap_negative_indices=False)
-    first, last, from_back = found[1:].T
-    in_pieces = (first >= 0) & (first + from_back != ids.size - 1)
-    return _Survey(first, last, in_pieces | (found[0, 1] >= 0))
+    return found.at[places].max(marks, mode="drop", wrap_negative_indices=False)
 
 
 def bounds(ids: Array, num_segments: int) -> tuple[Array, Array]:

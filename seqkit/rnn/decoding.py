@@ -24,6 +24,7 @@ from seqkit._base.arrays import (
 )
 from seqkit._base.loops import until
 from seqkit.ragged import Ragged
+from seqkit.ragged.sharding import on_every_device
 
 TokenStep = Callable[[PyTree, Array], tuple[PyTree, Array]]
 
@@ -63,6 +64,7 @@ class Decoded(_Found):
         return cls(*fields[:3])._with(*fields[3:])
 
 
+@on_every_device
 def greedy_decode(
     step: TokenStep,
     state: PyTree,
@@ -93,6 +95,7 @@ def greedy_decode(
     return _decode_stepwise(problem, lambda example, t, log_probs: log_probs.argmax())
 
 
+@on_every_device
 def sample_decode(
     step: TokenStep,
     state: PyTree,
@@ -141,6 +144,7 @@ def sample_decode(
     return _decode_stepwise(problem, draw)
 
 
+@on_every_device
 def beam_search(
     step: TokenStep,
     state: PyTree,

@@ -6,12 +6,14 @@ from jax import Array
 
 from seqkit._base.arrays import PyTree
 from seqkit.ragged import Ragged, assemble, marked
+from seqkit.ragged.sharding import by_rows
 from seqkit.rnn import arguments, backends
 from seqkit.rnn.backends import Kernel, KernelChoice
 from seqkit.rnn.cells.base import Cell, Step
 from seqkit.rnn.flags import Flags
 
 
+@by_rows
 def dynamic_rnn(
     cell: Cell | Step,
     x: Ragged,

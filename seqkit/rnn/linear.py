@@ -7,10 +7,12 @@ from jax.typing import ArrayLike
 from seqkit._base import checks
 from seqkit._base.arrays import align, common_dtype, wide
 from seqkit.ragged import Ragged, laid_out_like, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.backends import associative
 from seqkit.rnn.flags import Flags, for_each_sequence, read_flags
 
 
+@by_rows
 def linear_recurrence(
     a: Ragged | ArrayLike,
     b: Ragged,

@@ -18,6 +18,7 @@ from seqkit._base.arrays import PyTree
 from seqkit._base.summary import layer_repr
 from seqkit.ops.dropout import dropout
 from seqkit.ragged import Ragged, assemble, require_ragged
+from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.dynamic import dynamic_rnn
@@ -100,6 +101,7 @@ class StackedRNN:
         """Each cell's zero state, ``[*batch, hidden]``."""
         return tuple(cell.zero_state(*batch, dtype=dtype) for cell in self.cells)
 
+    @by_rows
     def __call__(
         self,
         x: Ragged,

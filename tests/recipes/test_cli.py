@@ -74,6 +74,14 @@ def test_lm_learns_a_fixed_cycle(text, tmp_path, loss):
     assert compiled.count("jit(training_step)") == 1
 
 
+@pytest.mark.parametrize("more", ["--cell mamba2", "--cell deltanet --sparse"])
+def test_lm_trains_matrix_layers_and_sparsely_and_loads_them(text, tmp_path, more):
+    assert main([*text, *more.split(), "--hidden-dim", "16", "--out", str(tmp_path / "run")]) == 0
+    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["test_perplexity"] < 1.5
+    model = sk.recipes.load(tmp_path / "run")
+    assert model.complete("a b", top_p=0.5) == model.complete("a b", beam_size=2)
+
+
 def test_lm_carries_state_across_chunks(text, tmp_path):
     """In chunks of one step, only the carried state can tell which "a" this is."""
     (tmp_path / "text.txt").write_text("a a b\n" * 200)
@@ -117,6 +125,8 @@ def test_the_tagger_tags_unseen_words_by_their_spelling(tmp_path):
         ("sentiment --dropout 1", "--dropout is 1.0"),
         (f"sentiment --out {__file__}", "cannot be written to"),
         ("tag", "needs --train and --test"),
+        ("lm --sparse --loss softmax", "Leave out --sparse"),
+        ("lm --cell mamba2 --kernel scan", "Leave out --kernel"),
         ("lm --process-id 0", "go together"),
         ("lm --train missing.txt", "missing.txt: No such file"),
     ],

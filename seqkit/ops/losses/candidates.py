@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, meshes
 from seqkit._base.arrays import (
     align,
     as_index,
@@ -157,6 +157,8 @@ def gather(request: Request) -> Candidates:
         noise = jnp.where(request.active[..., None], noise, -1)
 
     def rows_of(table: Array) -> tuple[Array, Array]:
+        if meshes.first_sharding((labels, noise)):
+            return take(widen(table), labels), take(widen(table), noise)
         # One gather, so that the gradient is one scatter into one array of the table's size.
         rows = take(widen(table), jnp.concatenate([labels.ravel(), noise.ravel()]))
         own, drawn = jnp.split(rows, [labels.size])
@@ -178,7 +180,7 @@ def gather(request: Request) -> Candidates:
     def spread(table: Array | None) -> list[Array]:
         parts = (jnp.zeros(()),) * 2 if table is None else rows_of(table)
         pairs = zip(parts, (true, false), strict=True)
-        return [jnp.broadcast_to(part.astype(like.dtype), like.shape) for part, like in pairs]
+        return [lax.expand_dims(a.astype(b.dtype), range(b.ndim - a.ndim)) for a, b in pairs]
 
     bias, log_q, log_k = (
         spread(request.bias),

@@ -13,12 +13,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import as_index, common_dtype, poison, select, take, wide
+from seqkit._base.arrays import as_index, common_dtype, logsumexp, poison, select, take, wide
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
 from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 
 
+@by_rows
 def crf_loss(
     emissions: Ragged,
     labels: Ragged,
@@ -55,6 +57,7 @@ def crf_loss(
     return marked(_loss(emissions, labels.values, model), emissions, labels)
 
 
+@by_rows
 def crf_decode(
     emissions: Ragged,
     *,
@@ -76,6 +79,7 @@ def crf_decode(
     return _decode(emissions, _model(emissions, transitions, start, end))
 
 
+@by_rows
 def crf_marginals(
     emissions: Ragged,
     *,
@@ -150,17 +154,10 @@ def _forward(
     return scores.swapaxes(0, 1), levels.T
 
 
-def _logsumexp(scores: Array, axis: int) -> Array:
-    """Unlike ``jax.nn.logsumexp``, has a finite gradient where every score is ``-inf``."""
-    never = (scores == -jnp.inf).all(axis, keepdims=True)
-    total = jax.nn.logsumexp(jnp.where(never, 0, scores), axis, keepdims=True)
-    return jnp.where(never, -jnp.inf, total).squeeze(axis)
-
-
 @jax.jit
 def _loss(x: Ragged, labels: Array, model: _Model) -> Array:
     unary = _unary(x, model)
-    _, levels = _forward(x, unary, model.transitions, _logsumexp)
+    _, levels = _forward(x, unary, model.transitions, logsumexp)
     tags, bad = as_index(labels, len(model.start))
     pairs = jnp.where(
         x.mask & (x.positions > 0), jnp.roll(tags, 1, 1) * len(model.start) + tags, -1
@@ -175,7 +172,7 @@ def _loss(x: Ragged, labels: Array, model: _Model) -> Array:
 @jax.jit
 def _marginals(x: Ragged, model: _Model) -> Ragged:
     def log_partition(unary: Array) -> Array:
-        return _forward(x, unary, model.transitions, _logsumexp)[1].sum(where=x.mask)
+        return _forward(x, unary, model.transitions, logsumexp)[1].sum(where=x.mask)
 
     return x.with_values(jax.grad(log_partition)(_unary(x, model)))
 

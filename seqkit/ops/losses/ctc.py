@@ -11,6 +11,7 @@ from seqkit._base import checks
 from seqkit._base.arrays import (
     PyTree,
     as_index,
+    flatten_slots,
     is_concrete,
     poison,
     select,
@@ -23,11 +24,13 @@ from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
 from seqkit.ops.stepwise import shift
 from seqkit.ragged import Ragged, layout, marked, require_ragged, require_same_ids, spoiled
+from seqkit.ragged.sharding import by_rows
 
 _NEVER = -1e30
 """The log of zero. Unlike ``-inf``, it has finite differences."""
 
 
+@by_rows
 def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
     """The negative log-probability of each sequence's labels, over all their alignments.
 
@@ -64,6 +67,7 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
     return marked(_loss(logits, labels, blank), logits, labels)
 
 
+@by_rows
 def ctc_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
     """The likeliest class at each step, with repeats merged and then blanks removed.
 
@@ -107,26 +111,34 @@ def _loss(logits: Ragged, labels: Ragged, blank: int) -> Array:
         labels.segment_ids.ravel(),
         layout.starts(labels.segment_ids).ravel() | ~labels.mask.ravel(),
     )
-    repeats = wanted == jnp.roll(wanted, 1)
+    repeats = wanted == jnp.roll(wanted, -1)  # The next label can then be reached only by a gap.
 
     first = layout.bounds(logits.segment_ids, segments)[0]
     lengths = layout.lengths(logits.segment_ids, segments)
     steps = jnp.arange(time, dtype=jnp.int32)[:, None]
     slots = jnp.where(steps < lengths[None], first[None] + steps, -1)
     blanks = take(log_probs[..., blank].ravel(), slots, distinct=True)
-    running = steps < take(lengths, ids)[None]
-    own = jnp.where(running, (take(first, ids)[None] + steps) * classes + wanted[None], -1)
+    # Each label reads one stretch of its class's scores, which may run on into other sequences.
+    by_class = jnp.pad(flatten_slots(log_probs).T, ((0, 0), (0, time)))
+    own_first, own_lengths = take((first, lengths), ids)
+    own = jax.vmap(lambda *start: lax.dynamic_slice(by_class, start, (1, time))[0])(
+        wanted, own_first
+    )
 
     def step(scores: PyTree, now: PyTree) -> tuple[PyTree, None]:
         """The paths that are still before the first label, at each label, and in the gap after."""
-        (before, at, after), (running, label, gap) = scores, now
+        (before, at, after), (t, label, gap) = scores, now
+        running = t < own_lengths
         gap, either = take(gap, ids), _log_add(at, after)
-        arriving = jnp.where(repeats, jnp.roll(after, 1), jnp.roll(either, 1))
-        new = _log_add(at, jnp.where(opens, before, arriving)) + label, either + gap
+        arriving = jnp.roll(jnp.where(repeats, after, either), 1)
+        new = (
+            _log_add(at, jnp.where(opens, before, arriving)) + select(running, label),
+            either + gap,
+        )
         return (before + gap, *select(running, new, (at, after))), None
 
     zero = varying_as(jnp.zeros(ids.shape, log_probs.dtype), (logits, labels))
-    inputs = running, take(log_probs.ravel(), own), blanks
+    inputs = steps[:, 0], own.T, blanks
     (_, at, after), _ = lax.scan(step, (zero, zero + _NEVER, zero + _NEVER), inputs)
 
     last = layout.bounds(labels.segment_ids, segments)[1]
@@ -138,10 +150,12 @@ def _loss(logits: Ragged, labels: Ragged, blank: int) -> Array:
 @jax.custom_jvp
 def _log_add(a: Array, b: Array) -> Array:
     """``jnp.logaddexp`` for finite numbers, with one factor to keep for the backward pass."""
-    return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(-jnp.abs(a - b)))
+    return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(jnp.where(a > b, b - a, a - b)))
 
 
 @_log_add.defjvp
 def _log_add_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
-    share = jax.nn.sigmoid(primals[0] - primals[1])
+    a, b = primals
+    smaller = jnp.exp(jnp.where(a > b, b - a, a - b))
+    share = jnp.where(a > b, 1, smaller) / (1 + smaller)
     return _log_add(*primals), tangents[1] + share * (tangents[0] - tangents[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -14,10 +13,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import as_index, multiply_dtype, select, wide
+from seqkit._base.arrays import as_index, select
 from seqkit._base.summary import layer_repr
 from seqkit.ops.losses import sampled
 from seqkit.ops.losses.candidates import Arrays, as_tuple, check_layer
+from seqkit.ops.losses.classes import Layer, best_classes, softmax_losses
 from seqkit.ops.losses.noise import Noise
 
 Source = Callable[..., Array] | Array | Literal["tied"] | None
@@ -99,15 +99,7 @@ class OutputHead:
     def logits(self, inputs: Arrays) -> Array:
         """The logits of every class, ``[..., classes]``, in float32 or wider."""
         xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
-        dtype = multiply_dtype(*xs, *ws)
-        inner = functools.partial(jnp.inner, preferred_element_type=wide(dtype))
-        parts = [inner(x.astype(dtype), w.astype(dtype)) for x, w in zip(xs, ws, strict=True)]
-        total = functools.reduce(jnp.add, parts)
-        return (
-            total
-            if bias is None
-            else total + jnp.broadcast_to(bias.astype(total.dtype), total.shape)
-        )
+        return Layer(ws, bias).logits(xs)
 
     def log_probs(self, inputs: Arrays, *, score: sampled.Score = "exp") -> Array:
         """Normalised log-probabilities ``[..., classes]``, for the ``score`` used in training."""
@@ -118,17 +110,32 @@ class OutputHead:
     def softmax_loss(
         self, inputs: Arrays, labels: Array, *, where: ArrayLike | None = None
     ) -> Array:
-        """The exact loss ``-log_probs[label]`` of each example, and zero outside ``where``."""
-        xs, ws, _ = check_layer(inputs, self._matrices(), self.bias)
+        """The exact loss ``-log_probs[label]`` of each example, and zero outside ``where``.
+
+        It works through the classes in blocks, so it needs no array ``[..., classes]``.
+        """
+        xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
         batch, size = xs[0].shape[:-1], len(ws[0])
         labels = checks.integers("labels", labels)
         checks.shape("labels", labels, batch, "one for each example")
         where = checks.mask("where", where, batch, "one flag for each example")
         checks.in_range("labels", labels, size, f"There are {size} classes.", where=where)
         index, bad = as_index(labels, size)
-        logits = self.logits(select(jnp.asarray(where), xs))
-        own = jnp.take_along_axis(logits, index[..., None], axis=-1)[..., 0]
-        return jnp.where(where, jnp.where(bad, jnp.nan, jax.nn.logsumexp(logits, -1) - own), 0)
+        losses = softmax_losses(Layer(ws, bias), select(jnp.asarray(where), xs), index)
+        return jnp.where(where, jnp.where(bad, jnp.nan, losses), 0)
+
+    def top_k(self, inputs: Arrays, k: int, *, score: sampled.Score = "exp") -> tuple[Array, Array]:
+        """The ``k`` highest of ``log_probs`` and their classes, each ``[..., k]``, best first.
+
+        Like ``softmax_loss``, it works in blocks. Ties go to the lower class.
+        """
+        checks.choice("score", score, ("exp", "sigmoid"))
+        xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
+        if checks.integer("k", k) > len(ws[0]):
+            raise ValueError(
+                f"k is {k}, but there are {len(ws[0])} classes. Pass at most that many."
+            )
+        return best_classes(Layer(ws, bias), xs, int(k), score == "sigmoid")
 
     def nce_loss(
         self,

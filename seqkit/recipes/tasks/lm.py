@@ -14,6 +14,7 @@ from jax import Array
 
 import seqkit as sk
 from seqkit.recipes import training
+from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import (
     CELLS,
     NOT_NEGATIVE,
@@ -48,6 +49,7 @@ class Options(RunOptions):
     vocab_size: int = option(50_000, "the most words to know", POSITIVE)
     loss: str = option("nce", "the training loss", choices=("nce", "sampled", "softmax"))
     num_samples: int = option(512, "noise words that each step shares", POSITIVE)
+    sparse: bool = option(False, "update only the words of each step: faster if there are many")
     cell: str = option("lstm", "the recurrent cell or layer", choices=(*CELLS, *LAYERS))
     stacked_num: int = option(1, "layers", POSITIVE)
     hidden_dim: int = option(256, "the width of the embeddings and of each layer", POSITIVE)
@@ -68,6 +70,11 @@ class Options(RunOptions):
     )
     sample_seed: int = use_option(0, "for sampling it", SEED)
     beam_size: int | None = use_option(None, "continue by beam search, not by sampling", POSITIVE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sparse and self.loss == "softmax":
+            raise InputError("--loss softmax reads every word. Leave out --sparse, or use nce.")
 
 
 class Params(TypedDict):
@@ -165,6 +172,7 @@ def run(options: Options) -> training.Result:
         from_mean=lambda mean: math.exp(min(mean, 700)),
         higher_is_better=False,
         carry=params["rnn"].zero_state(options.batch_size, dtype=options.dtype),
+        sparse={"embedding": True, "rnn": False, "head": True} if options.sparse else None,
     )
     steps = len(chunks("train", None)) * options.epochs
     optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from seqkit._base.arrays import PyTree
 from seqkit._base.hardware import compiler_options
+from seqkit.optim.rows import is_sparse
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions
 
@@ -80,7 +81,13 @@ class Devices:
 
     def summed(self, tree: PyTree) -> PyTree:
         """Adds up each device's own, within ``compile``. A sum over one would still copy."""
-        return jax.lax.psum(tree, AXIS) if self.mesh.size > 1 else tree
+        if self.mesh.size == 1:
+            return tree
+        return jax.tree.map(
+            lambda a: a.sum_over(AXIS) if is_sparse(a) else jax.lax.psum(a, AXIS),
+            tree,
+            is_leaf=is_sparse,
+        )
 
     def compile(self, function: Callable[..., PyTree], **options: Any) -> jax.stages.Wrapped:
         """Compiles ``(shared, own) -> (shared, own)``, in which ``own`` is one device's part."""

@@ -10,7 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from seqkit._base.arrays import PyTree
+from seqkit._base.arrays import PyTree, is_floating
+from seqkit.optim.gradients import sparse_value_and_grad
+from seqkit.optim.lazy import lazy
+from seqkit.optim.rows import apply_updates
 from seqkit.packing.batching import Epoch
 from seqkit.recipes.training.devices import Devices
 
@@ -39,6 +42,7 @@ class Task:
         from_mean: Turns the mean score into that result.
         higher_is_better: Which way the result improves.
         carry: Handed to the first batch of an epoch, and then on with no gradient.
+        sparse: Which parameters get sparse gradients, as in ``sk.sparse_value_and_grad``.
     """
 
     loss: Callable[[PyTree, PyTree, PyTree, Array], tuple[Tally, PyTree]]
@@ -48,6 +52,7 @@ class Task:
     from_mean: Callable[[float], float] = float
     higher_is_better: bool = True
     carry: PyTree = None
+    sparse: PyTree = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,13 +108,19 @@ def training_step(
         tally, carry = task.loss(params, *arguments)
         return tally.total, (tally, carry)
 
+    gradient = jax.value_and_grad(total, has_aux=True)
+    if task.sparse is not None:
+        gradient = sparse_value_and_grad(total, sparse=task.sparse, has_aux=True)
+        optimizer = lazy(optimizer)
+
     def training_step(state: PyTree, own: PyTree) -> PyTree:
         params, moments, key = state
         key, drawn = jax.random.split(key)
-        grads, (tally, carry) = jax.grad(total, has_aux=True)(params, *own, drawn)
+        (_, (tally, carry)), grads = gradient(params, *own, drawn)
         grads, tally = devices.summed((grads, tally))
-        grads = jax.tree.map(lambda g: g / jnp.maximum(tally.predictions, 1).astype(g.dtype), grads)
+        count = jnp.maximum(tally.predictions, 1)
+        grads = jax.tree.map(lambda g: g / count.astype(g.dtype) if is_floating(g) else g, grads)
         updates, moments = optimizer.update(grads, moments, params)
-        return ((optax.apply_updates(params, updates), moments, key), tally), carry
+        return ((apply_updates(params, updates), moments, key), tally), carry
 
     return devices.compile(training_step, donate_argnums=0)

@@ -3,9 +3,9 @@
 import functools
 
 import jax
-from jax import Array, lax
+from jax import Array
 
-from seqkit._base import hardware
+from seqkit._base import hardware, loops
 from seqkit._base.arrays import PyTree, flatten_slots, select, take, widen
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends import schedule
@@ -46,7 +46,7 @@ def recur(
     reset_to: Array | None,
 ) -> tuple[Array, Array]:
     """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""
-    slots = schedule.whole(x.segment_ids, reverse, reset, done, len(x.segment_ids))
+    slots = schedule.whole(x.segment_ids, reverse, reset, done, x.segment_ids.shape[0])
     a, b = widen(take(flatten_slots(x.values), slots.at, distinct=True))
     if (start := schedule.starting(slots, initial, reset_to)) is not None:
         b += select(slots.fresh, a) * start
@@ -57,7 +57,7 @@ def recur(
         through = select(~later[0], later[1])
         return earlier[0] | later[0], through * a, through * b + later[2]
 
-    states = lax.associative_scan(join, (slots.fresh, a, b))[2]
+    states = loops.associative_scan(join, (slots.fresh, a, b))[2]
     return schedule.finals(x, slots, states, initial, reset_to), schedule.in_rows(
         x, states, reverse
     )

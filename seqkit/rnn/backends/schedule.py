@@ -57,7 +57,7 @@ def schedule(
     )
 
     rows, time = ids.shape
-    count = max(1, -(-time // size))
+    count = 1 if time == size else jax.core.max_dim(1, -(-time // size))
 
     def to_blocks(leaf: Array, fill: int) -> Array:
         padded = jnp.pad(leaf.T, ((0, count * size - time), (0, 0)), constant_values=fill)
@@ -68,8 +68,8 @@ def schedule(
 
 def whole(ids: Array, reverse: bool, reset: Array | None, done: Array | None, rows: int) -> Slots:
     """Plans a pass as one block, ``[time, rows]``, with idle rows added to make up ``rows``."""
-    slots = schedule(ids, reverse, reset, done, max(ids.shape[1], 1))
-    idle = (0, 0), (0, rows - len(ids))
+    slots = schedule(ids, reverse, reset, done, jax.core.max_dim(ids.shape[1], 1))
+    idle = (0, 0), (0, rows - ids.shape[0])
     pairs = zip(slots, _IDLE, strict=True)
     return Slots(*(jnp.pad(leaf[0], idle, constant_values=fill) for leaf, fill in pairs))
 

@@ -11,12 +11,14 @@ from jax.typing import ArrayLike
 from seqkit._base import checks
 from seqkit._base.arrays import common_dtype, poison, select, take, wide
 from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.backends import associative
 from seqkit.rnn.flags import Flags, for_each_sequence, read_flags
 from seqkit.rnn.matrix import chunks, decay
 from seqkit.rnn.matrix.chunks import Steps
 
 
+@by_rows
 def linear_attention(
     queries: Ragged,
     keys: Ragged,

@@ -9,7 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from seqkit._base import hardware
-from seqkit._base.arrays import PyTree, flatten_slots, select, take, varying_as, wide
+from seqkit._base.arrays import (
+    PyTree,
+    at_most,
+    flatten_slots,
+    is_symbolic,
+    select,
+    take,
+    varying_as,
+    wide,
+)
 from seqkit.ragged import Ragged
 from seqkit.ragged.blocks import Blocks, block_size
 from seqkit.rnn.matrix import decay
@@ -46,9 +55,10 @@ class _Update(NamedTuple):
 def run(x: Ragged, initial: Array | None, reverse: bool, dtype: np.dtype) -> tuple[Array, Array]:
     """The final states and the outputs, for a batch of ``Steps`` that multiply in ``dtype``."""
     by_channel = x.values.log_decay is not None and x.values.log_decay.shape[-1] > 1
-    # The delta rule and channels' decays make a chunk's own work the larger part.
-    heavy = hardware.on_cpu() and (by_channel or x.values.beta is not None)
-    blocks = Blocks.of(x, block_size(x, _CHUNK // 2 if heavy else _CHUNK), reverse=reverse)
+    # A CPU does better with half the size if a chunk has more work, or many are only part full.
+    many = not at_most(4 * _CHUNK * x.num_segments - x.segment_ids.size, 0)
+    halved = hardware.on_cpu() and (by_channel or x.values.beta is not None or many)
+    blocks = Blocks.of(x, block_size(x, _CHUNK // 2 if halved else _CHUNK), reverse=reverse)
     q, k, v, log_decay, beta, cut = blocks.gather(x.values)
 
     readers = [q] if beta is None else [q, k]
@@ -128,7 +138,7 @@ def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> PyTr
     state = jnp.zeros((heads, width, x.values.values.shape[-1]), wide(dtype))
     state, updates = varying_as((state, updates), updates)
     rows, time = x.segment_ids.shape
-    if hardware.on_cpu() or rows == 0:
+    if hardware.on_cpu() or rows == 0 or is_symbolic(rows, time, x.num_segments):
         return lax.scan(advance, state, updates)[1]
     # An accelerator takes a chunk from each of several lanes at once. A sequence goes to the lane
     # in whose share of the chunks it starts, and may overhang that by the length of a row.

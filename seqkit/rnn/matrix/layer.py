@@ -13,6 +13,7 @@ from seqkit._base import checks
 from seqkit._base.arrays import PyTree, multiply_dtype, select, wide, widen
 from seqkit.ops.convolution import causal_conv
 from seqkit.ragged import Ragged, marked, require_ragged
+from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.cells.base import conform_state, product_with
 from seqkit.rnn.matrix.attention import linear_attention
 
@@ -79,6 +80,7 @@ class MatrixLayer(abc.ABC):
         recent = jnp.zeros((*batch, window - 1, channels), dtype)
         return MatrixState(recent, jnp.zeros((*batch, *self.memory_shape), wide(dtype)))
 
+    @by_rows
     def __call__(
         self, x: Ragged, *, initial_state: MatrixState | None = None
     ) -> tuple[MatrixState, Ragged]:

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from seqkit._base import meshes
 from seqkit._base.arrays import (
     PyTree,
     flatten_slots,
     is_floating,
+    is_symbolic,
     put,
     select,
     take,
@@ -24,7 +26,7 @@ from seqkit._base.arrays import (
 )
 from seqkit._base.stand_ins import call_frozen_unless, filled, first_true, frozen_unless, stand_in
 from seqkit.rnn.backends.call import Call, Result
-from seqkit.rnn.backends.scan import tuning
+from seqkit.rnn.backends.scan import divided, tuning
 from seqkit.rnn.backends.scan.loop import Steps, entering, scan_cell, scan_steps
 from seqkit.rnn.backends.scan.shrink import skipping_idle_rows
 from seqkit.rnn.backends.schedule import Slots, after_flags, completed, schedule, starting
@@ -60,6 +62,12 @@ def _run_cell(call: Call) -> Result:
 def _run(call: Call) -> Result:
     cell, x, initial, reset, done, _, options, reset_to = call
     rows, time = x.segment_ids.shape
+    if meshes.first_sharding(x) and time != 0:
+        if not isinstance(cell, Cell):
+            return divided.run(cell, call)
+        zero = cell.zero_state(x.num_segments, dtype=input_dtype(x.values))
+        call = call._replace(initial=zero if initial is None else initial)
+        return divided.run(functools.partial(plain_step, cell), call)
     tuned = tuning.choose(
         rows, time, shrink=options.shrink, remat=options.remat, unroll=options.unroll
     )
@@ -103,7 +111,8 @@ def _run(call: Call) -> Result:
         cell = varying_as(cell, state)
         cell = cell if substitute is None else frozen_unless(x.mask.any(), cell)
     output = (y, state) if options.with_states else y
-    inner = skipping_idle_rows(advance, output) if options.shrink else advance
+    shrinks = options.shrink and not is_symbolic(rows)
+    inner = skipping_idle_rows(advance, output) if shrinks else advance
 
     def block(carry: PyTree, slots: Slots) -> tuple[PyTree, None]:
         """Reads and writes the batch in place, so that it never needs a time-major copy."""

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from seqkit._base import hardware
+from seqkit._base.arrays import is_symbolic
 
 _CPU_BLOCK_SLOTS = 2048
 _SHRINK_BLOCK_STEPS = 32
+_SYMBOLIC_BLOCK_STEPS = 32
 _ACCELERATOR_UNROLL = 8
 
 
@@ -26,6 +28,8 @@ def choose(rows: int, time: int, *, shrink: bool, remat: int | None, unroll: int
     """
     cpu = hardware.on_cpu()
     unroll = unroll or (1 if cpu else _ACCELERATOR_UNROLL)
+    if is_symbolic(rows, time):
+        return Tuning(remat or _SYMBOLIC_BLOCK_STEPS, 1, keep_products=cpu)
     if remat:
         block = min(remat, time)
     elif shrink:

@@ -1,0 +1,67 @@
+"""What an array's type says about a mesh with explicit axes. Other meshes leave no trace in it."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def sharding_of(array: object) -> NamedSharding | None:
+    """None unless some axis of the array is divided among devices."""
+    if not isinstance(array, jax.Array):
+        return None
+    sharding = jax.typeof(array).sharding
+    return sharding if any(part is not None for part in sharding.spec) else None
+
+
+def first_sharding(tree: object) -> NamedSharding | None:
+    return next(filter(None, map(sharding_of, jax.tree.leaves(tree))), None)
+
+
+def placed(array: jax.Array, like: NamedSharding, *parts: Hashable) -> jax.Array:
+    """The array on the mesh of ``like``, with its first axes divided as ``parts`` say."""
+    sharding = getattr(array, "sharding", None) if not isinstance(array, jax.core.Tracer) else None
+    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else like.mesh
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*parts)))
+
+
+def after_gather(table: jax.Array, index: jax.Array) -> NamedSharding | None:
+    """How to divide ``table[index]``: like the index, and then like the table's other axes."""
+    if (sharding := first_sharding((index, table))) is None:
+        return None
+    leading, trailing = (
+        tuple(own.spec) if (own := sharding_of(a)) else (None,) * a.ndim for a in (index, table)
+    )
+    trailing = (
+        (None,) * (table.ndim - 1)
+        if any(leading) and set(leading) & set(trailing[1:]) - {None}
+        else trailing[1:]
+    )
+    return NamedSharding(sharding.mesh, PartitionSpec(*leading, *trailing))
+
+
+def per_device(
+    function: Callable[..., Any], like: NamedSharding, in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    """``shard_map`` over the explicit axes of a mesh, for arguments that lie on it in any way."""
+    mesh, axes = like.mesh, set(like.mesh.explicit_axes)
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes
+    )
+
+    @jax.jit
+    def run(*arguments: Any) -> Any:
+        def put(spec: PartitionSpec, tree: Any) -> Any:
+            return jax.tree.map(lambda leaf: placed(leaf, like, *spec), tree)
+
+        with jax.sharding.use_abstract_mesh(like.mesh.abstract_mesh):
+            return mapped(*jax.tree.map(put, in_specs, arguments))
+
+    return run
+
+
+def device_count(like: NamedSharding) -> int:
+    """Among how many devices the first axis is divided."""
+    return math.prod(like.mesh.shape[axis] for axis in jax.tree.leaves(like.spec[0]))

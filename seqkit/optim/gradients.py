@@ -1,0 +1,223 @@
+"""Finds where a loss reads rows of a table, and differentiates with respect to those rows.
+
+The loss is traced, and run again with a zero added to each gather from a table. That zero's
+gradient is the gradient of the rows, and no array of the table's size is ever made.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from seqkit._base import checks, meshes
+from seqkit._base.arrays import PyTree, as_int32, flatten, varying_axes, wide
+from seqkit._base.primitive import merge, pick, types_of
+from seqkit.optim.rows import SparseRows
+
+# These give the same rows again, in another dtype or on other devices.
+_SAME_ROWS = {
+    "convert_element_type",
+    "copy",
+    "pvary",
+    "reshard",
+    "mesh_cast",
+    "sharding_constraint",
+}
+
+
+def sparse_value_and_grad(
+    loss: Callable[..., PyTree], *, sparse: PyTree, has_aux: bool = False
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    """``jax.value_and_grad``, with the gradients of some tables as ``SparseRows``.
+
+    The loss may read such a table any number of times, by ``lookup``, the sampled losses or
+    ``table[ids]``. Any other use is an error, unless it is behind ``stop_gradient``. So is a read
+    from inside ``scan``, ``cond`` or a ``shard_map``: take the gradient inside that.
+
+    Args:
+        loss: ``(params, *args) -> value``, or with ``has_aux`` ``-> (value, aux)``.
+        sparse: Booleans in a prefix of the parameters' tree, or a function of the parameters that
+            gives one, as for an Optax mask.
+        has_aux: As in ``jax.value_and_grad``.
+
+    Examples:
+        >>> def loss(table, ids):
+        ...     return sk.lookup(table, ids).values.sum()
+        >>> _, rows = sk.sparse_value_and_grad(loss, sparse=True)(jnp.ones(9), sk.pack([[7, 2, 7]]))
+        >>> rows.ids.tolist(), rows.values.tolist()
+        ([2, 7, 9], [1.0, 2.0, 0.0])
+    """
+
+    def value_and_grad(params: PyTree, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
+        leaves, structure = flatten(params)
+        names = _tables(params, sparse)
+        closed, shapes = jax.make_jaxpr(lambda p: loss(p, *args, **kwargs), return_shape=True)(
+            params
+        )
+        dense = [name is None for name in names]
+
+        def run(free: Sequence[Array], zeros: Sequence[Array] | None) -> PyTree:
+            reads = _Reads(zeros)
+            given = [
+                leaf if name is None else lax.stop_gradient(leaf)
+                for leaf, name in zip(merge(dense, free, leaves), names, strict=True)
+            ]
+            results, escaped = reads.run(closed.jaxpr, closed.consts, given, names)
+            if name := next(filter(None, escaped), None):
+                raise _used_densely(name, "the loss's result")
+            result = flatten(shapes)[1].unflatten(results)
+            value, aux = result if has_aux else (result, None)
+            return value, (aux, reads.found)
+
+        free = pick(dense, leaves)
+        zeros = [_zeros_for(read.rows) for read in types_of(lambda: run(free, None)[1][1])]
+        (value, (aux, found)), (d_free, d_rows) = jax.value_and_grad(run, (0, 1), has_aux=True)(
+            free, zeros
+        )
+        grads = merge(dense, d_free)
+        for i, name in enumerate(names):
+            if name is not None:
+                own = [
+                    (read.ids, d)
+                    for read, d in zip(found, d_rows, strict=True)
+                    if read.table == name
+                ]
+                grads[i] = _collected(own, leaves[i])
+        return (value, aux) if has_aux else value, structure.unflatten(grads)
+
+    return value_and_grad
+
+
+def _tables(params: PyTree, sparse: PyTree) -> list[str | None]:
+    """For each leaf, its name if it is sparse."""
+    mask = (
+        sparse(params)
+        if callable(sparse) and jax.tree.all(jax.tree.map(callable, sparse))
+        else sparse
+    )
+    try:
+        flags = jax.tree.leaves(jax.tree.broadcast(mask, params))
+    except ValueError as error:
+        raise ValueError(
+            f"sparse is not a prefix of params. Give it their structure. {error}"
+        ) from None
+    names: list[str | None] = []
+    for flag, (path, leaf) in zip(flags, jax.tree.leaves_with_path(params), strict=True):
+        name = "params" + jax.tree_util.keystr(path)
+        if not isinstance(flag, bool):
+            raise TypeError(f"sparse holds a {type(flag).__name__} for {name}. Pass True or False.")
+        if flag:
+            checks.floats(name, checks.table(name, leaf, "size")[0])
+        names.append(name if flag else None)
+    return names
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Read:
+    table: str = dataclasses.field(metadata={"static": True})
+    ids: Array
+    rows: Array
+
+
+class _Reads:
+    """Runs a jaxpr, following the tables through it, and adds the next zero to each read."""
+
+    def __init__(self, zeros: Sequence[Array] | None) -> None:
+        self._zeros = zeros
+        self.found: list[_Read] = []
+
+    def run(
+        self,
+        jaxpr: core.Jaxpr,
+        consts: Sequence[Array],
+        given: Sequence[Array],
+        names: Sequence[str | None],
+    ) -> tuple[list[Array], list[str | None]]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *given], strict=True))
+        tables = dict(zip(jaxpr.invars, names, strict=True))
+
+        def read(atoms: Sequence[Any]) -> tuple[list[Array], list[str | None]]:
+            return (
+                [a.val if isinstance(a, core.Literal) else values[a] for a in atoms],
+                [None if isinstance(a, core.Literal) else tables.get(a) for a in atoms],
+            )
+
+        for equation in jaxpr.eqns:
+            results, passed = self._step(equation, *read(equation.invars))
+            values.update(zip(equation.outvars, results, strict=True))
+            tables.update(zip(equation.outvars, passed, strict=False))
+        return read(jaxpr.outvars)
+
+    def _step(
+        self, equation: core.JaxprEqn, inputs: list[Array], names: list[str | None]
+    ) -> tuple[list[Array], list[str | None]]:
+        kind, name = equation.primitive.name, next(filter(None, names), None)
+        if name and kind == "jit":
+            inner = equation.params["jaxpr"]
+            return self.run(inner.jaxpr, inner.consts, inputs, names)
+        with equation.ctx.manager:
+            results = equation.primitive.bind(
+                *inputs, **equation.primitive.get_bind_params(equation.params)
+            )
+            results = results if equation.primitive.multiple_results else [results]
+            if name is None or kind == "stop_gradient":
+                return results, []
+            if kind in _SAME_ROWS:
+                return results, names
+            if kind != "gather" or not _takes_whole_rows(equation):
+                raise _used_densely(name, kind)
+            (table, ids), (rows,) = inputs, results
+            if equation.params["mode"] == lax.GatherScatterMode.CLIP:
+                ids = ids.clip(0, len(table) - 1)
+            if self._zeros is not None:
+                zero = _on_the_present_mesh(self._zeros[len(self.found)])
+                results = [rows + zero.astype(rows.dtype)]
+        self.found.append(_Read(name, *map(_on_the_present_mesh, (ids, rows))))
+        return results, []
+
+
+def _on_the_present_mesh(array: Array) -> Array:
+    """JAX gathers with a mesh's explicit axes turned to automatic ones, and the types differ."""
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(array).sharding.mesh
+    if mesh.empty or own.empty or own == mesh:
+        return array
+    return jax.sharding.reshard(array, jax.sharding.PartitionSpec())
+
+
+def _takes_whole_rows(gather: Any) -> bool:
+    (table, ids), numbers = (v.aval for v in gather.invars), gather.params["dimension_numbers"]
+    trailing = tuple(range(ids.ndim - 1, ids.ndim + table.ndim - 2))
+    whole = tuple(gather.params["slice_sizes"]) == (1, *table.shape[1:])
+    return whole and numbers == lax.GatherDimensionNumbers(trailing, (0,), (0,))
+
+
+def _used_densely(name: str, where: str) -> ValueError:
+    return ValueError(
+        f"{name} is marked as sparse, but it reaches {where}, which is not a read of its rows. "
+        "Use it only in sk.lookup and the sampled losses, outside scan, cond, checkpoint and "
+        "shard_map, or behind jax.lax.stop_gradient. Otherwise mark it False in sparse."
+    )
+
+
+def _zeros_for(rows: Any) -> Array:
+    sharding = rows.sharding if any(rows.sharding.spec) else None
+    zeros = jnp.zeros(rows.shape, wide(rows.dtype), out_sharding=sharding)
+    return lax.pcast(zeros, tuple(rows.mat.varying), to="varying") if rows.mat.varying else zeros
+
+
+def _collected(reads: list[tuple[Array, Array]], table: Array) -> SparseRows:
+    """As with ``jax.grad``, a table that devices share gets the sum of their gradients."""
+    ids, rows = [jnp.zeros(0, jnp.int32)], [jnp.zeros((0, *table.shape[1:]), wide(table.dtype))]
+    for read in reads:
+        index, d = (meshes.placed(a, own) if (own := meshes.sharding_of(a)) else a for a in read)
+        ids.append(as_int32(index).ravel())
+        rows.append(d.reshape(index.size, *table.shape[1:]).astype(rows[0].dtype))
+    found = SparseRows.of(jnp.concatenate(ids), jnp.concatenate(rows), len(table))
+    if axes := tuple(axis for axis in varying_axes(found) if axis not in varying_axes(table)):
+        found = found.sum_over(axes)
+    return dataclasses.replace(found, values=found.values.astype(table.dtype))

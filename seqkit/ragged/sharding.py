@@ -1,0 +1,178 @@
+"""Runs operations on batches whose rows are divided over the explicit axes of a mesh.
+
+A sequence lies in one row, so each device can run an operation on its own rows. Only the results
+for each sequence are then exchanged.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from seqkit._base import meshes
+from seqkit._base.arrays import PyTree, flatten, select, varying_as
+from seqkit.ragged import core, guards, layout
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_FLAGS = ("reset", "done", "keep", "where")
+
+
+def by_rows(operation: Callable[P, T]) -> Callable[P, T]:
+    """For an operation whose results are arrays ``[num_segments, ...]``, or batches that keep each
+    sequence in the row where its first batch has it."""
+    signature = inspect.signature(operation)
+
+    @functools.wraps(operation)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        nodes = jax.tree.leaves((args, kwargs), _is_opaque)
+        sharding = meshes.first_sharding([n for n in nodes if isinstance(n, core.Ragged | Array)])
+        if sharding is None:
+            return operation(*args, **kwargs)
+        given = signature.bind(*args, **kwargs)
+        x = next(
+            filter(_is_batch, jax.tree.leaves(list(given.arguments.values()), _is_opaque)), None
+        )
+        rows = meshes.first_sharding(x)
+        if x is None or rows is None or rows.spec[0] is None:
+            return on_every_device(operation)(*args, **kwargs)
+        if any(map(callable, nodes)):  # It may close over arrays, which shard_map does not allow.
+            return operation(*args, **kwargs)
+        for named in (given.arguments, given.arguments.get("options", {})):
+            for name in named.keys() & _FLAGS:
+                if named[name] is not None and not _is_batch(named[name]):
+                    named[name] = x.with_values(named[name])
+        nodes, structure = flatten((given.args, given.kwargs), _is_opaque)
+        return _divided(lambda nodes: _call(operation, *structure.unflatten(nodes)), nodes, x, rows)
+
+    return wrapped
+
+
+def on_every_device(operation: Callable[P, T]) -> Callable[P, T]:
+    """For an operation that moves sequences between rows. It gathers its arguments first."""
+
+    @functools.wraps(operation)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        def is_divided(node: object) -> bool:
+            return isinstance(node, core.Ragged | Array) and bool(meshes.first_sharding(node))
+
+        def whole(leaf: Array) -> Array:
+            return meshes.placed(leaf, own) if (own := meshes.sharding_of(leaf)) else leaf
+
+        nodes, structure = flatten((args, kwargs), _is_opaque)
+        if not any(map(is_divided, nodes)):
+            return operation(*args, **kwargs)
+        nodes = [jax.tree.map(whole, node) if is_divided(node) else node for node in nodes]
+        return _call(operation, *structure.unflatten(nodes))
+
+    return wrapped
+
+
+def _call(operation: Callable[..., T], args: PyTree, kwargs: PyTree) -> T:
+    return operation(*args, **kwargs)
+
+
+def _is_batch(node: object) -> bool:
+    return isinstance(node, core.Ragged)
+
+
+def _is_opaque(node: object) -> bool:
+    """A Flax module must stay itself, or changes to it would be made to a copy."""
+    flax = any(kind.__module__.startswith("flax.") for kind in type(node).__mro__)
+    return _is_batch(node) or flax
+
+
+def _divided(
+    operation: Callable[[list[PyTree]], T], nodes: list[PyTree], x: core.Ragged, rows: NamedSharding
+) -> T:
+    batches = list(filter(_is_batch, nodes))
+    for batch in batches:
+        guards.require_same_ids("One batch", batch, "another", x)
+    layouts = {id(batch.segment_ids): batch.segment_ids for batch in batches}
+    count = meshes.device_count(rows)
+    run = functools.partial(_on_each_device, operation, nodes, x, rows)
+
+    def program() -> T:
+        with jax.sharding.use_abstract_mesh(rows.mesh.abstract_mesh):
+            if len(layouts) == 1 or any(ids.shape[0] % count for ids in layouts.values()):
+                return run([x.segment_ids])
+            # Another layout must be gathered, unless each sequence is on one device in them all.
+            together = _are_together(list(layouts.values()), x.num_segments, rows)
+            return lax.cond(
+                together, lambda: run(list(layouts.values())), lambda: run([x.segment_ids])
+            )
+
+    return guards.marked(program(), *batches)
+
+
+def _has_steps(layouts: list[Array], num_segments: int) -> Array:
+    return jnp.stack([layout.lengths(ids, num_segments) > 0 for ids in layouts]).any(axis=0)
+
+
+def _are_together(layouts: list[Array], num_segments: int, rows: NamedSharding) -> Array:
+    def local(layouts: list[Array]) -> Array:
+        return (lax.psum(_has_steps(layouts, num_segments).astype(int), rows.spec[0]) <= 1).all()
+
+    return meshes.per_device(local, rows, PartitionSpec(rows.spec[0]), PartitionSpec())(layouts)
+
+
+def _on_each_device(
+    operation: Callable[[list[PyTree]], T],
+    nodes: list[PyTree],
+    x: core.Ragged,
+    rows: NamedSharding,
+    divided: list[Array],
+) -> T:
+    """Batches whose ids are among ``divided`` are divided. Every other array is whole."""
+    axes, found = rows.spec[0], list[PyTree]()
+    places = {id(ids): k for k, ids in enumerate(divided)}
+    own = {i: n.values for i, n in enumerate(nodes) if _is_batch(n) and id(n.segment_ids) in places}
+    shared = {
+        i: nodes[i].segment_mask if i in own else n
+        for i, n in enumerate(nodes)
+        if isinstance(n, core.Ragged | Array)
+    }
+
+    def local(split: tuple[list[Array], PyTree], shared: PyTree) -> PyTree:
+        (layouts, values), given = split, [shared.get(i, node) for i, node in enumerate(nodes)]
+        for i in values:
+            given[i] = core.assemble(
+                values[i], layouts[places[id(nodes[i].segment_ids)]], shared[i]
+            )
+        results, structure = flatten(operation(given), _is_batch)
+        found[:] = structure, list(map(_is_batch, results))
+        # An empty sequence is on no device, so the first speaks for it.
+        here = _has_steps(layouts, x.num_segments)
+        mine = here | ((lax.psum(here.astype(int), axes) == 0) & (lax.axis_index(axes) == 0))
+        kept = layouts[places[id(x.segment_ids)]]
+        steps = [
+            (r.values, None if r.segment_ids is kept else r.segment_ids)
+            for r in results
+            if _is_batch(r)
+        ]
+        return varying_as(steps, layouts), [
+            _merged(r, mine, axes) for r in results if not _is_batch(r)
+        ]
+
+    specs = PartitionSpec(axes), PartitionSpec()
+    steps, merged = map(iter, meshes.per_device(local, rows, specs, specs)((divided, own), shared))
+
+    def batch(values: PyTree, ids: Array | None) -> core.Ragged:
+        return core.assemble(values, x.segment_ids if ids is None else ids, x.segment_mask)
+
+    return found[0].unflatten(batch(*next(steps)) if kind else next(merged) for kind in found[1])
+
+
+def _merged(result: Array, mine: Array, axes: Hashable) -> Array:
+    if jnp.issubdtype(result.dtype, jax.dtypes.prng_key):
+        data = _merged(jax.random.key_data(result), mine, axes)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(result))
+    return lax.psum(select(mine, result), axes).astype(result.dtype)
