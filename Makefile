@@ -83,8 +83,9 @@ gpu-check-short: $(GPU_VENV)/.ready
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check --cells LSTM --dtype float32 --no-attention
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m pytest -q -m gpu_check tests/rnn/backends/fused/test_compiling.py -k 'lstm-256-bfloat16-reverse or cluster'
 
+# STAGES="imdb fused" picks some.
 rehearse: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.hardware --rehearse --out $$(mktemp -d)
+	$(BIN)/python -m benchmarks.hardware --rehearse --out $$(mktemp -d) $(if $(STAGES),--stages $(STAGES))
 
 gpu-check: $(GPU_VENV)/.ready
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/rnn/backends/fused

@@ -5,7 +5,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from seqkit import _moved, interop
-from seqkit._base import exporting as _exporting
 from seqkit._base.hardware import compiler_options
 from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
@@ -41,7 +40,6 @@ from seqkit.packing.streaming import Batch, stream
 from seqkit.packing.streams import chunks
 from seqkit.packing.tables import from_table
 from seqkit.ragged import Ragged
-from seqkit.ragged.cuts import Origin as _Origin
 from seqkit.rnn.backends import KernelChoice
 from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.cells.gru import GRU
@@ -141,15 +139,6 @@ __all__ = [
 ]
 
 _moved.serve(__name__)
-
-_exporting.register(Ragged, _Origin)
-_exporting.register(Decoded, lambda: None)
-for _kind in (
-    *(LSTM, GRU, MinGRU, StackedRNN, Mamba2, GatedDeltaNet, OutputHead),
-    *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
-    *(UniformNoise, LogUniformNoise, UnigramNoise),
-):
-    _exporting.register(_kind)
 
 
 def __getattr__(name: str) -> ModuleType:

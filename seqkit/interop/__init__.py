@@ -1,5 +1,6 @@
 """Weights from and to other frameworks, and the Flax adapter. Importing it imports none of them."""
 
+from seqkit.interop import export as export  # Importing it registers the pytrees.
 from seqkit.interop.flax import from_flax, to_nnx
 from seqkit.interop.keras import from_keras
 from seqkit.interop.paddle import from_paddle

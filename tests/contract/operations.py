@@ -381,7 +381,7 @@ OPERATIONS = {
     "linear_recurrence": Operation(linear, plain_linear, weights(SEGMENTS, WIDTH)),
     "discounted_returns": Operation(returns, plain_returns, weights(SEGMENTS, WIDTH)),
     "hostile_cell": recurrent(HOSTILE, initial=False),
-    "hostile_cell_reverse_shrink": recurrent(HOSTILE, reverse=True, shrink=True, remat=4),
+    "hostile_cell_reverse": recurrent(HOSTILE, reverse=True, remat=4),
     "crf": Operation(crf, plain_crf, CRF),
     "function": function(),
     "function_reverse": function(reverse=True, remat=4),

@@ -13,6 +13,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
+from tests.contract import deployment
 from tests.contract.operations import OPERATIONS, SEGMENTS, WIDTH
 from tests.helpers import (
     LAYOUTS,
@@ -240,6 +241,29 @@ def test_6_vmap_and_shard_map_over_batches_and_weights(name):
         assert_close(
             jax.jit(jax.vmap(one))(stack(models), stack(batches[:2])), stack(want[:2]), 1e-4
         )
+
+
+def by_sequence(results):
+    return [own_part(results, i) for i in range(len(LENGTHS))]
+
+
+def test_6_a_program_exported_with_symbolic_sizes(name):
+    if name.endswith("native"):
+        pytest.skip("a kernel that is asked for by name refuses to be exported")
+    x = lay_out(sequences(), layout_ids("scattered", LENGTHS, 2, 70), padding=np.nan)
+    want = run(name, batch(sequences()))[0]
+    assert_close(by_sequence(deployment.exported(name, x)), by_sequence(want))
+
+
+def test_6_rows_divided_over_an_explicit_mesh_stay_on_their_devices(name):
+    ids = layout_ids("scattered", LENGTHS, 4, 13)
+    x = lay_out(sequences(), ids, padding=np.nan, num_segments=SEGMENTS)
+    gradient = jax.grad(functools.partial(loss, name), (0, 1), has_aux=True)
+    got, exchanged = deployment.on_explicit_mesh(gradient, OPERATIONS[name].params, x)
+    ((d_params, d_values), results), want = got, run(name, batch(sequences()))
+    assert_close(by_sequence((results, x.with_values(d_values))), by_sequence(want[::2]))
+    assert_close(d_params, want[1])
+    assert name in deployment.MOVING or not exchanged & {13, 2 * 13, 4 * 13}
 
 
 def test_7_half_precision(name):

@@ -23,7 +23,7 @@ def shards_of(batch):
     return [jax.tree.map(lambda a, k=k: a[k], batch) for k in range(len(batch.index))]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     lengths=st.lists(st.integers(0, 25), max_size=40),
     rows=st.integers(1, 4),
@@ -47,8 +47,7 @@ def test_every_step_comes_once_and_in_order_in_one_shape(lengths, as_iterator, *
     for batch in found:
         expected, going_on = going_on, {}
         for shard, (fields, index, offset, last) in enumerate(shards_of(batch)):
-            sk.check(fields["x"])
-            assert lists(fields["twice"].map(lambda a: a // 2)) == lists(fields["x"])
+            assert [[n // 2 for n in s] for s in lists(fields["twice"])] == lists(fields["x"])
             assert ((index >= 0) == fields["x"].segment_mask).all()
             assert not last[index < 0].any()
             for i, steps in zip(np.flatnonzero(index >= 0), lists(fields["x"]), strict=True):

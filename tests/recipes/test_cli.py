@@ -79,7 +79,7 @@ def test_lm_trains_matrix_layers_and_sparsely_and_loads_them(text, tmp_path, mor
     assert main([*text, *more.split(), "--hidden-dim", "16", "--out", str(tmp_path / "run")]) == 0
     assert json.loads((tmp_path / "run" / "metrics.json").read_text())["test_perplexity"] < 1.5
     model = sk.recipes.load(tmp_path / "run")
-    assert model.complete("a b", top_p=0.5) == model.complete("a b", beam_size=2)
+    assert model.complete("one two", top_p=0.5) == "one two three four five"
 
 
 def test_lm_carries_state_across_chunks(text, tmp_path):

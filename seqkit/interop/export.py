@@ -6,8 +6,24 @@ from collections.abc import Callable
 
 import jax
 
+from seqkit.ops.losses.head import OutputHead
+from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
+from seqkit.ops.rank import RankTable
+from seqkit.optim.rows import SparseRows
+from seqkit.packing.streaming import Batch
+from seqkit.ragged import Ragged, cuts
+from seqkit.rnn.cells.gru import GRU
+from seqkit.rnn.cells.lstm import LSTM, LSTMState
+from seqkit.rnn.cells.mingru import MinGRU
+from seqkit.rnn.cells.regularise import LayerNorms
+from seqkit.rnn.decoding import Decoded
+from seqkit.rnn.matrix.deltanet import GatedDeltaNet
+from seqkit.rnn.matrix.layer import MatrixState
+from seqkit.rnn.matrix.mamba2 import Mamba2
+from seqkit.rnn.stacked import StackedRNN
 
-def register(kind: type, rebuild: Callable[[], object] | None = None) -> None:
+
+def _register(kind: type, rebuild: Callable[[], object] | None = None) -> None:
     """For a named tuple, a dataclass, or a class whose auxiliary data ``rebuild`` can make."""
     name = f"seqkit.{kind.__name__}"
     if rebuild is None and not dataclasses.is_dataclass(kind):
@@ -33,3 +49,13 @@ def register(kind: type, rebuild: Callable[[], object] | None = None) -> None:
 
 def _tuples(value: object) -> object:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+_register(Ragged, cuts.Origin)
+_register(Decoded, lambda: None)
+for _kind in (
+    *(LSTM, GRU, MinGRU, StackedRNN, Mamba2, GatedDeltaNet, OutputHead),
+    *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
+    *(UniformNoise, LogUniformNoise, UnigramNoise),
+):
+    _register(_kind)
