@@ -13,7 +13,7 @@ INSTALLED := pyproject.toml native/CMakeLists.txt $(wildcard native/*.cc native/
 CPP := $(wildcard native/*.cc native/*.h tests/rnn/backends/native/*.cc tests/rnn/backends/native/*.h)
 
 .PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-native test-install test-versions
-.PHONY: test-floors rehearse gpu-check gpu-check-short
+.PHONY: test-all test-floors rehearse gpu-check gpu-check-short
 
 demo: $(VENV)/.base
 	$(BIN)/python -m seqkit sentiment $(ARGS)
@@ -22,11 +22,14 @@ demo: $(VENV)/.base
 # tests, call pytest itself.
 define TEST_WITH
 $(1) $(PYTEST) -m core $(ARGS)
-SEQKIT_QUICK_COMPILE=1 $(1) $(PYTEST) -m 'not core and not gpu_check' $(ARGS)
+SEQKIT_QUICK_COMPILE=1 $(1) $(PYTEST) -m 'not core and not gpu_check and not exhaustive' $(ARGS)
 endef
 
 test: $(VENV)/.dev
 	$(call TEST_WITH,$(BIN)/python)
+
+test-all: test
+	SEQKIT_QUICK_COMPILE=1 $(BIN)/python $(PYTEST) -m 'exhaustive and not core' $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from seqkit._base import meshes
-from seqkit._base.arrays import PyTree, flatten, select, varying_as
+from seqkit._base.arrays import PyTree, Structure, flatten, select, varying_as
 from seqkit.ragged import core, guards, layout
 
 P = ParamSpec("P")
@@ -27,8 +27,10 @@ _FLAGS = ("reset", "done", "keep", "where")
 
 
 def by_rows(operation: Callable[P, T]) -> Callable[P, T]:
-    """For an operation whose results are arrays ``[num_segments, ...]``, or batches that keep each
-    sequence in the row where its first batch has it."""
+    """Has each device run an operation on its own rows of the first batch among the arguments.
+
+    Its results must be arrays ``[num_segments, ...]``, or batches whose sequences keep their rows.
+    """
     signature = inspect.signature(operation)
 
     @functools.wraps(operation)
@@ -51,7 +53,7 @@ def by_rows(operation: Callable[P, T]) -> Callable[P, T]:
                 if named[name] is not None and not _is_batch(named[name]):
                     named[name] = x.with_values(named[name])
         nodes, structure = flatten((given.args, given.kwargs), _is_opaque)
-        return _divided(lambda nodes: _call(operation, *structure.unflatten(nodes)), nodes, x, rows)
+        return _divided(functools.partial(_call, operation, structure), nodes, x, rows)
 
     return wrapped
 
@@ -71,12 +73,13 @@ def on_every_device(operation: Callable[P, T]) -> Callable[P, T]:
         if not any(map(is_divided, nodes)):
             return operation(*args, **kwargs)
         nodes = [jax.tree.map(whole, node) if is_divided(node) else node for node in nodes]
-        return _call(operation, *structure.unflatten(nodes))
+        return _call(operation, structure, nodes)
 
     return wrapped
 
 
-def _call(operation: Callable[..., T], args: PyTree, kwargs: PyTree) -> T:
+def _call(operation: Callable[..., T], structure: Structure, nodes: list[PyTree]) -> T:
+    args, kwargs = structure.unflatten(nodes)
     return operation(*args, **kwargs)
 
 

@@ -4,8 +4,8 @@ A step function is ``(state, token) -> (state, logits)`` for one example, with a
 state. A search stops once its result is settled. Under ``grad`` it takes all ``max_length`` steps.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,12 @@ from seqkit._base.arrays import (
     flatten_slots,
     is_concrete,
     select,
-    varying_as,
     varying_axes,
-    widen,
 )
-from seqkit._base.loops import until
 from seqkit.ragged import Ragged
 from seqkit.ragged.sharding import on_every_device
-
-TokenStep = Callable[[PyTree, Array], tuple[PyTree, Array]]
+from seqkit.rnn import search
+from seqkit.rnn.search import TokenStep
 
 
 class _Found(NamedTuple):
@@ -91,8 +88,8 @@ def greedy_decode(
         >>> [s.tolist() for s in sk.unpack(found.tokens)]
         [[1, 2, 3], [3]]
     """
-    problem = _problem(step, state, start, max_length, end, with_state)
-    return _decode_stepwise(problem, lambda example, t, log_probs: log_probs.argmax())
+    problem = search.checked(step, state, start, max_length, end, with_state)
+    return _decoded(*search.stepwise(problem, lambda example, t, log_probs: log_probs.argmax()))
 
 
 @on_every_device
@@ -120,7 +117,7 @@ def sample_decode(
         top_k: Draws only among this many likeliest tokens.
         top_p: Then only among the fewest likeliest whose probabilities add up to this much.
     """
-    problem = _problem(step, state, start, max_length, end, with_state)
+    problem = search.checked(step, state, start, max_length, end, with_state)
     if top_p is not None and is_concrete(top_p) and not 0 < top_p <= 1:
         raise ValueError(f"top_p is {top_p}. Pass a probability above 0, and at most 1.")
     if is_concrete(temperature) and not 0 < temperature < jnp.inf:
@@ -141,7 +138,7 @@ def sample_decode(
             best = jnp.where((jnp.cumsum(probs) - probs < top_p) | (top_p >= 1), best, -jnp.inf)
         return tokens[jax.random.categorical(own, best)]
 
-    return _decode_stepwise(problem, draw)
+    return _decoded(*search.stepwise(problem, draw))
 
 
 @on_every_device
@@ -167,171 +164,23 @@ def beam_search(
         num_results: How many to return, up to ``beam_size``. Example ``i``'s ``k``-th best has the
             id ``i * num_results + k``, which is unused if fewer sequences are possible.
     """
-    problem = _problem(step, state, start, max_length, end, with_state)
+    problem = search.checked(step, state, start, max_length, end, with_state)
     size, wanted = (
         checks.integer("beam_size", beam_size),
         checks.integer("num_results", num_results),
     )
     if wanted > size:
         raise ValueError(f"num_results is {wanted}. Pass at most beam_size={size}.")
-    best = flatten_slots(_search(problem, size, wanted, length_penalty))
+    best = flatten_slots(search.beams(problem, size, wanted, length_penalty))
     found = best.scores != -jnp.inf
     tokens = _as_ragged(best.tokens, jnp.where(found, best.lengths, 0), found)
     finished = found & (best.lengths < problem.max_length)
     return Decoded(tokens, best.scores, finished)._with(*best.resume)
 
 
-class _Problem(NamedTuple):
-    step: TokenStep
-    """Returns log-probabilities."""
-    state: PyTree
-    start: Array
-    max_length: int
-    end: int
-    """-1 for none."""
-    vocabulary: int
-    zero: Array
-    """``[batch]`` scores, typed to suit a loop's carry under ``shard_map``."""
-    with_state: bool
-
-    def resume(self, state: PyTree, token: Array) -> tuple[PyTree, Array | None]:
-        """What a sequence goes on from, if that was asked for."""
-        return (state, token) if self.with_state else (None, None)
-
-
-def _problem(
-    step: TokenStep, state: PyTree, start: Any, max_length: int, end: int | None, with_state: bool
-) -> _Problem:
-    start = checks.integers("start", start)
-    if jax.tree.leaves(state) or start.ndim != 1:
-        state, batch = checks.table("state", state, "batch")
-    else:
-        batch = len(start)
-    if start.ndim:
-        checks.shape("start", start, (batch,), "one token, or [batch]")
-    start = jnp.broadcast_to(jnp.asarray(start, jnp.int32), (batch,))
-    after, logits = jax.eval_shape(jax.vmap(step), state, start)
-    if getattr(logits, "ndim", 0) != 2:
-        raise ValueError("step must return (state, logits), with logits [vocabulary].")
-    vocabulary = logits.shape[1]
-    if end is not None and checks.integer("end", end, minimum=0) >= vocabulary:
-        raise ValueError(f"end is {end}, but step scores {vocabulary} tokens. Pass one of them.")
-
-    def normalised(state: PyTree, token: Array) -> tuple[PyTree, Array]:
-        # A negative token would wrap round in most tables, and give plausible numbers.
-        state, logits = step(state, token)
-        return state, jnp.where(token < 0, jnp.nan, jax.nn.log_softmax(widen(logits)))
-
-    zero = widen(jnp.zeros_like(logits, shape=(batch,)))
-    state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, after)
-    length = checks.integer("max_length", max_length)
-    state, start, zero = varying_as((state, start, zero), (after, logits, start))
-    return _Problem(
-        normalised,
-        state,
-        start,
-        length,
-        -1 if end is None else end,
-        vocabulary,
-        zero,
-        bool(with_state),
-    )
-
-
-class _Hypotheses(NamedTuple):
-    tokens: Array
-    lengths: Array
-    scores: Array
-    resume: tuple[PyTree, Array | None]
-
-
-def _decode_stepwise(problem: _Problem, choose: Callable[[Array, Array, Array], Array]) -> Decoded:
-    """Extends one sequence for each example, by ``choose(example, t, log_probs)``."""
-
-    def extend(example: Array, carry: PyTree, t: Array) -> PyTree:
-        state, token, found, finished = carry
-        after, log_probs = problem.step(state, token)
-        chosen = choose(example, t, log_probs).astype(jnp.int32)
-        ends = finished | (chosen == problem.end)
-        found = _Hypotheses(
-            found.tokens,
-            found.lengths + (~ends).astype(jnp.int32),
-            jnp.where(finished, found.scores, found.scores + log_probs[chosen]),
-            select(finished, found.resume, problem.resume(after, chosen)),
-        )
-        # A finished sequence repeats its last step, so the model never sees the end token.
-        return (*select(ends, (state, token), (after, chosen)), found, ends), chosen
-
-    def advance(carry: PyTree, t: Array) -> PyTree:
-        examples = jnp.arange(problem.start.shape[0])
-        (state, token, found, ends), chosen = jax.vmap(extend, (0, 0, None))(examples, carry, t)
-        return state, token, found._replace(tokens=found.tokens.at[:, t].set(chosen)), ends
-
-    state, start, zero = problem.state, problem.start, problem.zero
-    tokens = jnp.zeros_like(start, shape=(start.shape[0], problem.max_length))
-    found = _Hypotheses(tokens, tokens[:, 0], zero, problem.resume(state, start))
-    carry = state, start, found, zero != 0
-    *_, found, finished = until(
-        lambda carry, t: carry[-1].all(), advance, carry, problem.max_length
-    )
-    sequences = _as_ragged(found.tokens, found.lengths, jnp.ones_like(finished))
-    return Decoded(sequences, found.scores, finished)._with(*found.resume)
-
-
-def _search(problem: _Problem, size: int, wanted: int, penalty: float) -> _Hypotheses:
-    """Beam search, giving ``[batch, wanted]``. A place that is not in use scores ``-inf``."""
-    longest = problem.max_length
-
-    def merged(
-        kept: _Hypotheses, beams: PyTree, length: ArrayLike, steps: ArrayLike
-    ) -> _Hypotheses:
-        states, last, tokens, log_probs = beams
-        scores = log_probs / jnp.asarray(steps, log_probs.dtype) ** penalty
-        lengths = jnp.full(size, length, jnp.int32)
-        new = _Hypotheses(tokens, lengths, scores, problem.resume(states, last))
-        both = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), kept, new)
-        return jax.tree.map(lambda leaf: leaf[_best(both.scores, wanted)], both)
-
-    def begin(state: PyTree, start: Array, zero: Array) -> PyTree:
-        states, last, never = jax.tree.map(
-            lambda a: lax.broadcast(a, (size,)), (state, start, zero - jnp.inf)
-        )
-        tokens = jnp.zeros_like(last, shape=(size, longest))
-        ended = _Hypotheses(tokens, tokens[:, 0], never, problem.resume(states, last))
-        return (states, last, tokens, never.at[0].set(0)), jax.tree.map(lambda a: a[:wanted], ended)
-
-    def advance(carry: PyTree, t: Array) -> PyTree:
-        (states, last, tokens, scores), ended = carry
-        states, log_probs = jax.vmap(problem.step)(states, last)
-        scores = jnp.where(scores[:, None] == -jnp.inf, -jnp.inf, scores[:, None] + log_probs)
-        if problem.end >= 0:
-            # An end counts only if it ranks within the beam, so that a beam of one is greedy.
-            ranked = jnp.zeros(scores.size, bool).at[_best(scores.ravel(), size)].set(True)
-            ending = jnp.where(ranked.reshape(scores.shape), scores, -jnp.inf)[:, problem.end]
-            ended = merged(
-                ended, (states, jnp.full_like(last, problem.end), tokens, ending), t, t + 1
-            )
-            scores = scores.at[:, problem.end].set(-jnp.inf)
-        picks = _best(scores.ravel(), size)
-        parents, last = jnp.divmod(picks, problem.vocabulary)
-        states, tokens = jax.tree.map(lambda leaf: leaf[parents], (states, tokens))
-        return (states, last, tokens.at[:, t].set(last), scores.ravel()[picks]), ended
-
-    def is_over(carry: PyTree, t: Array) -> Array:
-        """Log-probabilities only fall, so this is the most that any prefix can still score."""
-        (*_, scores), ended = carry
-        steps = jnp.stack([t + 1, jnp.int32(longest)]).astype(scores.dtype)
-        hope = scores.max(axis=1) / (steps**penalty).max()
-        return ((hope <= ended.scores[:, -1]) | jnp.isnan(ended.scores[:, -1])).all()
-
-    carry = jax.vmap(begin)(problem.state, problem.start, problem.zero)
-    beams, ended = until(is_over, jax.vmap(advance, (0, None)), carry, longest)
-    return jax.vmap(lambda ended, beams: merged(ended, beams, longest, longest))(ended, beams)
-
-
-def _best(scores: Array, count: int) -> Array:
-    """The places of the highest scores. NaN ranks first, so that it reaches the caller."""
-    return lax.top_k(jnp.where(jnp.isnan(scores), jnp.inf, scores), count)[1]
+def _decoded(found: search.Hypotheses, finished: Array) -> Decoded:
+    tokens = _as_ragged(found.tokens, found.lengths, jnp.ones_like(finished))
+    return Decoded(tokens, found.scores, finished)._with(*found.resume)
 
 
 def _as_ragged(tokens: Array, lengths: Array, in_use: Array) -> Ragged:

@@ -104,7 +104,8 @@ def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoic
     """Says which back end ``dynamic_rnn`` would use for the same arguments, and runs nothing.
 
     It answers for the default device. If the program is then exported, compiled for another
-    platform or divided among devices by ``jit``, "auto" has the scan stand in for a kernel.
+    platform or divided among devices by ``jit``, "auto" has the scan stand in for a kernel. On a
+    mesh with explicit axes each device runs its own rows, so ask about a batch of that size.
 
     Examples:
         >>> cell = sk.LSTM.init(jax.random.key(0), 3, 8, peepholes=True)
