@@ -31,15 +31,13 @@ def after_gather(table: jax.Array, index: jax.Array) -> NamedSharding | None:
     """How to divide ``table[index]``: like the index, and then like the table's other axes."""
     if (sharding := first_sharding((index, table))) is None:
         return None
-    leading, trailing = (
-        tuple(own.spec) if (own := sharding_of(a)) else (None,) * a.ndim for a in (index, table)
-    )
-    trailing = (
-        (None,) * (table.ndim - 1)
-        if any(leading) and set(leading) & set(trailing[1:]) - {None}
-        else trailing[1:]
-    )
-    return NamedSharding(sharding.mesh, PartitionSpec(*leading, *trailing))
+
+    def parts(array: jax.Array) -> tuple[Hashable, ...]:
+        return tuple(own.spec) if (own := sharding_of(array)) else (None,) * array.ndim
+
+    # An axis of the mesh can divide only one axis of an array.
+    trailing = (None if part in parts(index) else part for part in parts(table)[1:])
+    return NamedSharding(sharding.mesh, PartitionSpec(*parts(index), *trailing))
 
 
 def per_device(

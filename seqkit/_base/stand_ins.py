@@ -40,8 +40,12 @@ def filled(real: Array, tree: PyTree, example: PyTree) -> PyTree:
 
 def first_true(flags: Array) -> Array:
     """The first flat index at which ``flags`` holds, or -1."""
-    flags = jnp.append(flags, False)
-    return jnp.where(flags.any(), jnp.argmax(flags).astype(jnp.int32), -1)
+    first = jnp.where(flags, _numbered(flags), _NONE).min(initial=_NONE)
+    return jnp.where(first == _NONE, -1, first)
+
+
+def _numbered(array: Array) -> Array:
+    return jnp.arange(array.size, dtype=jnp.int32).reshape(array.shape)
 
 
 def frozen_unless(learning: Array, tree: PyTree) -> PyTree:
@@ -68,14 +72,15 @@ def call_frozen_unless(learning: Array, function: Callable[[], T]) -> T:
 
 def with_stand_ins(real: Array, tree: PyTree) -> PyTree:
     """``tree`` where ``real`` holds along its leading axes, and a ``stand_in`` elsewhere."""
-    numbers = jnp.arange(real.size, dtype=jnp.int32).reshape(real.shape)
-    first = jnp.where(real, numbers, _NONE).min(initial=_NONE)
+    first = first_true(real)
 
     def example(leaf: Array) -> Array:
         if meshes.sharding_of(leaf) is None:
             return take(leaf.reshape(real.size, *leaf.shape[real.ndim :]), first)
         # A sum brings the one example from its device, where a gather would bring them all.
-        return select(numbers == first, leaf).sum(tuple(range(real.ndim))).astype(leaf.dtype)
+        return (
+            select(_numbered(real) == first, leaf).sum(tuple(range(real.ndim))).astype(leaf.dtype)
+        )
 
     return filled(real, tree, stand_in(jax.tree.map(example, tree), real.any()))
 
