@@ -24,6 +24,8 @@ from seqkit.ops.losses.sampled import nce_loss, negative_sampling_loss, sampled_
 from seqkit.ops.pooling import pool
 from seqkit.ops.rank import RankTable, rank_table
 from seqkit.ops.restructure import concatenate, join, repeat, slice
+from seqkit.ops.spans.schemes import Span, allowed_transitions, find_spans, span_tags
+from seqkit.ops.spans.scoring import SpanScores, span_counts, span_f1
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
 from seqkit.optim.gradients import sparse_value_and_grad
 from seqkit.optim.lazy import lazy
@@ -78,10 +80,13 @@ __all__ = [
     "OutputHead",
     "Ragged",
     "RankTable",
+    "Span",
+    "SpanScores",
     "SparseRows",
     "StackedRNN",
     "UniformNoise",
     "UnigramNoise",
+    "allowed_transitions",
     "apply_updates",
     "attend",
     "attention_mask",
@@ -105,6 +110,7 @@ __all__ = [
     "edit_distance",
     "expand",
     "filter",
+    "find_spans",
     "from_table",
     "greedy_decode",
     "interop",
@@ -131,6 +137,9 @@ __all__ = [
     "shift",
     "slice",
     "softmax",
+    "span_counts",
+    "span_f1",
+    "span_tags",
     "sparse_value_and_grad",
     "stream",
     "unpack",

@@ -23,6 +23,7 @@ FLAGS = ROOT / "docs" / "flags.md"
 SECTIONS = {
     "Batches": r"ragged|packing",
     "Losses": r"ops\.losses",
+    "Spans": r"ops\.spans",
     "Sparse updates": r"optim",
     "Operations": r"ops",
     "Recurrent networks": r"rnn|_base\.hardware",

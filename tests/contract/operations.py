@@ -285,6 +285,26 @@ def plain_transcribed(_, s, i):
     return count.astype(s.dtype) / 4 + s[:, 0].sum() / max(len(s), 1)
 
 
+SPAN_TAGS = ["O", "B-X", "I-X"]
+
+
+def spans_found(_, x):
+    """Counts for two readings of the steps, plus something that has a gradient and shows a NaN."""
+    true, found = (x.with_values(v.argmax(axis=-1)) for v in (x.values, x.values[..., :2]))
+    counts = sk.span_counts(true, found.to_row(), tags=SPAN_TAGS)[:, 0]
+    return counts.astype(x.values.dtype) / 4 + sk.pool(x, "mean")
+
+
+def plain_spans_found(_, s, i):
+    def counted(*ids):
+        true, found = ({*sk.find_spans([SPAN_TAGS[k] for k in row.tolist()])} for row in ids)
+        return np.int32([len(true & found), len(true), len(found)])
+
+    like = jax.ShapeDtypeStruct((3,), np.int32)
+    counts = jax.pure_callback(counted, like, s.argmax(axis=1), s[:, :2].argmax(axis=1))
+    return counts.astype(s.dtype) / 4 + s.sum(0) / max(len(s), 1)
+
+
 def dropping(rnn, x):
     return rnn(x, key=KEY)
 
@@ -324,6 +344,7 @@ OPERATIONS = {
         lambda _, s, i: reference.ctc_loss(s, ([1, 2] * 4)[: len(s) // 2]),
     ),
     "ctc_decode_edit_distance": Operation(transcribed, plain_transcribed),
+    "span_counts": Operation(spans_found, plain_spans_found),
     "lookup": Operation(looked_up, lambda t, s, i: (t[token_ids(s)], s.sum(0)), weights(3, WIDTH)),
     "dropout": Operation(lambda _, x: sk.dropout(x, 0.5, key=KEY), None),
     "softmax": Operation(

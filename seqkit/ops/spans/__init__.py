@@ -1,0 +1,1 @@
+"""Spans, such as names or phrases, that are written as one tag for each step."""

@@ -1,0 +1,138 @@
+"""What tags such as ``B-PER`` mean, and which may follow which. All of it runs on the host."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from seqkit._base import checks
+
+# The letters for the first step of a span, a middle one, the last, and one that is alone.
+SCHEMES = {"iob1": "IIII", "iob2": "BIIB", "bioes": "BIES", "bilou": "BILU"}
+_TAG = re.compile(r"O|([BIESLU])(?:-(.+))?")
+
+
+class Span(NamedTuple):
+    """A typed stretch of a sequence, whose steps are ``[start:stop]``."""
+
+    type: str
+    start: int
+    stop: int
+
+
+class Tag(NamedTuple):
+    letter: str
+    type: str
+
+    def joins(self, following: "Tag") -> bool:
+        """Whether the two, side by side, are in one span."""
+        return self.letter in "BI" and following.letter in "IEL" and self.type == following.type
+
+
+OUTSIDE = Tag("O", "")
+
+
+def parsed(tags: Iterable[str]) -> list[Tag]:
+    if isinstance(tags, str):
+        raise TypeError(f"The tags are one string, {tags!r:.40}. Pass a list of them.")
+    found = []
+    for tag in tags:
+        if not isinstance(tag, str):
+            raise TypeError(f"A tag is {tag!r:.40}. Pass the tags' names, such as 'B-PER'.")
+        if not (match := _TAG.fullmatch(tag)):
+            raise ValueError(f"{tag!r:.40} is no span tag. Write O, or one such as B-PER or I-PER.")
+        found.append(Tag(match[1] or "O", match[2] or ""))
+    return found
+
+
+def find_spans(tags: Sequence[str]) -> list[Span]:
+    """The spans that one sequence's tags mark, in IOB1, IOB2, BIOES or BILOU.
+
+    As in CoNLL's scorer, a tag that cannot continue a span begins one, such as ``I-`` after ``O``.
+
+    Examples:
+        >>> sk.find_spans(["B-PER", "I-PER", "O", "I-LOC"])
+        [Span(type='PER', start=0, stop=2), Span(type='LOC', start=3, stop=4)]
+    """
+    spans: list[Span] = []
+    before = OUTSIDE
+    for t, tag in enumerate(parsed(tags)):
+        if before.joins(tag):
+            spans[-1] = spans[-1]._replace(stop=t + 1)
+        elif tag != OUTSIDE:
+            spans.append(Span(tag.type, t, t + 1))
+        before = tag
+    return spans
+
+
+def span_tags(
+    spans: Iterable[tuple[str, int, int]], length: int, *, scheme: str = "iob2"
+) -> list[str]:
+    """The tags that mark these spans. After ``find_spans``, it turns one scheme into another.
+
+    Args:
+        spans: Each a type, a start and a stop. They must not overlap.
+        length: The steps of the sequence.
+        scheme: "iob1", "iob2", "bioes" or "bilou".
+
+    Examples:
+        >>> sk.span_tags([("PER", 0, 2), ("LOC", 3, 4)], 4, scheme="bioes")
+        ['B-PER', 'E-PER', 'O', 'S-LOC']
+    """
+    checks.choice("scheme", scheme, SCHEMES)
+    tags = ["O"] * checks.integer("length", length, minimum=0)
+    first, middle, last, alone = list(SCHEMES[scheme])
+    before = Span("", -1, -1)
+    for span in sorted((Span(*span) for span in spans), key=lambda span: span.start):
+        if not max(before.stop, 0) <= span.start < span.stop <= length:
+            raise ValueError(
+                f"{span} is empty, overlaps another or lies outside the {length} steps. "
+                "Give each span steps of its own."
+            )
+        size = span.stop - span.start
+        letters = alone if size == 1 else first + middle * (size - 2) + last
+        if scheme == "iob1" and (before.type, before.stop) == (span.type, span.start):
+            letters = "B" + letters[1:]
+        tags[span.start : span.stop] = (f"{c}-{span.type}" if span.type else c for c in letters)
+        before = span
+    return tags
+
+
+def allowed_transitions(tags: Sequence[str], *, scheme: str | None = None) -> dict[str, np.ndarray]:
+    """CRF scores that forbid every path which the scheme cannot write. Add them to learned ones.
+
+    Args:
+        tags: The tags' names, by id.
+        scheme: "iob1", "iob2", "bioes" or "bilou". By default the letters decide, and tags with
+            only ``B`` and ``I`` are IOB2.
+
+    Returns:
+        ``transitions``, ``start`` and ``end`` as ``crf_loss`` takes them, in float32: zero where
+        it is allowed, and ``-inf`` where not.
+
+    Examples:
+        >>> sk.allowed_transitions(["O", "B-PER", "I-PER"])["transitions"].tolist()
+        [[0.0, 0.0, -inf], [0.0, 0.0, 0.0], [0.0, 0.0, 0.0]]
+    """
+    known = parsed(tags)
+    letters = {tag.letter for tag in known}
+    if scheme is None:
+        scheme = "bioes" if letters & {*"ES"} else "bilou" if letters & {*"LU"} else "iob2"
+    checks.choice("scheme", scheme, SCHEMES)
+    if foreign := letters - {*"BO", *SCHEMES[scheme]}:
+        raise ValueError(
+            f"tags has the letter {min(foreign)}, which {scheme} lacks. Pass the right scheme, "
+            "or convert the tags with sk.find_spans and sk.span_tags."
+        )
+
+    def allows(before: Tag, after: Tag) -> bool:
+        if scheme == "iob1":
+            return after.letter != "B" or before.joins(after._replace(letter="I"))
+        unfinished = scheme != "iob2" and before.letter in "BI"
+        return before.joins(after) or not (unfinished or after.letter in "IEL")
+
+    # A sequence starts and ends as if it stood between two steps that are outside.
+    padded = [*known, OUTSIDE]
+    scores = np.array([[0 if allows(a, b) else -np.inf for b in padded] for a in padded], "float32")
+    return {"transitions": scores[:-1, :-1], "start": scores[-1, :-1], "end": scores[:-1, -1]}

@@ -1,0 +1,147 @@
+"""Precision, recall and F1 over whole spans, as the CoNLL shared tasks define them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from seqkit._base import checks
+from seqkit._base.arrays import as_index, poison, take
+from seqkit.ops.lookup import require_ids
+from seqkit.ops.pooling import pool
+from seqkit.ops.spans.schemes import OUTSIDE, Tag, find_spans, parsed
+from seqkit.ragged import Ragged, laid_out_like, layout, marked
+from seqkit.ragged.sharding import by_rows
+
+
+@dataclasses.dataclass(frozen=True)
+class SpanScores:
+    """How well spans were found. A span is right only if its type and both of its ends are.
+
+    Attributes:
+        precision: The share of predicted spans that are right, or 0 if there are none.
+        recall: The share of true spans that were found, or 0 if there are none.
+        f1: Their harmonic mean.
+        support: How many true spans there are.
+        by_type: The same for each type that is true or predicted somewhere.
+    """
+
+    precision: float
+    recall: float
+    f1: float
+    support: int
+    by_type: dict[str, SpanScores] = dataclasses.field(repr=False)
+
+    @classmethod
+    def from_counts(cls, counts: ArrayLike, *, tags: Sequence[str]) -> SpanScores:
+        """Adds up what ``span_counts`` gave for these ``tags``, over any leading axes."""
+        types, found = _types(parsed(tags)), np.asarray(counts, np.float64)
+        if found.shape[-2:] != (len(types), 3):
+            raise ValueError(
+                f"counts has shape {found.shape}, but tags has {len(types)} types. Pass the "
+                "result of sk.span_counts for the same tags."
+            )
+        if np.isnan(found).any():
+            raise ValueError("counts holds NaN. Find the tag out of range, or the broken layout.")
+        return _scores(dict(zip(types, found.sum(tuple(range(found.ndim - 2))), strict=True)))
+
+
+def span_f1(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -> SpanScores:
+    """Scores lists of tags against each other, on the host. For ids, see ``span_counts``.
+
+    Args:
+        true: For each sequence, its tags' names, in any scheme that ``find_spans`` reads.
+        predicted: Likewise, with the same lengths.
+
+    Examples:
+        >>> sk.span_f1([["B-PER", "I-PER", "B-LOC"]], [["B-PER", "O", "B-LOC"]])
+        SpanScores(precision=0.5, recall=0.5, f1=0.5, support=2)
+    """
+    if isinstance(true, Ragged) or isinstance(predicted, Ragged):
+        raise TypeError("span_f1 takes lists of tags' names. For a Ragged, use sk.span_counts.")
+    true, predicted = list(true), list(predicted)
+    if len(true) != len(predicted):
+        sizes = f"true has {len(true)} sequences, but predicted has {len(predicted)}"
+        raise ValueError(f"{sizes}. Pass one prediction for each.")
+    counts: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
+    for i, (ours, theirs) in enumerate(zip(true, predicted, strict=True)):
+        wanted, found = set(find_spans(ours)), set(find_spans(theirs))
+        if len(ours) != len(theirs):
+            sizes = f"true[{i}] has {len(ours)} tags, but predicted[{i}] has {len(theirs)}"
+            raise ValueError(f"{sizes}. Pass one for each step.")
+        for column, spans in enumerate((wanted & found, wanted, found)):
+            for span in spans:
+                counts[span.type][column] += 1
+    return _scores(counts)
+
+
+@by_rows
+def span_counts(true: Ragged, predicted: Ragged, *, tags: Sequence[str]) -> Array:
+    """Counts spans on the device. ``SpanScores.from_counts`` turns any sum of these into scores.
+
+    An id out of range is an error, or under ``jit`` gives NaN.
+
+    Args:
+        true: Tags' ids ``[rows, time]``.
+        predicted: Likewise, with the same lengths in any layout.
+        tags: The tags' names by id, in any scheme that ``find_spans`` reads. They are static.
+
+    Returns:
+        float32 ``[num_segments, types, 3]``: the right, the true and the predicted spans of each
+        type, with the types in sorted order.
+
+    Examples:
+        >>> true, predicted = sk.pack([[1, 2, 1]]), sk.pack([[1, 2, 0]])
+        >>> sk.span_counts(true, predicted, tags=["O", "B-PER", "I-PER"]).tolist()
+        [[[1.0, 2.0, 1.0]]]
+    """
+    known = tuple(parsed(tags))
+    for name, x in (("true", true), ("predicted", predicted)):
+        require_ids(name, x, len(known), f"There are {len(known)} tags.")
+        checks.shape(f"{name}.values", x.values, x.segment_ids.shape, "[rows, time]")
+    predicted = laid_out_like("predicted", predicted, "true", true)
+    return marked(_counts(true, predicted.values, known), true, predicted)
+
+
+@functools.partial(jax.jit, static_argnames="tags")
+def _counts(true: Ragged, predicted: Array, tags: tuple[Tag, ...]) -> Array:
+    types = _types(tags)
+    of_type = np.array([[tag != OUTSIDE and tag.type == t for t in types] for tag in tags], bool)
+    joins = np.array([a.joins(b) for a in tags for b in tags], bool)
+    within = true.mask & ~layout.starts(true.segment_ids)
+    slots = lax.broadcasted_iota(jnp.int32, within.shape, 1)
+
+    def ends(values: Array) -> tuple[Array, Array, Array]:
+        """At each span's last step: its type, as one flag among the types, and its first slot."""
+        ids, bad = as_index(values, len(tags))
+        goes_on = within & take(joins, jnp.roll(ids, 1, axis=1) * len(tags) + ids)
+        last = take(of_type, ids) & ~jnp.roll(goes_on, -1, axis=1)[..., None]
+        return last, lax.cummax(jnp.where(goes_on, 0, slots), axis=1), bad
+
+    wanted, start, bad = ends(true.values)
+    found, other_start, other_bad = ends(predicted)
+    right = wanted & found & (start == other_start)[..., None]
+    counts = jnp.stack([right, wanted, found], axis=-1).astype(jnp.float32)
+    return pool(true.with_values(poison(bad | other_bad, counts)), "sum")
+
+
+def _types(tags: Iterable[Tag]) -> list[str]:
+    return sorted({tag.type for tag in tags if tag != OUTSIDE})
+
+
+def _scores(counts: dict[str, np.ndarray]) -> SpanScores:
+    def scored(row: np.ndarray, by_type: dict[str, SpanScores]) -> SpanScores:
+        right, true, found = row.tolist()
+        f1 = 2 * right / max(true + found, 1)
+        return SpanScores(right / max(found, 1), right / max(true, 1), f1, int(true), by_type)
+
+    by_type = {name: scored(counts[name], {}) for name in sorted(counts) if counts[name].any()}
+    return scored(sum(counts.values(), np.zeros(3)), by_type)
