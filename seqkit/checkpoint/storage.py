@@ -6,12 +6,16 @@ The folder's layout is ours, not that of Orbax's ``CheckpointManager``, because 
 every later release, and a newer or damaged save must be recognised before Orbax parses any of it.
 """
 
+import contextlib
+import errno
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
@@ -58,8 +62,6 @@ def saves(folder: Path) -> list[Path]:
 
 def write(folder: Path, arrays: dict[str, np.ndarray], contents: Contents) -> None:
     """Adds a save to a folder that the caller has locked."""
-    import orbax.checkpoint as ocp  # It takes seconds to import.
-
     listed = [
         {"name": name, "dtype": str(array.dtype), "shape": array.shape, "crc32": _crc(array)}
         for name, array in arrays.items()
@@ -69,18 +71,50 @@ def write(folder: Path, arrays: dict[str, np.ndarray], contents: Contents) -> No
     draft = folder / _DRAFT
     if draft.exists():
         shutil.rmtree(draft)
+    try:
+        _write_draft(draft, arrays, manifest)
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)  # It would keep a full disk full.
+        raise
+    draft.rename(folder / f"save-{1 + max(map(_number, saves(folder)), default=0)}")
+    for old in saves(folder)[:-_KEPT_SAVES]:
+        shutil.rmtree(old)
+
+
+def _write_draft(draft: Path, arrays: dict[str, np.ndarray], manifest: object) -> None:
+    import orbax.checkpoint as ocp  # It takes seconds to import.
+
+    # Orbax's threads do not stop cleanly when a write fails. Some mounts report no size at all.
+    disk = shutil.disk_usage(draft.parent)
+    if disk.total and disk.free < sum(array.nbytes for array in arrays.values()):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft.parent))
     draft.mkdir()
     # Orbax refuses an empty array, so for those the manifest's shape and dtype must do.
     if filled := {str(i): array for i, array in enumerate(arrays.values()) if array.size}:
-        with _checkpointer() as checkpointer:
+        with _as_os_error(draft.parent), _checkpointer() as checkpointer:
             checkpointer.save(draft.resolve() / "arrays", args=ocp.args.PyTreeSave(filled))
     with (draft / _MANIFEST).open("w") as file:
         json.dump(manifest, file)
         file.flush()
         os.fsync(file.fileno())
-    draft.rename(folder / f"save-{1 + max(map(_number, saves(folder)), default=0)}")
-    for old in saves(folder)[:-_KEPT_SAVES]:
-        shutil.rmtree(old)
+
+
+@contextlib.contextmanager
+def _as_os_error(folder: Path) -> Iterator[None]:
+    """For a failed write, TensorStore raises ``ValueError``, which each of Orbax's threads logs."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    (logger := logging.getLogger("absl")).addFilter(is_news)
+    try:
+        yield
+    except ValueError as error:
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
+        raise
+    finally:
+        logger.removeFilter(is_news)
 
 
 def read(folder: Path) -> tuple[Path, Contents, dict[str, np.ndarray]]:
