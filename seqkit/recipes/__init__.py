@@ -2,7 +2,7 @@
 
 from seqkit import _moved
 from seqkit.recipes.catalogue import load, train
-from seqkit.recipes.errors import InputError
+from seqkit.recipes.errors import InputError, InputWarning
 from seqkit.recipes.reading.splits import film_reviews
 from seqkit.recipes.tasks.lm import LanguageModel
 from seqkit.recipes.tasks.sentiment import Classifier
@@ -13,6 +13,7 @@ from seqkit.recipes.training import Result
 __all__ = [
     "Classifier",
     "InputError",
+    "InputWarning",
     "LanguageModel",
     "Result",
     "Tagger",

@@ -10,7 +10,7 @@ from typing import Any
 
 from seqkit._base import hardware
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.options import RunOptions
+from seqkit.recipes.options import RunOptions, as_saved
 from seqkit.recipes.tasks import lm, sentiment, tag
 from seqkit.recipes.training import Result, devices, kernels, report, runs
 
@@ -36,7 +36,7 @@ def train(recipe: str, /, **options: object) -> Result:
         and chosen.out
         and (saved := runs.open_run(chosen.out, recipe, required=False))
     ):
-        kept = dict(saved.metadata["options"])
+        kept = as_saved(type(chosen), saved.metadata["options"])
         if options.get("train"):  # Files, perhaps fetched by hand, take the place of a download.
             kept.pop("data", None)
         chosen = _options(recipe, {**kept, **options})
@@ -68,7 +68,8 @@ def load_as(recipe: str | None, folder: Path, options: dict[str, object]) -> Any
     recipe = saved.metadata["recipe"]
     if not saved.metadata["history"]:
         raise InputError("has not finished an epoch yet. Train it further with --resume.", folder)
-    chosen = _options(recipe, {**saved.metadata["options"], **options})
+    kept = as_saved(RECIPES[recipe].Options, saved.metadata["options"])
+    chosen = _options(recipe, {**kept, **options})
     runs.require_same_options(saved, chosen, folder, "Leave it out.")
     kernels.check(chosen)
     return RECIPES[recipe].restore(saved, chosen)

@@ -1,14 +1,17 @@
 """The command line: ``python -m seqkit RECIPE [options]``."""
 
 import argparse
-import os
+import contextlib
+import errno
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.recipes import catalogue, infer
-from seqkit.recipes.errors import InputError
+from seqkit.recipes.errors import InputError, InputWarning
 from seqkit.recipes.options import add_flags
+from seqkit.recipes.training import report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,17 +19,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = vars(parser().parse_args(argv))
     recipe, predicting = given.pop("recipe"), given.pop("infer_only", False)
     try:
-        (infer.run if predicting else _train)(recipe, given)
+        with _warnings_in_one_line():
+            (infer.run if predicting else _train)(recipe, given)
+        sys.stdout.flush()
     except (InputError, CheckpointError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        report.say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
-        saved = "out" in given and not predicting
-        print("interrupted" + ". Go on with --resume." * saved, file=sys.stderr)
+        report.say("interrupted" + ". Go on with --resume." * ("out" in given and not predicting))
         return 130
-    except BrokenPipeError:  # The reader, such as head, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The work is done, and the reader, such as head, has all it wants.
+        report.discard(sys.stdout)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        report.discard(sys.stdout)
+        report.say(f"error: the output cannot be written ({error.strerror}). Make room for it.")
+        return 1
     return 0
+
+
+@contextlib.contextmanager
+def _warnings_in_one_line() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", InputWarning)
+        warnings.showwarning = lambda message, *_, **__: report.say(f"warning: {message}")
+        yield
 
 
 def _train(recipe: str, given: dict[str, object]) -> None:

@@ -10,9 +10,11 @@ from typing import Any, TextIO
 from seqkit.recipes import catalogue
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import flag
+from seqkit.recipes.reading.columns import Columns
+from seqkit.recipes.reading.lines import read_lines
 from seqkit.recipes.reading.unlabelled import read_sentences, read_texts
 
-_OWN_FLAGS = ("text", "input", "predictions")
+_OWN_FLAGS = ("text", "input", "predictions", "line_numbers")
 _TRAINING_FLAGS = ("train", "dev", "test", "data", "resume", "save_every", "profile")
 
 
@@ -23,6 +25,7 @@ def add_flags(parser: argparse.ArgumentParser, recipe: str) -> None:
         add("--text", nargs="+", action="extend", help="texts to predict on")
         add("--input", type=Path, metavar="PATH", help="a file of them, or - for standard input")
         add("--predictions", type=Path, metavar="PATH", help="a CSV file (default: print them)")
+        add("--line-numbers", action="store_true", help="start each row with its line in --input")
 
 
 def refuse_flags(given: dict[str, Any]) -> None:
@@ -32,7 +35,7 @@ def refuse_flags(given: dict[str, Any]) -> None:
 
 
 def run(recipe: str, given: dict[str, Any]) -> None:
-    texts, source, target = (given.pop(name, None) for name in _OWN_FLAGS)
+    texts, source, target, numbered = (given.pop(name, None) for name in _OWN_FLAGS)
     if "out" not in given:
         raise InputError("--infer-only needs a saved model. Pass its folder as --out.")
     for name in given.keys() & set(_TRAINING_FLAGS):
@@ -43,17 +46,29 @@ def run(recipe: str, given: dict[str, Any]) -> None:
         return
     if (texts is None) == (source is None):
         raise InputError("--infer-only needs new text. Pass either --text or --input.")
+    if numbered and source is None:
+        raise InputError("--line-numbers counts the lines of a file. Pass it as --input.")
     if target is not None and target.is_file() and not given.get("overwrite"):
         raise InputError("exists. Pass --overwrite, or another --predictions.", target)
     model = catalogue.load_as(recipe, given["out"], given)
-    if source is not None and recipe == "tag":
-        texts = read_sentences(source, given.get("encoding"))
-    elif source is not None:
-        columns = given.get("text_column"), model.options.text_column
-        texts = read_texts(source, *columns, given.get("encoding"))
+    lines = None
+    if source is not None:
+        lines, texts = zip(*_read(source, recipe, model, given), strict=True)
     predictions = model.predict(texts)
     with _opened(target) as file:
-        predictions.to_csv(file)
+        predictions.to_csv(file, lines=lines if numbered else None)
+
+
+def _read(
+    source: Path, recipe: str, model: Any, given: dict[str, Any]
+) -> list[tuple[int | None, str | list[str]]]:
+    """Each text, after its line. How the training files were saved says nothing of this one."""
+    path, lines = read_lines(source, given.get("encoding"))
+    if recipe == "tag":
+        return read_sentences(path, lines, given.get("word_column"), model.tags)
+    text, quote, header = (given.get(name) for name in ("text_column", "quote", "header"))
+    columns = Columns(text, None, quote, header, False, model.options.text_column)
+    return [(item.line, item.text) for item in read_texts(path, lines, columns)]
 
 
 @contextlib.contextmanager
@@ -67,4 +82,5 @@ def _opened(path: Path | None) -> Iterator[TextIO]:
         with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
             yield file
     except OSError as error:
-        raise InputError(f"cannot be written ({error.strerror}). Check the path.", path) from None
+        problem = f"cannot be written ({error.strerror}). Check the path, and that there is room."
+        raise InputError(problem, path) from None

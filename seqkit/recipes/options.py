@@ -43,11 +43,15 @@ def option(
     *,
     choices: Collection[str] | None = None,
     role: Role = "model",
+    before: object = None,
 ) -> Any:
-    """A dataclass field that is also a command-line flag."""
+    """A dataclass field that is also a command-line flag.
+
+    ``before`` is the value for a run saved before the option existed, if not the default.
+    """
     if choices is not None:
         limit = Limit(choices.__contains__, "one of " + ", ".join(choices))
-    metadata = {"help": help, "limit": limit, "choices": choices, "role": role}
+    metadata = {"help": help, "limit": limit, "choices": choices, "role": role, "before": before}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -150,6 +154,12 @@ _ACCEPTED: dict[type, tuple[Any, str]] = {
     Path: (str | os.PathLike, "a path"),
 }
 _METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
+
+
+def as_saved(options: type[RunOptions], saved: dict[str, object]) -> dict[str, object]:
+    """A run's saved options, with any that later releases added as they were in effect then."""
+    earlier = {field.name: field.metadata["before"] for field in dataclasses.fields(options)}
+    return {name: value for name, value in earlier.items() if value is not None} | saved
 
 
 def flag(name: str) -> str:

@@ -8,7 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import UnionType
 from typing import NamedTuple, TextIO, TypeVar
 
+import seqkit as sk
+
 T = TypeVar("T")
+Rows = Iterator[tuple[int, Sequence[object]]]
+"""A table's rows, each with the index of the prediction that it shows."""
 
 _SHOWN_ROWS = 200
 # A spreadsheet runs a cell that starts so. A plain negative number, such as a label, is harmless.
@@ -21,9 +25,22 @@ class Labelled(NamedTuple):
     probabilities: dict[str, float]
 
 
+class Phrase(NamedTuple):
+    type: str
+    start: int
+    stop: int
+    text: str
+
+
 class Tagged(NamedTuple):
     words: list[str]
     tags: list[str]
+
+    @property
+    def spans(self) -> list[Phrase]:
+        """What span tags mark: each span's ``type``, ``start``, ``stop`` and ``text``."""
+        found = sk.find_spans(self.tags)
+        return [Phrase(*span, " ".join(self.words[span.start : span.stop])) for span in found]
 
 
 class Predictions(list[T], abc.ABC):
@@ -33,13 +50,20 @@ class Predictions(list[T], abc.ABC):
     def header(self) -> list[str]: ...
 
     @abc.abstractmethod
-    def rows(self) -> Iterator[Sequence[object]]: ...
+    def rows(self) -> Rows: ...
 
-    def to_csv(self, file: TextIO) -> None:
-        """Writes a table. Text that a spreadsheet would run as a formula gets a ``'`` in front."""
+    def to_csv(self, file: TextIO, *, lines: Sequence[int | None] | None = None) -> None:
+        """Writes a table. Text that a spreadsheet would run as a formula gets a ``'`` in front.
+
+        Args:
+            lines: Where each text was read, for a first column ``line``.
+        """
+        table = [self.header(), *(row for _, row in self.rows())]
+        if lines is not None:
+            table = [["line", *table[0]], *([lines[i], *row] for i, row in self.rows())]
         # Quoting every text keeps it whole where a spreadsheet splits at semicolons, too.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        for row in (self.header(), *self.rows()):
+        for row in table:
             writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)
 
     def _repr_html_(self) -> str:
@@ -47,7 +71,7 @@ class Predictions(list[T], abc.ABC):
             parts = (f'<{tag} style="text-align:left">{as_html(str(c))}</{tag}>' for c in cells)
             return f"<tr>{''.join(parts)}</tr>"
 
-        rows = list(self.rows())
+        rows = [row for _, row in self.rows()]
         body = "".join(line("td", row) for row in rows[:_SHOWN_ROWS])
         more = f"<p>{len(rows) - _SHOWN_ROWS:,} more rows</p>" if len(rows) > _SHOWN_ROWS else ""
         table = f"<table>{line('th', self.header())}{body}</table>{more}"
@@ -59,18 +83,31 @@ class Labels(Predictions[Labelled]):
         classes = self[0].probabilities if self else ()
         return ["text", "label", *(f"p({name})" for name in classes)]
 
-    def rows(self) -> Iterator[Sequence[object]]:
-        for text, label, probabilities in self:
-            yield text, label, *(round(p, 4) for p in probabilities.values())
+    def rows(self) -> Rows:
+        for i, (text, label, probabilities) in enumerate(self):
+            yield i, (text, label, *(round(p, 4) for p in probabilities.values()))
 
 
 class Tags(Predictions[Tagged]):
     def header(self) -> list[str]:
         return ["sentence", "word", "tag"]
 
-    def rows(self) -> Iterator[Sequence[object]]:
-        for number, (words, tags) in enumerate(self, 1):
-            yield from ((number, word, tag) for word, tag in zip(words, tags, strict=True))
+    def rows(self) -> Rows:
+        for i, (words, tags) in enumerate(self):
+            yield from ((i, (i + 1, word, tag)) for word, tag in zip(words, tags, strict=True))
+
+
+class SpanTags(Tags):
+    """The first word of each span has the span's type and its whole text beside it."""
+
+    def header(self) -> list[str]:
+        return [*super().header(), "type", "span"]
+
+    def rows(self) -> Rows:
+        for i, sentence in enumerate(self):
+            starts = {span.start: (span.type, span.text) for span in sentence.spans}
+            for t, (word, tag) in enumerate(zip(*sentence, strict=True)):
+                yield i, (i + 1, word, tag, *starts.get(t, ("", "")))
 
 
 def as_html(text: str) -> str:

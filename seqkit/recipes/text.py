@@ -6,9 +6,11 @@ import collections
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+
+from seqkit.recipes.errors import InputError, quoted
 
 UNKNOWN = "<unk>"
 
@@ -23,6 +25,8 @@ _LETTER = rf"[^\s{_UNSPACED}{_PUNCTUATION}{_EMOJI}]"
 _TOKEN = re.compile(rf"{_LETTER}+(?:'{_LETTER}+)*|\S")
 _WRITTEN = re.compile(rf"\d+(?:[.,:]\d+)+|{_TOKEN.pattern}")
 _ENDING = re.compile(r"(n't|'(?:s|m|d|re|ve|ll))$", re.IGNORECASE)
+# Longer than nearly any word of Chinese or Japanese, or of Thai, Lao, Tibetan, Burmese or Khmer.
+_PHRASE = re.compile(f"[{_UNSPACED}]{{5}}|[\u0e00-\u109f\u1780-\u17ff]{{14}}")
 _BLANK = re.compile(r"<br\s*/?>|[\x00-\x1f\x7f\u200b\ufeff]")
 
 
@@ -35,6 +39,27 @@ def tokenize(text: str) -> list[str]:
     """
     text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
     return _TOKEN.findall(_BLANK.sub(" ", text))
+
+
+def characters(text: str) -> list[str]:
+    """Every character as it is written, with one space for any run of white space."""
+    return list(" ".join(unicodedata.normalize("NFC", text).split()))
+
+
+TOKENIZERS: dict[str, Callable[[str], list[str]]] = {
+    "spaces": str.split,
+    "words": tokenize,
+    "characters": characters,
+}
+
+
+def require_spaced(tokens: Iterable[str]) -> None:
+    """Refuses tokens that are whole phrases of a script which puts no spaces between words."""
+    sample = list(itertools.islice(tokens, 100_000))
+    phrases = [token for token in sample if _PHRASE.search(token)]
+    if 2 * sum(map(len, phrases)) > sum(map(len, sample)):
+        problem = f"The text has no spaces between its words, so {quoted(phrases[0], 20)} is one."
+        raise InputError(f"{problem} Pass --tokenizer characters.")
 
 
 def split_words(text: str) -> list[str]:

@@ -69,10 +69,11 @@ def test_a_layer_of_real_size_is_right_and_gives_the_same_bits_again(kind, dtype
 
 @pytest.mark.usefixtures("with_optax")
 def test_a_deterministic_recipe_learns_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
-    rng, path = np.random.default_rng(0), tmp_path / "texts.csv"
-    texts = (" ".join(map(str, rng.integers(50, size=rng.integers(1, 20)))) for _ in range(400))
-    rows = (f"{text} {'good' if i % 2 else 'bad'},{i % 2}\n" for i, text in enumerate(texts))
-    path.write_text("".join(["text,label\n", *rows]))
+    rng, path = np.random.default_rng(0), tmp_path / "texts"
+    for i, label in enumerate(["bad", "good"] * 200):  # Folders are read without xopen.
+        (path / label).mkdir(parents=True, exist_ok=True)
+        words = [*map(str, rng.integers(50, size=rng.integers(1, 20))), label]
+        (path / label / f"{i}.txt").write_text(" ".join(words))
     sizes = {"hidden_dim": size(64, 8), "stacked_num": size(2, 1), "batch_size": 16, "epochs": 3}
     options = {"train": path, "test": path, "deterministic": True, "quiet": True, **sizes}
     train = functools.partial(sk.recipes.train, "sentiment", learning_rate=0.02, **options)

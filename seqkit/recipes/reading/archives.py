@@ -1,143 +1,101 @@
-"""Tar and zip archives, read in place as if they were folders: ``data.zip/train.csv`` is a path."""
+"""Files, folders and archives alike, read in place: ``data.zip/train.csv`` is a path."""
 
 import contextlib
 import functools
 import glob
-import itertools
+import sys
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath
-from typing import Any, NamedTuple, cast
+from pathlib import Path
+from typing import Any
 
 from seqkit.recipes.errors import InputError, quoted
-from seqkit.recipes.reading import files
+from seqkit.recipes.reading import limits
 
-_NAMES_SHOWN = 5
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # Flags of a zip file's entry.
 _OFFICE_FILES = {"[Content_Types].xml", "mimetype", "Index/Document.iwa"}
 
-
-class Member(NamedTuple):
-    """A file in a folder or an archive. It can be opened only until the next one is asked for."""
-
-    path: Path
-    size: int
-    open: Callable[[], Any]
+Openers = Iterator[tuple[Path, Callable[[], Any]]]
 
 
-def kind_of(start: bytes) -> str | None:
-    """Which archive, if any, begins with these 512 bytes."""
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return "zip"
-    return "tar" if start[257:263] in (b"ustar\0", b"ustar ") else None
-
-
-def members(path: Path) -> Iterator[Member]:
+def files(path: Path, wanted: Callable[[Path], bool] = bool) -> Iterator[tuple[Path, bytes]]:
     """The files at or under a path, but for hidden ones, and links within an archive."""
-    for member in _enclosing(path) or _in_folder(path):
-        if member.path.is_relative_to(path):
-            parts = member.path.relative_to(path).parts
-            if not any(part.startswith((".", "__MACOSX")) for part in parts):
-                yield member
+    total = 0
+    with reporting(path):
+        for name, opened in _near(path):
+            parts = name.relative_to(path).parts if name.is_relative_to(path) else (".",)
+            if wanted(name) and not any(part.startswith((".", "__MACOSX")) for part in parts):
+                with opened() as file:
+                    content = file.read(limits.MAX_BYTES + 1)
+                limits.refuse_large(total := total + len(content), path)
+                yield name, content
 
 
-def is_collection(path: Path) -> bool:
-    """Whether this is a folder, or an archive of several files."""
-    with files.reporting(path):
-        return path.is_dir() or (bool(_enclosing(path)) and len(_first_files(path)) > 1)
-
-
-def one_file(path: Path, otherwise: str = "") -> Path:
-    """The only file in a folder or archive, or else ``path``. ``otherwise`` is a second remedy."""
-    with files.reporting(path):
-        if not (path.is_dir() or _enclosing(path)):
-            return path
-        found = _first_files(path)
-    if not found:
+def only_file(path: Path, otherwise: str = "") -> tuple[Path, bytes]:
+    """The name and the bytes of the one file at or under a path. ``otherwise`` is a remedy."""
+    if (first := next(found := files(path), None)) is None:
         raise InputError("is empty or missing. Check the path.", path)
-    if len(found) > 1:
-        names = ", ".join(quoted(file.relative_to(path).as_posix(), 60) for file in found)
-        remedy = f"Name one, as in {quoted(found[0], 200)}.{otherwise}"
+    if second := next(found, None):
+        names = " and ".join(quoted(name.relative_to(path), 60) for name, _ in (first, second))
+        remedy = f"Name one, as in {quoted(first[0], 200)}.{otherwise}"
         raise InputError(f"holds several files, such as {names}. {remedy}", path)
-    return found[0]
+    return first
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[files.Bounded]:
-    """``files.opened``, for what ``one_file`` returned."""
-    if (archive := _enclosing(path)) is None:
-        with files.opened(path) as file:
-            yield file
-        return
-    member = next(member for member in archive if member.path == path)
-    with member.open() as within, files.opened(path, within) as file:
-        yield file
-    for _ in archive:  # The checksum of a compressed tar comes last.
-        pass
+def reporting(path: Path) -> Iterator[None]:
+    """Turns a failure to open or decompress ``path`` into an ``InputError``."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Each decompressor has errors of its own.
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{error.strerror}. Check the path.", error.filename or path) from None
+        raise InputError(f"is damaged or cut short ({error}). Copy it again.", path) from None
 
 
-def _first_files(path: Path) -> list[Path]:
-    return [member.path for member in itertools.islice(members(path), _NAMES_SHOWN)]
+def _near(path: Path) -> Openers:
+    """Every file of the folder that ``path`` is, or of the archive that it is or is in."""
+    outer = next((above for above in (path, *path.parents) if above.is_file()), None)
+    if str(path) == "-":
+        yield path, lambda: contextlib.nullcontext(sys.stdin.buffer)
+    elif path.is_dir():  # Unlike rglob, this follows links to folders.
+        under = (path / name for name in sorted(glob.iglob("**", root_dir=path, recursive=True)))
+        yield from ((file, functools.partial(open, file, "rb")) for file in under if file.is_file())
+    elif outer and tarfile.is_tarfile(outer):
+        yield from _in_tar(outer)
+    elif outer and zipfile.is_zipfile(outer):
+        yield from _in_zip(outer)
+    else:
+        yield path, functools.partial(open, path, "rb")
 
 
-def _enclosing(path: Path) -> Iterator[Member] | None:
-    """Every file of the archive that ``path`` is, or is in."""
-    archive = next((above for above in (path, *path.parents) if above.is_file()), None)
-    if archive is None or str(path) == "-":
-        return None
-    with files.opened(archive) as file:
-        kind = kind_of(file.read(512))
-    return {"tar": _in_tar, "zip": _in_zip}[kind](archive) if kind else None
-
-
-def _in_folder(path: Path) -> Iterator[Member]:
-    """Unlike ``rglob``, this follows links to folders."""
-    for name in sorted(glob.iglob("**", root_dir=path, recursive=True)):
-        if (file := path / name).is_file():
-            yield Member(file, file.stat().st_size, functools.partial(open, file, "rb"))
-
-
-def _in_tar(path: Path) -> Iterator[Member]:
-    """Reads once, from front to back."""
-    total = 0
-    with (
-        files.opened(path) as stream,
-        tarfile.open(fileobj=cast(Any, stream), mode="r|") as archive,
-    ):
+def _in_tar(path: Path) -> Openers:
+    with tarfile.open(path) as archive:
         for entry in archive:
-            files.refuse_large(total := total + entry.size, path)
+            limits.refuse_large(entry.offset_data + entry.size, path)
             if entry.isfile():
-                content = functools.partial(archive.extractfile, entry)
-                yield Member(_inside(path, entry.name), entry.size, content)
-        while stream.read(1 << 20):
-            pass
+                yield _inside(path, entry.name), functools.partial(archive.extractfile, entry)
+        archive.fileobj.read(1 << 20)  # The checksum of a compressed tar comes last.
 
 
-def _in_zip(path: Path) -> Iterator[Member]:
+def _in_zip(path: Path) -> Openers:
     with zipfile.ZipFile(path) as archive:
         if _OFFICE_FILES & set(archive.namelist()):
             raise InputError("is a spreadsheet or a document. Save it as CSV or text.", path)
-        entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-        files.refuse_large(sum(entry.file_size for entry in entries), path)
-        for entry in entries:
+        limits.refuse_large(sum(entry.file_size for entry in archive.infolist()), path)
+        for entry in archive.infolist():
             # With any other method, Python puts no bound on what one read may expand to.
-            plain = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-            if entry.flag_bits & _ENCRYPTED or not plain:
+            if entry.flag_bits & _ENCRYPTED or entry.compress_type > zipfile.ZIP_DEFLATED:
                 raise InputError("has a password or an unusual compression. Unzip it.", path)
-            if entry.external_attr >> 28 != 0o12:  # That is a link.
-                content = functools.partial(archive.open, entry)
-                yield Member(_inside(path, _zip_name(entry)), entry.file_size, content)
-
-
-def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """macOS writes names in UTF-8 without saying so, and Python then reads them as cp437."""
-    if not entry.flag_bits & _UTF8_NAME:
-        with contextlib.suppress(UnicodeError):
-            return entry.filename.encode("cp437").decode("utf-8")
-    return entry.filename
+            if not entry.flag_bits & _UTF8_NAME:  # macOS writes UTF-8 without saying so.
+                with contextlib.suppress(UnicodeError):
+                    entry.filename = entry.filename.encode("cp437").decode("utf-8")
+            if not entry.is_dir() and entry.external_attr >> 28 != 0o12:  # That is a link.
+                yield _inside(path, entry.filename), functools.partial(archive.open, entry)
 
 
 def _inside(archive: Path, name: str) -> Path:
-    relative = PurePath(name.replace("\\", "/"))
-    return archive / relative.relative_to(relative.anchor)
+    return archive / name.replace("\\", "/").lstrip("/")

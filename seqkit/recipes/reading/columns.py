@@ -1,4 +1,4 @@
-"""Which field is the text, which is the label, and how labels are spelled."""
+"""Which fields are the text, which is the label, and how labels are spelled."""
 
 import dataclasses
 import re
@@ -14,22 +14,29 @@ _NAMES = {
     "text": "text review sentence comment tweet content document body phrase message reviewtext",
     "label": "label sentiment class category target polarity rating stars labels y",
 }
-_MISSING = ("", "nan", "n/a", "#n/a", "null")
+_MISSING = ("", "nan", "n/a", "null")
+_SPREADSHEET_ERROR = re.compile(r"#[^a-z\s]+[!?]|#(?i:n/a)|#N[./]?[BDV]|###+|Err:\d{3}")
 
 
 class Example(NamedTuple):
-    """A labelled text, and where it was read."""
+    """A text, its label if it has one, and where it was read."""
 
     text: str
     label: str
-    path: Path | str
+    path: Path
     line: int | None
 
 
-def example(text: str, label: str, path: Path | str, line: int | None) -> Example:
-    if (label := plain_label(label)) in _MISSING:
+def example(text: str, label: str | None, path: Path, line: int | None) -> Example:
+    if label is not None and plain_label(require_value(label, path, line)) in _MISSING:
         raise InputError("has no label. Give it one, or remove the row.", path, line)
-    return Example(text, label, path, line)
+    return Example(text, plain_label(label or ""), path, line)
+
+
+def require_value(label: str, path: Path, line: int | None) -> str:
+    if _SPREADSHEET_ERROR.fullmatch(label.strip()):
+        raise InputError(f"{quoted(label)} is a spreadsheet's error. Mend that cell.", path, line)
+    return label
 
 
 def plain_label(label: str) -> str:
@@ -40,53 +47,86 @@ def plain_label(label: str) -> str:
     return whole[1] if whole else re.sub(r"(?<=\w)\.$", "", label.casefold())
 
 
+class Places(NamedTuple):
+    texts: list[int]
+    label: int | None
+
+    def reach(self, width: int) -> int:
+        """A table's width, counting these columns even if their first cells are empty."""
+        return max(width, *(i + 1 for i in (*self.texts, self.label or 0)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The names that the user gave. Where there is none, the usual names are looked for.
-
-    Attributes:
-        labelled: False for new texts. The text's place then stands in for the label's.
-        likely_text: A name to try before the usual ones.
-    """
+    """What the user's flags say of a table. A column that they do not give is sought by name."""
 
     text: str | None = None
     label: str | None = None
+    quote: str | None = None
+    header: str | None = None
     labelled: bool = True
-    likely_text: str | None = None
+    likely_text: str | None = None  # For new texts: the names that training used.
 
-    def find(self, names: Sequence[str], path: Path, line: int) -> tuple[int, int] | None:
-        """The places of the text and the label among ``names``, or None if they are not there."""
+    @property
+    def given(self) -> list[str | None]:
+        return [self.text, self.label] if self.labelled else [self.text]
+
+    @property
+    def by_position(self) -> bool:
+        return all(map(_is_place, self.given))
+
+    def find(self, names: Sequence[str], path: Path, line: int) -> Places | None:
+        """The places of the texts and the label among ``names``, or None if they are not there."""
         texts = self._matches("text", names)
-        labels = self._matches("label", names) if self.labelled else texts
-        if not texts or not labels or (self.labelled and texts == labels):
+        labels = self._matches("label", names) if self.labelled else None
+        if not texts or labels == [] or texts == labels:
             return None
-        for kind, matches in (("text", texts), ("label", labels)):
+        for kind, matches in (*(("text", m) for m in texts), *(("label", m) for m in labels or ())):
             if len(matches) > 1:
                 either = " or ".join(quoted(names[i]) for i in matches)
-                raise InputError(
-                    f"the {kind} could be {either}. Name one, and only one, with --{kind}-column.",
-                    path,
-                    line,
-                )
-        return texts[0], labels[0]
+                remedy = f"Give one name or position with --{kind}-column."
+                raise InputError(f"the {kind} could be {either}. {remedy}", path, line)
+        return Places([i for (i,) in texts], labels[0][0] if labels else None)
 
-    def missing(self, names: Sequence[str], path: Path, line: int) -> InputError:
+    def missing(self, names: Sequence[str], path: Path, line: int, more: str = "") -> InputError:
         sought = list(_NAMES) if self.labelled else ["text"]
         kinds = [kind for kind in sought if not self._matches(kind, names)] or sought[-1:]
         wanted = " or ".join(quoted(getattr(self, kind) or kind) for kind in kinds)
         options = " and ".join(f"--{kind}-column" for kind in kinds)
         found = ", ".join(quoted(name, 20) for name in names[:8])
-        return InputError(
-            f"no {wanted} among {found}. Name the right one with {options}.", path, line
-        )
+        remedy = f"Give a name, or a position from 1, with {options}.{more}"
+        return InputError(f"no {wanted} among {found}. {remedy}", path, line)
 
-    def _matches(self, kind: str, names: Sequence[str]) -> list[int]:
-        given, usual = getattr(self, kind), _NAMES[kind].split()
-        keys = [_key(name) for name in names]
-        likely = [_key(self.likely_text)] if kind == "text" and self.likely_text else []
-        tiers = [likely, usual[:1], usual] if given is None else [[_key(given)]]
-        found = ([i for i, key in enumerate(keys) if key in tier] for tier in tiers)
-        return next(filter(None, found), [])
+    def _matches(self, kind: str, names: Sequence[str]) -> list[list[int]]:
+        """For each column that is asked for, the places where it could be."""
+        keys, usual = [_key(name) for name in names], _NAMES[kind].split()
+
+        def named(parts: Sequence[str]) -> list[list[int]]:
+            return [[i for i, key in enumerate(keys) if key == _key(part)] for part in parts]
+
+        if (given := getattr(self, kind)) is None:
+            likely = self.likely_text if not _is_place(self.likely_text) else None
+            tiers = [named([likely]), named(likely.split(","))] if likely else []
+            tiers += [named(usual[:1]), [[i for i, key in enumerate(keys) if key in usual]]]
+        else:
+            parts = given.split(",") if kind == "text" else [given]
+            tiers = [named([given]), named(parts)]
+            if _is_place(given):  # Digits are names only in a header like that of pandas: 0,1,2.
+                places = [[int(part) - 1] * (0 < int(part) <= len(names)) for part in parts]
+                tiers = [named(parts), places] if is_numbering(names) else [places, named(parts)]
+        return next(filter(all, tiers), [])
+
+
+def _is_place(given: str | None) -> bool:
+    return bool(given and re.fullmatch(r"\d{1,9}(, ?\d{1,9})*", given))
+
+
+def is_numbering(names: Sequence[str]) -> bool:
+    return all(name == str(i) for i, name in enumerate(filter(None, names)))
+
+
+def is_usual(name: str) -> bool:
+    return any(_key(name) in names.split() for names in _NAMES.values())
 
 
 def _key(name: str) -> str:

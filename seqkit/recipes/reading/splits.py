@@ -1,6 +1,8 @@
 """The train, dev and test sets of a classifier, checked against each other."""
 
 import collections
+import gzip
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +10,9 @@ import numpy as np
 from seqkit._base import checks
 from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading.columns import Columns, Example
-from seqkit.recipes.reading.files import embedded_splits
-from seqkit.recipes.reading.labelled import pick, read_labelled, read_parts
+from seqkit.recipes.reading.labelled import Parts, pick, read_labelled, read_parts
 
-_DEV_SHARE = 10
+_SPLITS, _DEV_SHARE = ("train", "dev", "test"), 10
 
 
 def film_reviews(split: str) -> tuple[list[str], np.ndarray]:
@@ -20,23 +21,30 @@ def film_reviews(split: str) -> tuple[list[str], np.ndarray]:
     Args:
         split: "train", "dev" or "test". All the negative texts come first, so shuffle them.
     """
-    paths = dict(zip(("train", "dev", "test"), embedded_splits(None, None), strict=True))
-    checks.choice("split", split, paths)
-    examples = read_labelled(paths[split])
+    checks.choice("split", split, _SPLITS)
+    examples = embedded(None, None)[split]
     return [item.text for item in examples], np.array([item.label for item in examples], np.int32)
 
 
+def embedded(dev: Path | None, test: Path | None) -> Parts:
+    """The embedded splits, for a user who named none of the three."""
+    if dev or test:
+        raise InputError("--dev and --test need --train. Pass it too, or leave all three out.")
+    parts = {}
+    for name in _SPLITS:
+        path = Path(__file__).parents[1] / "data" / "sentence_polarity" / f"{name}.tsv.gz"
+        rows = gzip.decompress(path.read_bytes()).decode().split("\n")[1:-1]
+        parts[name] = [Example(row[2:], row[0], path, None) for row in rows]
+    return parts
+
+
 def read_splits(
-    train: Path | None,
-    dev: Path | None,
-    test: Path | None,
-    columns: Columns,
-    encoding: str | None,
-    seed: int,
-) -> tuple[dict[str, list[Example]], list[str]]:
+    files: Sequence[Path | None], columns: Columns, encoding: str | None, seed: int
+) -> tuple[Parts, list[str]]:
     """Returns the examples of "train", "dev" and "test", and the classes in sorted order."""
+    train, dev, test = files
     if train is None:
-        train, dev, test = embedded_splits(dev, test)
+        return embedded(dev, test), ["0", "1"]
     splits = read_parts(train, columns, encoding)
     splits["train"] = pick(splits, "train", train)
     for name, path in (("test", test), ("dev", dev)):
@@ -46,15 +54,13 @@ def read_splits(
         raise InputError("--train needs --test. Pass a file of texts to score the model on.")
     classes = _classes(splits["train"], train)
     if "dev" not in splits:
-        splits["train"], splits["dev"] = _hold_out(splits["train"], train, seed)
+        splits |= _hold_out(splits["train"], train, seed)
     for item in (*splits["dev"], *splits["test"]):
         if item.label not in classes:
-            known = ", ".join(map(quoted, classes[:10]))
-            problem = (
-                f"the label {quoted(item.label)} is not in the training set, which has {known}."
-            )
+            label, known = quoted(item.label), ", ".join(map(quoted, classes[:10]))
+            problem = f"the label {label} is not in the training set, which has {known}."
             raise InputError(f"{problem} Spell labels alike in all files.", item.path, item.line)
-    return {name: splits[name] for name in ("train", "dev", "test")}, classes
+    return {name: splits[name] for name in _SPLITS}, classes
 
 
 def _classes(examples: list[Example], path: Path) -> list[str]:
@@ -62,24 +68,18 @@ def _classes(examples: list[Example], path: Path) -> list[str]:
     if len(classes) == 1:
         raise InputError(f"every label is {quoted(classes[0])}. Give two classes or more.", path)
     if len(classes) > max(20, len(examples) // 2):
-        raise InputError(
-            f"{len(examples)} examples have {len(classes)} different labels, such as "
-            f"{quoted(classes[0])}. Name a column of classes with --label-column.",
-            path,
-        )
+        problem = f"has {len(classes)} different labels, such as {quoted(classes[0])}."
+        raise InputError(f"{problem} Name a column of classes with --label-column.", path)
     return classes
 
 
-def _hold_out(
-    examples: list[Example], path: Path, seed: int
-) -> tuple[list[Example], list[Example]]:
+def _hold_out(examples: list[Example], path: Path, seed: int) -> Parts:
     """Sets aside a random tenth of each class, leaving at least one of it to train on."""
     seen: collections.Counter[str] = collections.Counter()
-    train: list[Example] = []
-    dev: list[Example] = []
-    for i in np.random.default_rng(seed).permutation(len(examples)):
-        seen[examples[i].label] += 1
-        (dev if seen[examples[i].label] % _DEV_SHARE == 2 else train).append(examples[i])
-    if not dev:
+    parts: Parts = {"train": [], "dev": []}
+    for item in (examples[i] for i in np.random.default_rng(seed).permutation(len(examples))):
+        seen[item.label] += 1
+        parts["dev" if seen[item.label] % _DEV_SHARE == 2 else "train"].append(item)
+    if not parts["dev"]:
         raise InputError("has too few examples to hold any out. Add more, or pass --dev.", path)
-    return train, dev
+    return parts

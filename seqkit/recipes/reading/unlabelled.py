@@ -1,52 +1,39 @@
 """New texts, for a saved model to predict on."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-from seqkit.recipes.errors import InputError
-from seqkit.recipes.reading.archives import one_file
-from seqkit.recipes.reading.columns import Columns
-from seqkit.recipes.reading.conllu import parse_conllu
-from seqkit.recipes.reading.lines import read_lines
-from seqkit.recipes.reading.records import is_json, read_records, require_text
-from seqkit.recipes.reading.tables import read_column
+from seqkit.recipes.errors import InputError, counted, warn
+from seqkit.recipes.reading.columns import Columns, Example
+from seqkit.recipes.reading.records import is_json, read_records
+from seqkit.recipes.reading.tables import read_table
+from seqkit.recipes.reading.tagged import is_conllu, read_tagged
 
 _STRUCTURED = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
 
 
-def read_texts(
-    path: Path, column: str | None, trained_column: str | None, encoding: str | None
-) -> list[str]:
-    """The text column of a table or of JSON, or else each line that is not blank.
-
-    Any line of prose could pass for a header, so here the file's suffix or a ``column`` decides.
-    """
-    path = one_file(path)
-    lines = read_lines(path, encoding)
-    if column is None and not _STRUCTURED & {suffix.lower() for suffix in path.suffixes}:
-        return _required([line.strip() for line in lines if line.strip()], path)
-    columns = Columns(column, labelled=False, likely_text=trained_column)
-    if not is_json(path, lines):
-        return _required(read_column(path, lines, columns), path)
-    texts = []
-    for line, record in read_records(path, lines):
-        if (found := columns.find(list(record), path, line)) is None:
-            raise columns.missing(list(record), path, line)
-        texts.append(require_text(list(record.values())[found[0]], path, line))
-    return _required(texts, path)
-
-
-def read_sentences(path: Path, encoding: str | None) -> list[str] | list[list[str]]:
-    """The words of a CoNLL-U file, whose tags may be blank, or else a sentence for each line."""
-    path = one_file(path)
-    lines = read_lines(path, encoding)
-    first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
-    if ".conllu" in path.suffixes or re.match(r"\s*1(-\d+)?(\t[^\t]*){9}", first):
-        return [sentence.words for sentence in parse_conllu(path, lines, None)]
-    return _required([line.strip() for line in lines if line.strip()], path)
-
-
-def _required(texts: list[str], path: Path) -> list[str]:
-    if not any(text.strip() for text in texts):
+def read_texts(path: Path, lines: list[str], columns: Columns | None) -> list[Example]:
+    """Any line of prose could pass for a header, so the suffix or a column says what is a table."""
+    if columns and (columns.text or _STRUCTURED & {suffix.lower() for suffix in path.suffixes}):
+        found = list((read_records if is_json(path, lines) else read_table)(path, lines, columns))
+    else:
+        found = [Example(t, "", path, n) for n, t in enumerate(map(str.strip, lines), 1) if t]
+        if found and (blank := (found[-1].line or 0) - len(found)):
+            doubt = f"has {counted(blank, 'blank line')} with no prediction."
+            warn(f"{doubt} To match the others to their lines, pass --line-numbers.", path)
+    if not any(item.text.strip() for item in found):
         raise InputError("holds no text. Check the path, and any --text-column.", path)
-    return texts
+    return found
+
+
+def read_sentences(
+    path: Path, lines: list[str], word: int | None, tags: Collection[str]
+) -> list[tuple[int | None, str | list[str]]]:
+    """Each sentence's line and its words. The model's ``tags`` tell a column file from prose."""
+    rows = [line.split() for line in lines if line.strip()]
+    tagged = sum(len(row) > 1 and (row[-1] in tags or row[-1][1:2] == "-") for row in rows)
+    listed = all(len(row) == 1 for row in rows) and re.search(r"\S\s*\n\s*\n\S", "".join(lines))
+    if word or listed or 2 * tagged > len(rows) or is_conllu(path, lines):
+        return [(found.lines[0], found.words) for found in read_tagged(path, lines, word, 0)]
+    return [(item.line, item.text) for item in read_texts(path, lines, None)]

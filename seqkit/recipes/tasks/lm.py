@@ -1,4 +1,4 @@
-"""Train a word-level language model with NCE, a sampled softmax or the full softmax."""
+"""Train a language model with NCE, a sampled softmax or the full softmax."""
 
 import dataclasses
 import functools
@@ -30,11 +30,10 @@ from seqkit.recipes.options import (
 from seqkit.recipes.reading.corpus import read_corpus
 from seqkit.recipes.reading.downloads import data_files
 from seqkit.recipes.residual import LAYERS, ResidualStack
-from seqkit.recipes.text import UNKNOWN, Vocabulary, tokenize
+from seqkit.recipes.text import TOKENIZERS, UNKNOWN, Vocabulary, require_spaced
 from seqkit.recipes.training import PyTree, loop, report, runs
 
 END = "<eos>"
-TOKENIZERS: dict[str, Callable[[str], list[str]]] = {"spaces": str.split, "words": tokenize}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,7 @@ class Options(RunOptions):
     dev: Path | None = data_option("picks the epoch (default: a twentieth of --train, held out)")
     test: Path | None = data_option("scored once (default: another twentieth of --train)")
     tokenizer: str = option(
-        "spaces", "split at spaces, or lower-case and split off punctuation", choices=TOKENIZERS
+        "spaces", "words lower-cases, and splits off punctuation too", choices=TOKENIZERS
     )
     vocab_size: int = option(50_000, "the most words to know", POSITIVE)
     loss: str = option("nce", "the training loss", choices=("nce", "sampled", "softmax"))
@@ -169,7 +168,7 @@ def run(options: Options) -> training.Result:
         score=functools.partial(_exact_loss, options),
         batches=chunks,
         metric="perplexity",
-        from_mean=lambda mean: math.exp(min(mean, 700)),
+        results=lambda mean, _: {"perplexity": math.exp(min(mean, 700))},
         higher_is_better=False,
         carry=params["rnn"].zero_state(options.batch_size, dtype=options.dtype),
         sparse={"embedding": True, "rnn": False, "head": True} if options.sparse else None,
@@ -210,7 +209,8 @@ def _continuation(params: Params, vocabulary: Vocabulary, prompt: str, options: 
         found = sk.sample_decode(
             step, state, ids[-1], key=jax.random.key(options.sample_seed), **limits
         )
-    return " ".join([*words, *(vocabulary.tokens[i] for i in sk.unpack(found.tokens)[0])])
+    gap = "" if options.tokenizer == "characters" else " "
+    return gap.join([*words, *(vocabulary.tokens[i] for i in sk.unpack(found.tokens)[0])])
 
 
 def _loss(
@@ -246,7 +246,7 @@ def _exact_loss(options: Options, params: Params, state: PyTree, chunk: sk.Ragge
 def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:
     """Each split as one run of ids, with ``<eos>`` before its first line and after every line."""
     files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
-    lines = read_corpus(*files, options.encoding)
+    lines = read_corpus(files, options.encoding)
     split = TOKENIZERS[options.tokenizer]
     words = {
         name: [END, *(word for line in text for word in (*split(line), END))]
@@ -256,9 +256,19 @@ def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:
     min_count = 1 if UNKNOWN in words["train"] else 2
     vocabulary = Vocabulary.count([words["train"]], size=options.vocab_size, min_count=min_count)
     streams = {name: vocabulary.encode(text) for name, text in words.items()}
+    if not runs.is_resuming(options):
+        _require_words([word for word in words["train"] if word != END], vocabulary, options)
     sizes = ", ".join(f"{len(stream) - 1:,} {name}" for name, stream in streams.items())
     unknown = np.mean(streams["test"] == 0)
     report.log(
         options, f"Tokens: {sizes}. Words: {len(vocabulary):,} ({unknown:.1%} of test is <unk>)."
     )
     return streams, vocabulary
+
+
+def _require_words(words: list[str], vocabulary: Vocabulary, options: Options) -> None:
+    require_spaced(words)
+    unknown = np.mean(vocabulary.encode(words) == 0) if words else 1
+    if unknown >= 0.9 and len(vocabulary) < options.vocab_size:
+        problem = f"{unknown:.0%} of the words in --train occur only once, and cannot be learned."
+        raise InputError(f"{problem} Add text, or pass --tokenizer characters.")

@@ -20,6 +20,7 @@ from seqkit.recipes.options import (
     NOT_NEGATIVE,
     POSITIVE,
     SHARE,
+    Limit,
     RunOptions,
     data_option,
     option,
@@ -28,12 +29,16 @@ from seqkit.recipes.predictions import Labelled, Labels, bucket_size, many
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.downloads import data_files
 from seqkit.recipes.reading.splits import read_splits
-from seqkit.recipes.text import Vocabulary, tokenize
+from seqkit.recipes.text import TOKENIZERS, Vocabulary, require_spaced
 from seqkit.recipes.training import PyTree, loop, report, runs
 
 Direction = Literal["forward", "bidirectional", "alternating"]
 Pooling = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
 Example = tuple[np.ndarray, int]
+_QUOTE = Limit(
+    lambda mark: mark == "none" or (len(mark) == 1 and mark not in "\0\t\r\n ,;|"),
+    "one character that is no separator, or none",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,8 +49,11 @@ class Options(RunOptions):
     )
     test: Path | None = data_option("scored once, with the best epoch's weights")
     dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
-    text_column: str | None = data_option("the text's column or key, if it is not found")
-    label_column: str | None = data_option("the label's column or key, if it is not found")
+    text_column: str | None = data_option("a name, or a position from 1; 2,3 joins two")
+    label_column: str | None = data_option("a name, or a position from 1")
+    header: str | None = data_option("whether a table has one, if in doubt", choices=("yes", "no"))
+    quote: str | None = data_option('the mark around a quoted field, or none (default: ")', _QUOTE)
+    tokenizer: str = option("words", "what the model reads", choices=("words", "characters"))
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
     stacked_num: int = option(2, "layers", POSITIVE)
     emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
@@ -64,6 +72,15 @@ class Options(RunOptions):
     weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
     dropout: float = option(0.5, "the share of embedding units to drop", SHARE)
     word_dropout: float = option(0.3, "the share of words to hide in training", SHARE)
+    adversarial: float = option(
+        0.0, "how far training pushes embeddings the worst way, as a share of their size", SHARE
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("text_column", "label_column"):  # From Python, positions may be numbers.
+            if isinstance(given := getattr(self, name), int | list | tuple):
+                object.__setattr__(self, name, ",".join(map(str, np.ravel(given))))
+        super().__post_init__()
 
 
 GPU_DEFAULTS = {"batch_size": 128, "learning_rate": 1e-2}
@@ -98,6 +115,10 @@ def init(key: Array, words: int, classes: int, options: Options) -> Params:
 
 def logits(params: Params, tokens: sk.Ragged, options: Options, key: Array | None = None) -> Array:
     """Class scores ``[num_segments, classes]``. A key turns dropout on."""
+    return _scores(params, _embedded(params, tokens, options, key), options)
+
+
+def _embedded(params: Params, tokens: sk.Ragged, options: Options, key: Array | None) -> sk.Ragged:
     x = sk.lookup(params["embedding"], tokens)
     if key is not None:
         words, units = jax.random.split(key)
@@ -105,6 +126,10 @@ def logits(params: Params, tokens: sk.Ragged, options: Options, key: Array | Non
             x.with_values(jnp.ones_like(x.values[..., :1])), options.word_dropout, key=words
         )
         x = sk.dropout(x.with_values(x.values * kept.values), options.dropout, key=units)
+    return x
+
+
+def _scores(params: Params, x: sk.Ragged, options: Options) -> Array:
     _, y = params["rnn"](x.with_values(x.values.astype(options.dtype)), kernel=options.kernel)
     pooled = sk.pool(y, options.pooling).astype(jnp.float32)
     return pooled @ params["kernel"] + params["bias"][None]
@@ -133,7 +158,7 @@ class Classifier:
         notebook, and has a ``to_csv(file)``.
         """
         texts, limit = many("texts", texts, str), self.options.seq_len
-        ids = [self.vocabulary.encode(tokenize(text)) for text in texts]
+        ids = [self.vocabulary.encode(TOKENIZERS[self.options.tokenizer](text)) for text in texts]
         _report_cropping(ids, self.options)
         found = np.zeros((len(texts), len(self.classes)))
         time = min(limit, bucket_size(max(map(len, ids), default=0)))
@@ -162,10 +187,13 @@ def restore(saved: sk.Checkpoint, options: Options) -> Classifier:
 
 def run(options: Options) -> training.Result:
     """Trains a classifier, and scores the epoch that did best on dev data on the test set."""
-    columns = Columns(options.text_column, options.label_column)
+    columns = Columns(options.text_column, options.label_column, options.quote, options.header)
     files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
-    splits, classes = read_splits(*files, columns, options.encoding, options.seed)
-    texts = {name: [tokenize(item.text) for item in items] for name, items in splits.items()}
+    splits, classes = read_splits(files, columns, options.encoding, options.seed)
+    split = TOKENIZERS[options.tokenizer]
+    texts = {name: [split(item.text) for item in items] for name, items in splits.items()}
+    if not runs.is_resuming(options):
+        require_spaced(word for text in texts["train"] for word in text)
     vocabulary = Vocabulary.count(texts["train"], size=options.vocab_size)
     data = {
         name: [
@@ -200,14 +228,33 @@ def run(options: Options) -> training.Result:
 
 def loss(options: Options, params: Params, carry: None, batch: PyTree, key: Array) -> PyTree:
     (tokens, labels), _ = batch
-    scores = logits(params, tokens, options, key)
-    return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens), carry
+
+    def tally(params: Params, x: sk.Ragged) -> training.Tally:
+        scores = _scores(params, x, options)
+        return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens)
+
+    x = _embedded(params, tokens, options, key)
+    if options.adversarial:
+        fixed, at = jax.lax.stop_gradient((params, x))
+        slope = jax.grad(lambda values: tally(fixed, at.with_values(values)).total)(at.values)
+        x = x.with_values(x.values + options.adversarial * _as_large(slope, at))
+    return tally(params, x), carry
+
+
+def _as_large(slope: Array, x: sk.Ragged) -> Array:
+    """``slope``, scaled to the norm that ``x`` has in each text."""
+    size, steepness = (
+        jnp.sqrt(sk.pool(x.with_values(jnp.square(v).sum(-1, keepdims=True)), "sum"))
+        for v in (x.values, slope)
+    )
+    return slope * sk.expand(jnp.where(steepness > 0, size / steepness, 0), x).values
 
 
 def _hits(options: Options, params: Params, carry: None, batch: PyTree) -> PyTree:
     (tokens, labels), _ = batch
-    guesses = logits(params, tokens, options).argmax(axis=-1).astype(labels.dtype)
-    return _tally(guesses == labels, tokens), carry
+    scores = logits(params, tokens, options)
+    right = scores.argmax(axis=-1).astype(labels.dtype) == labels
+    return _tally(jnp.where(jnp.isfinite(scores).all(axis=-1), right, jnp.nan), tokens), carry
 
 
 def _tally(values: Array, tokens: sk.Ragged) -> training.Tally:

@@ -1,4 +1,4 @@
-"""Tag words with a character and word BiLSTM-CRF, trained on CoNLL-U files."""
+"""Tag words or spans with a character and word BiLSTM-CRF, trained on CoNLL-U or column files."""
 
 import dataclasses
 import functools
@@ -13,7 +13,6 @@ from jax import Array
 
 import seqkit as sk
 from seqkit.recipes import training
-from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import (
     CELLS,
     NOT_NEGATIVE,
@@ -23,24 +22,38 @@ from seqkit.recipes.options import (
     data_option,
     option,
 )
-from seqkit.recipes.predictions import Tagged, Tags, bucket_size, many
-from seqkit.recipes.reading.conllu import COLUMNS, Sentence, read_conllu
+from seqkit.recipes.predictions import SpanTags, Tagged, Tags, many
+from seqkit.recipes.reading.lines import read_lines
+from seqkit.recipes.reading.tagged import CONLLU_COLUMNS, Sentence, read_tagged
+from seqkit.recipes.tagging import batches, schemes
+from seqkit.recipes.tagging.schemes import PLAIN, SCHEMES
+from seqkit.recipes.tagging.splits import read_splits
 from seqkit.recipes.text import Vocabulary, split_words
 from seqkit.recipes.training import PyTree, loop, report, runs
+from seqkit.recipes.training.task import Metrics
+
+Rules = dict[str, np.ndarray]
+"""What is added to the CRF's scores to forbid impossible paths. Plain tags have none."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    train: Path | None = data_option("a CoNLL-U file (required)")
+    train: Path | None = data_option("CoNLL-U, or a word and its tags a line (required)")
     test: Path | None = data_option("scored once, with the best epoch's weights (required)")
     dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
-    column: str = option("upos", "the tags to learn", choices=COLUMNS)
+    column: str = option("upos", "the tags to learn from CoNLL-U", choices=CONLLU_COLUMNS)
+    word_column: int | None = data_option("counted from 1 (default: the first)", POSITIVE)
+    tag_column: int | None = data_option("counted from 1 (default: the last)", POSITIVE)
+    scheme: str | None = option(
+        None, "how tags mark spans (default: as --train shows)", choices=SCHEMES, before=PLAIN
+    )
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
     stacked_num: int = option(1, "layers over the words", POSITIVE)
     emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
     char_dim: int = option(64, "the width of the character layer, in each direction", POSITIVE)
     hidden_dim: int = option(96, "the width of a word layer, in each direction", POSITIVE)
     word_len: int = option(20, "a longer word is spelled by its two ends alone", POSITIVE)
+    seq_len: int = option(200, "training cuts longer sentences into pieces", POSITIVE, before=2**31)
     batch_size: int = option(32, "about how many sentences are packed into a step", POSITIVE)
     epochs: int = option(6, "passes over the data", POSITIVE)
     learning_rate: float = option(8e-3, "the peak, for AdamW", POSITIVE)
@@ -123,8 +136,9 @@ class Tagger:
         params: The weights.
         words: Its ``tokens`` lists the lower-cased words by id.
         characters: Likewise, for their spelling.
-        tags: The tags by id.
+        tags: The tags by id. For spans they are in BIOES, whatever the files used.
         options: Those it was trained with.
+        scheme: That of the files, in which it predicts, or "none" if the tags mark no spans.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -132,34 +146,37 @@ class Tagger:
     characters: Vocabulary
     tags: list[str]
     options: Options = dataclasses.field(repr=False)
+    scheme: str = PLAIN
 
     def predict(self, sentences: Iterable[str | Sequence[str]]) -> Tags:
-        """For each sentence, a string or a list of words: its ``words`` and their ``tags``.
+        """For each sentence, a string or a list of words: its ``words``, ``tags`` and ``spans``.
 
         The list shows as a table in a notebook, and has a ``to_csv(file)``.
         """
         given = many("sentences", sentences, str | list | tuple)
         split = [split_words(s) if isinstance(s, str) else many("words", s, str) for s in given]
-        found = Tags(Tagged(words, []) for words in split)
-        filled = [sentence for sentence in found if sentence.words]
-        data = [_encode(s.words, self.words, self.characters, self.options) for s in filled]
-        time = bucket_size(max(map(len, split), default=0))
-        rows = min(bucket_size(len(data), 1), max(1, 512 // time))
-        # A row of letters holds two words or more.
-        shape: dict[str, PyTree] = {
-            "rows": {"characters": [rows, max(time, rows * time // 4)], "words": rows},
-            "time": {"characters": [time, 2 * self.options.word_len], "words": time},
-        }
-        for batch, index in sk.batches(data, **shape, num_segments=64) if data else ():
-            paths = sk.unpack(_best_paths(self.params, batch, self.options))
+        found = (Tags if self.scheme == PLAIN else SpanTags)(Tagged(words, []) for words in split)
+        filled, word_len = [sentence for sentence in found if sentence.words], self.options.word_len
+        data = [batches.encode(s.words, self.words, self.characters, word_len) for s in filled]
+        rules = _rules(self.tags, self.scheme)
+        for batch, index in batches.batches(data, batches.for_predicting(data, word_len)):
+            paths = sk.unpack(_best_paths(self.params, rules, batch, self.options))
             for i, path in zip(index[index >= 0], paths, strict=True):
-                filled[i].tags.extend(self.tags[tag] for tag in path)
+                filled[i].tags.extend(schemes.converted([self.tags[t] for t in path], self.scheme))
         return found
 
 
+def _rules(tags: list[str], scheme: str) -> Rules:
+    return {} if scheme == PLAIN else sk.allowed_transitions(tags, scheme=schemes.LEARNED)
+
+
+def _crf(params: Params, rules: Rules) -> dict[str, Array]:
+    return params["crf"] | {name: params["crf"][name] + rule for name, rule in rules.items()}
+
+
 @functools.partial(jax.jit, static_argnames="options")
-def _best_paths(params: Params, batch: PyTree, options: Options) -> sk.Ragged:
-    return sk.crf_decode(emissions(params, batch, options), **params["crf"])
+def _best_paths(params: Params, rules: Rules, batch: PyTree, options: Options) -> sk.Ragged:
+    return sk.crf_decode(emissions(params, batch, options), **_crf(params, rules))
 
 
 def restore(saved: sk.Checkpoint, options: Options) -> Tagger:
@@ -167,106 +184,84 @@ def restore(saved: sk.Checkpoint, options: Options) -> Tagger:
     sizes = len(words), len(letters), len(tags)
     like = jax.eval_shape(lambda: init(jax.random.key(0), *sizes, options))
     params = saved.restore(like, item="best")
-    return Tagger(params, Vocabulary(words), Vocabulary(letters), tags, options)
+    (scheme,) = saved.metadata["model"].get("scheme", [PLAIN])
+    return Tagger(params, Vocabulary(words), Vocabulary(letters), tags, options, scheme)
 
 
 def run(options: Options) -> training.Result:
     """Trains a tagger, and scores the epoch that did best on dev data on the test set."""
-    splits = _splits(options)
+    files = {name: path for name in ("train", "dev", "test") if (path := getattr(options, name))}
+    read = functools.partial(_read, options)
+    splits, scheme = read_splits(files, read, options.scheme, options.seq_len)
     train = splits["train"]
     words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)
     characters = Vocabulary.count((word for s in train for word in s.words), size=10_000)
     tags = sorted({tag for sentence in train for tag in sentence.tags})
+    # A tag that training never saw gets an id that is never predicted, so it counts as a miss.
+    scored = tags + sorted(
+        {t for split in splits.values() for s in split for t in s.tags} - {*tags}
+    )
+    ids = {tag: min(i, len(tags)) if scheme == PLAIN else i for i, tag in enumerate(scored)}
     data = {
         name: [
-            {**_encode(s.words, words, characters, options), "tags": _tag_ids(s.tags, tags)}
+            batches.encode(s.words, words, characters, options.word_len)
+            | {"tags": np.array([ids[tag] for tag in s.tags], np.int32)}
             for s in sentences
         ]
         for name, sentences in splits.items()
     }
-    shape = _batch_shape(data, options)
     sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.items())
-    report.log(options, f"Sentences: {sizes}. Words: {len(words):,}. Tags: {len(tags)}.")
+    kind = f"Tags: {len(tags)}" if scheme == PLAIN else f"Spans are tagged in {scheme.upper()}"
+    report.log(options, f"Sentences: {sizes}. Words: {len(words):,}. {kind}.")
 
-    def batches(split: str, seed: int | None, **shares: PyTree) -> sk.Epoch[PyTree]:
-        return sk.batches(data[split], **shape, seed=seed, **shares)
-
-    task = training.Task(
-        functools.partial(_loss, options), functools.partial(_hits, options), batches, "accuracy"
-    )
-    steps = len(batches("train", options.seed)) * options.epochs
+    task = _task(data, _rules(tags, scheme), scored, options)
+    steps = len(task.batches("train", options.seed)) * options.epochs
     params = init(jax.random.key(options.seed), len(words), len(characters), len(tags), options)
     optimizer = training.adam(options.learning_rate, steps, weight_decay=options.weight_decay)
     known = {"words": words.tokens, "characters": characters.tokens, "tags": tags}
-    saving = runs.Run("tag", options, known, data)
-    params, metrics = loop.fit(task, params, optimizer, options.epochs, saving)
-    metrics["tags"] = tags
-    saving.finish(metrics)
-    return training.Result(Tagger(params, words, characters, tags, options), metrics)
-
-
-def _loss(options: Options, params: Params, carry: None, batch: PyTree, key: Array) -> PyTree:
-    fields, _ = batch
-    losses = sk.crf_loss(emissions(params, fields, options, key), fields["tags"], **params["crf"])
-    count = fields["tags"].mask.sum()
-    return training.Tally(losses.sum(), count, count), carry
-
-
-def _hits(options: Options, params: Params, carry: None, batch: PyTree) -> PyTree:
-    fields, _ = batch
-    path, tags = _best_paths(params, fields, options), fields["tags"]
-    count = tags.mask.sum()
-    return training.Tally((path.values == tags.values).sum(where=tags.mask), count, count), carry
-
-
-def _splits(options: Options) -> dict[str, list[Sentence]]:
-    if options.train is None or options.test is None:
-        raise InputError("tag needs --train and --test. Pass a CoNLL-U file as each.")
-    read = functools.partial(read_conllu, column=options.column, encoding=options.encoding)
-    train = read(options.train)
-    if options.dev is not None:
-        return {"train": train, "dev": read(options.dev), "test": read(options.test)}
-    if len(train) < 2:
-        raise InputError("has too few sentences to hold any out. Pass --dev.", options.train)
-    rest = [sentence for i, sentence in enumerate(train) if i % 10 != 1]
-    return {"train": rest, "dev": train[1::10], "test": read(options.test)}
-
-
-def _encode(
-    sentence: list[str], words: Vocabulary, characters: Vocabulary, options: Options
-) -> dict[str, PyTree]:
-    head = options.word_len // 2
-
-    def ends(word: str) -> str:
-        return (
-            word if len(word) <= options.word_len else word[:head] + word[head - options.word_len :]
-        )
-
-    return {
-        "characters": [characters.encode(ends(word)) for word in sentence],
-        "words": words.encode([word.lower() for word in sentence]),
-    }
-
-
-def _tag_ids(found: list[str], tags: list[str]) -> np.ndarray:
-    """A tag that training never saw gets an id that is never predicted, so it counts as a miss."""
-    return np.array([tags.index(tag) if tag in tags else len(tags) for tag in found], np.int32)
-
-
-def _batch_shape(data: dict[str, list[PyTree]], options: Options) -> dict[str, PyTree]:
-    """One shape for all splits, in which each device has room for the longest sentence."""
-    everything = [example for examples in data.values() for example in examples]
-    time, letters = max(len(example["tags"]) for example in everything), 2 * options.word_len
-    spelled = [sum(map(len, example["characters"])) for example in everything]
-    rows = max(1, round(options.batch_size * np.mean([len(e["tags"]) for e in everything]) / time))
-    letter_rows = (
-        int(1.05 * rows * time * sum(spelled) / sum(len(e["tags"]) for e in everything) / letters)
-        + 1
+    saving = runs.Run(
+        "tag", options, known | ({} if scheme == PLAIN else {"scheme": [scheme]}), data
     )
-    # Best fit leaves every row but one at least half full.
-    letter_rows = max(letter_rows, jax.device_count() * (2 * max(spelled) // letters + 1))
-    return {
-        "rows": {"characters": [rows, letter_rows], "words": rows, "tags": rows},
-        "time": {"characters": [time, letters], "words": time, "tags": time},
-        "num_segments": 3 * options.batch_size,
-    }
+    params, metrics = loop.fit(task, params, optimizer, options.epochs, saving)
+    metrics |= {"tags": tags, "scheme": scheme}
+    saving.finish(metrics)
+    return training.Result(Tagger(params, words, characters, tags, options, scheme), metrics)
+
+
+def _task(
+    data: dict[str, list[batches.Example]], rules: Rules, tags: list[str], options: Options
+) -> training.Task:
+    usual = [e for split in data.values() for e in split if len(e["tags"]) <= options.seq_len]
+    shape = batches.fitting(usual, options.batch_size, options.word_len)
+
+    def epoch(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
+        return batches.batches(data[split], shape, seed=seed, **shares)
+
+    def loss(params: Params, carry: None, batch: PyTree, key: Array) -> PyTree:
+        scores, true = emissions(params, batch[0], options, key), batch[0]["tags"]
+        total = sk.crf_loss(scores, true, **_crf(params, rules)).sum()
+        return training.Tally(total, true.mask.sum(), true.mask.sum()), carry
+
+    def score(params: Params, carry: None, batch: PyTree) -> PyTree:
+        scores, true = emissions(params, batch[0], options), batch[0]["tags"]
+        path = sk.crf_decode(scores, **_crf(params, rules))
+        right = jnp.where(jnp.isfinite(scores.values).all(-1), path.values == true.values, jnp.nan)
+        counts = sk.span_counts(true, path, tags=tags).sum(0) if rules else None
+        words = true.mask.sum()
+        return training.Tally(right.sum(where=true.mask), words, words, counts), carry
+
+    def results(accuracy: float, counts: np.ndarray) -> Metrics:
+        found = sk.SpanScores.from_counts(counts, tags=tags)
+        whole = {name: getattr(found, name) for name in ("f1", "precision", "recall")}
+        by_type = {
+            type: {name: getattr(scores, name) for name in (*whole, "support")}
+            for type, scores in found.by_type.items()
+        }
+        return {**whole, "accuracy": accuracy, "by_type": by_type}
+
+    return training.Task(loss, score, epoch, *(("f1", results) if rules else ("accuracy", None)))
+
+
+def _read(options: Options, path: Path) -> list[Sentence]:
+    path, lines = read_lines(path, options.encoding)
+    return read_tagged(path, lines, options.word_column, options.tag_column, options.column)

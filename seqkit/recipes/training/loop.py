@@ -14,7 +14,7 @@ from seqkit.checkpoint import Checkpoint
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.training import Task, kernels, report, training_step
 from seqkit.recipes.training.devices import Devices
-from seqkit.recipes.training.meter import Meter
+from seqkit.recipes.training.meter import Meter, diverged
 from seqkit.recipes.training.runs import Run
 from seqkit.recipes.training.task import Metrics
 
@@ -38,7 +38,8 @@ def fit(
 
     for epoch in range(len(loop.history) + 1, epochs + 1):
         record = loop.train(epoch, f"epoch {epoch}/{epochs}")
-        record[dev] = loop.evaluate(loop.state[0], "dev")
+        results = loop.evaluate(loop.state[0], "dev")
+        record |= {name: value for name, value in results.items() if isinstance(value, float)}
         loop.history.append(record)
         if best() is record:
             loop.best = jax.tree.map(np.array, loop.state[0])
@@ -49,7 +50,7 @@ def fit(
             f"{record[dev]:.4f}, {record['tokens_per_second']:,.0f} tokens/s",
         )
     test = loop.evaluate(loop.devices.replicate(loop.best), "test")
-    metrics = {f"test_{task.metric}": test, dev: best()[dev], "best_epoch": best()["epoch"]}
+    metrics = {**test, dev: best()[dev], "best_epoch": best()["epoch"]}
     return jax.tree.map(jnp.asarray, loop.best), {
         **metrics,
         "kernel": kernel,
@@ -127,16 +128,26 @@ class _Loop:
                     trace.close()
                 if self._step % self.options.save_every == 0 and self._step < steps:
                     meter.drain()
+                    self._require_finite()
                     self._sums = meter.sums.tolist()
                     self.save()
+        self._require_finite()
         self._start_epoch()
         return {"epoch": epoch, "loss": meter.mean, "tokens_per_second": meter.speed}
 
-    def evaluate(self, params: PyTree, split: str) -> float:
+    def evaluate(self, params: PyTree, split: str) -> Metrics:
         batches = self.task.batches(split, None, **self.devices.shares)
         carry = self.devices.one_each(self.task.carry)
         with Meter(len(batches), split, self.options, shows_loss=False) as meter:
             for batch in self.devices.prefetch(batches):
                 tally, carry = self._score(params, (carry, batch))
                 meter.add(tally)
-        return self.task.from_mean(meter.mean)
+        found = {self.task.metric: meter.mean}
+        if self.task.results:
+            found = self.task.results(meter.mean, meter.counts)
+        return {f"{split}_{name}": value for name, value in found.items()}
+
+    def _require_finite(self) -> None:
+        """A loss shows only the weights from before its step, and only those that it reads."""
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.state[0])):
+            raise diverged("The weights are no longer finite")

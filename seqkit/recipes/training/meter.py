@@ -16,6 +16,11 @@ from seqkit.recipes.training import report
 from seqkit.recipes.training.task import Tally
 
 _STEPS_IN_FLIGHT = 2
+_SECONDS_BETWEEN_LINES = 60
+
+
+def diverged(sign: str) -> InputError:
+    return InputError(f"{sign}. Lower --learning-rate, or use --dtype float32.")
 
 
 class Meter:
@@ -32,14 +37,17 @@ class Meter:
         sums: Sequence[float] = (0, 0, 0),
     ) -> None:
         """``done`` and ``sums`` are where an interrupted epoch had got to."""
-        hidden = report.is_silent(options)
+        hidden = report.is_silent(options) or not report.is_watched()
         self._bar = tqdm(
             total=steps, initial=done, desc=title, leave=False, disable=hidden, mininterval=0.5
         )
-        self._shows_loss = shows_loss
+        self._shows_loss, self._options = shows_loss, options
+        self._title, self._done, self._steps = title, done, steps
+        self.counts = np.zeros(())
         self._pending: collections.deque[Tally] = collections.deque()
         self.sums, self._earlier_tokens = np.array(sums, float), sums[2]
         self._start = self._end = 0.0
+        self._last_line = time.perf_counter()
 
     def __enter__(self) -> Self:
         return self
@@ -65,12 +73,21 @@ class Meter:
 
     def drain(self, keep: int = 0) -> None:
         while len(self._pending) > keep:
-            self.sums += jax.device_get(self._pending.popleft())
-            self._end = time.perf_counter()
+            *sums, counts = jax.device_get(self._pending.popleft())
+            self.sums += sums
+            self.counts = self.counts + (0 if counts is None else counts)
+            self._end, self._done = time.perf_counter(), self._done + 1
             if not math.isfinite(self.mean):
-                raise InputError(
-                    f"The loss became {self.mean}. Lower --learning-rate, or use --dtype float32."
-                )
-            loss = f", loss {self.mean:.3f}" if self._shows_loss else ""
-            self._bar.set_postfix_str(f"{self.speed:,.0f} tokens/s{loss}", refresh=False)
+                what = "loss" if self._shows_loss else f"{self._title} score"
+                raise diverged(f"The {what} became {self.mean}")
+            self._show()
+
+    def _show(self) -> None:
+        """Moves the bar, or where there is none, as in a log file, writes a line now and then."""
+        state = f"{self.speed:,.0f} tokens/s" + f", loss {self.mean:.3f}" * self._shows_loss
+        if not self._bar.disable:
+            self._bar.set_postfix_str(state, refresh=False)
             self._bar.update()
+        elif self._end - self._last_line >= _SECONDS_BETWEEN_LINES:
+            report.log(self._options, f"{self._title}: step {self._done}/{self._steps}, {state}")
+            self._last_line = self._end

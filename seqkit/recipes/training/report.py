@@ -2,10 +2,13 @@
 
 import contextlib
 import cProfile
+import io
+import os
 import pstats
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import jax
 from tqdm.auto import tqdm
@@ -17,9 +20,28 @@ def is_silent(options: RunOptions) -> bool:
     return options.quiet or bool(options.process_id)
 
 
+def is_watched() -> bool:
+    """Whether the log goes to a terminal or a notebook, where a line can be redrawn."""
+    return "ipykernel" in sys.modules or sys.stderr.isatty()
+
+
 def log(options: RunOptions, message: str) -> None:
     if not is_silent(options):
+        say(message)
+
+
+def say(message: str) -> None:
+    """Writes to the log. A run outlives its log, whose reader may leave or whose disk may fill."""
+    try:
         tqdm.write(message, file=sys.stderr)
+    except OSError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """Sends the rest nowhere, or Python would fail on it again at exit."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextlib.contextmanager
@@ -32,9 +54,8 @@ def python_profile(options: RunOptions) -> Iterator[None]:
         yield
     path = (options.out or Path()) / "profile.pstats"
     profiler.dump_stats(path)
-    if not options.quiet:
-        pstats.Stats(profiler, stream=sys.stderr).sort_stats("cumulative").print_stats(15)
-    log(options, f"Wrote {path}. Read it with: python -m pstats {path}")
+    pstats.Stats(profiler, stream=(top := io.StringIO())).sort_stats("cumulative").print_stats(15)
+    log(options, f"{top.getvalue()}Wrote {path}. Read it with: python -m pstats {path}")
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from seqkit._base import folders
 from seqkit._base.arrays import PyTree
 from seqkit.checkpoint import Checkpoint, storage
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.options import RunOptions, flag
+from seqkit.recipes.options import RunOptions, as_saved, flag
 from seqkit.recipes.training import report
 from seqkit.recipes.training.task import Metrics
 
@@ -46,6 +46,10 @@ def _refuse_earlier_run(folder: Path, options: RunOptions) -> None:
         raise InputError(problem, folder)
 
 
+def is_resuming(options: RunOptions) -> bool:
+    return bool(options.resume and options.out and storage.saves(options.out / _CHECKPOINT))
+
+
 def open_run(folder: Path, recipe: str | None, *, required: bool) -> Checkpoint | None:
     """What was last saved in a folder. If ``recipe`` is given, the run must be one of that."""
     if not storage.saves(folder / _CHECKPOINT):
@@ -62,8 +66,9 @@ def open_run(folder: Path, recipe: str | None, *, required: bool) -> Checkpoint 
 
 
 def require_same_options(saved: Checkpoint, options: RunOptions, folder: Path, remedy: str) -> None:
+    kept = as_saved(type(options), saved.metadata["options"])
     for name, value in options.of_role("model").items():
-        if (before := saved.metadata["options"].get(name, value)) != value:
+        if (before := kept.get(name, value)) != value:
             was = f"without {flag(name)}" if before is None else f"with {flag(name)} {before}"
             raise InputError(f"was trained {was}, but now it is {value}. {remedy}", folder)
 
@@ -113,9 +118,7 @@ class Run:
             metadata = {**self._facts, **progress}
             checkpoint.save(folder / _CHECKPOINT, tree, metadata=metadata, overwrite=True)
             if not self.options.process_id:
-                (folder / _METRICS).unlink(
-                    missing_ok=True
-                )  # Any that exists is from an earlier run.
+                (folder / _METRICS).unlink(missing_ok=True)  # It would be an earlier run's.
 
     def finish(self, metrics: Metrics) -> None:
         if (folder := self.options.out) is None or self.options.process_id:

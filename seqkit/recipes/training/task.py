@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -28,6 +29,8 @@ class Tally(NamedTuple):
     """A loss or a score, summed over the predictions."""
     predictions: Array
     tokens: Array
+    counts: Array | None = None
+    """Anything else that the results need summed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +41,9 @@ class Task:
         loss: ``(params, carry, batch, key) -> (Tally, carry)``.
         score: ``(params, carry, batch) -> (Tally, carry)``, for the dev and test sets.
         batches: ``(split, seed, **shares)``: an epoch of "train", "dev" or "test".
-        metric: The name of the result.
-        from_mean: Turns the mean score into that result.
+        metric: The name of the result that picks the epoch.
+        results: Turns the mean score and the summed counts into results by name. By default, the
+            mean is the metric.
         higher_is_better: Which way the result improves.
         carry: Handed to the first batch of an epoch, and then on with no gradient.
         sparse: Which parameters get sparse gradients, as in ``sk.sparse_value_and_grad``.
@@ -49,7 +53,7 @@ class Task:
     score: Callable[[PyTree, PyTree, PyTree], tuple[Tally, PyTree]]
     batches: Callable[..., Epoch[PyTree]]
     metric: str
-    from_mean: Callable[[float], float] = float
+    results: Callable[[float, np.ndarray], Metrics] | None = None
     higher_is_better: bool = True
     carry: PyTree = None
     sparse: PyTree = None

@@ -27,13 +27,14 @@ def class_files(*folders):
 
 def test_an_archive_of_one_file_is_that_file(archive):
     path = archive({"my data/new.csv": TABLE, "__MACOSX/my data/._new.csv": b"?", ".DS_Store": b""})
-    assert texts(read_labelled(path)) == read_texts(path, None, None, None) == ["good", "bad"]
+    new = read_texts(*read_lines(path), Columns(labelled=False))
+    assert texts(read_labelled(path)) == texts(new) == ["good", "bad"]
 
 
 def test_a_path_leads_into_an_archive(archive):
     path = archive({"./a.csv": TABLE, "in/b.gz": gzip.compress(b"b"), **class_files("x", "y")})
     assert texts(read_labelled(path / "a.csv")) == ["good", "bad"]
-    assert read_lines(path / "in" / "b.gz") == ["b"]
+    assert read_lines(path / "in" / "b.gz")[1] == ["b"]
     assert texts(read_labelled(path / "y")) == ["y/neg/1.txt", "y/pos/1.txt"]
     with pytest.raises(InputError, match=r"c\.csv: is empty or missing"):
         read_labelled(path / "c.csv")
@@ -41,7 +42,7 @@ def test_a_path_leads_into_an_archive(archive):
 
 def test_an_archive_of_several_files_is_never_taken_for_text(archive):
     path = archive({"data/train.txt": b"a b\n" * 9, "data/test.txt": b"a b\n"})
-    for read in (read_labelled, lambda path: read_corpus(path, None, None, None)):
+    for read in (read_labelled, lambda path: read_corpus([path, None, None], None)):
         with pytest.raises(InputError, match=r"several files.*Name one, as in .*data/train\.txt"):
             read(path)
 
@@ -50,13 +51,13 @@ def test_nothing_is_extracted_and_no_name_or_link_leads_out(archive, tmp_path):
     (private := tmp_path / "private").write_text("private")
     path = archive({"a/1.txt": b"1", "a/2.txt": private, "../b/3.txt": b"3", "/b/4.txt": b"4"})
     assert texts(read_labelled(path)) == ["1", "4"]
-    assert read_lines(archive({str(private): b"inside"})) == ["inside"]
+    assert read_lines(archive({str(private): b"inside"}))[1] == ["inside"]
     assert set(tmp_path.rglob("*")) == {private, path}
 
 
 def test_splits_are_found_by_their_usual_names_and_a_readme_is_no_class(archive):
     path = archive({**class_files("d/Training", "d/val", "d/TEST"), "d/README.txt": b"\xff"})
-    splits, classes = read_splits(path, None, None, Columns(), None, 0)
+    splits, classes = read_splits([path, None, None], Columns(), None, 0)
     assert classes == ["neg", "pos"]
     assert [texts(examples) for examples in splits.values()] == [
         list(class_files(folder)) for folder in ("d/Training", "d/val", "d/TEST")

@@ -10,7 +10,6 @@ import pytest
 import seqkit as sk
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.reading import downloads
-from seqkit.recipes.reading.downloads import Download
 from tests.recipes.reading.test_reading import acl_imdb  # noqa: F401
 
 TEXT = b"a b\n" * 50
@@ -33,13 +32,13 @@ def serve(tmp_path, monkeypatch):
     monkeypatch.setattr(downloads, "DATA_SETS", {})
 
     def serve(data_set, **files):
-        downloads.DATA_SETS[data_set] = {
-            split: Download(
+        downloads.DATA_SETS[data_set] = [
+            (
                 f"http://127.0.0.1:{server.server_port}/{name}",
                 hashlib.sha256((tmp_path / name).read_bytes()).hexdigest(),
             )
-            for split, name in files.items()
-        }
+            for name in files.values()
+        ]
         return asked
 
     (tmp_path / "text").write_bytes(TEXT)
@@ -75,7 +74,7 @@ def test_a_cache_that_cannot_be_written_and_files_beside_data(serve, tmp_path, m
     monkeypatch.setenv("SEQKIT_CACHE", str(tmp_path / "text" / "below"))
     with pytest.raises(InputError, match="SEQKIT_CACHE"):
         fetch()
-    with pytest.raises(InputError, match="brings its own files"):
+    with pytest.raises(InputError, match="has its own files"):
         downloads.data_files("ptb", tmp_path, None, None, quiet=True)
 
 

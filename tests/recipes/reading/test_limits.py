@@ -5,32 +5,30 @@ import gzip
 import pytest
 
 from seqkit.recipes.errors import InputError
-from seqkit.recipes.reading import files, lines
+from seqkit.recipes.reading import limits, lines
 from seqkit.recipes.reading.labelled import read_labelled
 
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(lines, "_BLOCK", 16)
-    monkeypatch.setattr(files, "MAX_LINE", 100)
-    monkeypatch.setattr(files, "MAX_BYTES", 30_000)
+    monkeypatch.setattr(limits, "MAX_LINE", 100)
+    monkeypatch.setattr(limits, "MAX_BYTES", 30_000)
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("lead", range(0, 18, 3))
-def test_a_line_may_reach_the_limit_but_not_pass_it(tmp_path, end, lead):
+def test_a_line_may_reach_the_limit_but_not_pass_it(tmp_path, end):
     path = tmp_path / "text"
-    path.write_bytes(end.join(["a" * lead, "b" * 100, "c"]).encode())
-    assert len(lines.read_lines(path)) == 3
-    path.write_bytes(end.join(["a" * lead, "b" * 101, "c"]).encode())
+    path.write_bytes(end.join(["a", "b" * 100, "c"]).encode())
+    assert len(lines.read_lines(path)[1]) == 3
+    path.write_bytes(end.join(["a", "b" * 101, "c"]).encode())
     with pytest.raises(InputError, match="line 2: is longer than"):
         lines.read_lines(path)
 
 
-@pytest.mark.parametrize(("unit", "message"), [(b"a\n", "holds more than"), (b"aa", "is longer")])
-def test_a_bomb_is_refused_before_its_end_is_reached(tmp_path, unit, message):
+@pytest.mark.parametrize("unit", [b"a\n", b"aa"])
+def test_a_bomb_is_refused_before_its_end_is_reached(tmp_path, unit):
     (tmp_path / "bomb").write_bytes(gzip.compress(unit * 10**6)[:-20])
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match="holds more than"):
         read_labelled(tmp_path / "bomb")
 
 

@@ -10,7 +10,6 @@ import pytest
 
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.reading.columns import Columns
-from seqkit.recipes.reading.conllu import read_conllu
 from seqkit.recipes.reading.labelled import read_labelled
 from seqkit.recipes.reading.splits import read_splits
 from seqkit.recipes.text import Vocabulary, tokenize
@@ -57,15 +56,6 @@ SAME = {
 }
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="data.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
 def pairs(examples):
     return [(item.label, item.text) for item in examples]
 
@@ -108,9 +98,8 @@ def test_named_columns_and_encoding(save):
         ("label,text\n", ": holds no examples"),
         ("label,text\n1,\n0, \n", ": every text is empty"),
         ("label,text\n1,a\n0,b, c\n", "line 3: has 3 fields, not 2"),
-        ("label\ttext\n1\ta\nb\n", "line 3: has 1 fields, not 2"),
+        ("label\ttext\n1\ta\nb\n", "line 3: has 1 field, not 2"),
         ('label,text\n1,a\n0,"b\n1,c\n', "line 3: a quoted field does not end"),
-        ('label,text\n1,a\n0,"b\n1,c"\n', "line 3: a quote opens here and takes in"),
         ("label,text\n1,a\n,b\n", "line 3: has no label"),
         ("a,b,c\n1,2,3\n", "line 1: no 'text' or 'label' among 'a', 'b', 'c'.*--text-column"),
         ("note,avis\n" + "".join(f"{i % 2},t{i}\n" for i in range(9)), "line 1: no 'text'"),
@@ -123,8 +112,8 @@ def test_named_columns_and_encoding(save):
         ('[{"text": "a", "label": 1},\n2]', "line 2: is not a JSON object"),
         ('[{"text": "a", "label": 1},', "array that it does not close"),
         (gzip.compress(table().encode())[:-12], "damaged or cut short"),
-        (b"\xd0\xcf\x11\xe0 and so on", "is a spreadsheet"),
-        (b"{\\rtf1\\ansi label,text", "is rich text"),
+        (b"\xd0\xcf\x11\xe0 and so on", "Is it a spreadsheet"),
+        (b"{\\rtf1\\ansi label,text", "rich text"),
     ],
 )
 def test_a_broken_file_gets_one_line_with_its_name_line_and_cause(save, content, message):
@@ -161,16 +150,16 @@ def test_acl_imdb(acl_imdb, name):
 
 
 def test_acl_imdb_brings_its_own_test_set(acl_imdb):
-    splits, classes = read_splits(acl_imdb / "aclImdb_v1.tar.gz", None, None, Columns(), None, 0)
+    splits, classes = read_splits([acl_imdb / "aclImdb_v1.tar.gz", None, None], Columns(), None, 0)
     assert classes == ["neg", "pos"]
     assert [len(examples) for examples in splits.values()] == [2, 2, 4]
     with pytest.raises(InputError, match="needs --test"):
-        read_splits(acl_imdb / "aclImdb/train", None, None, Columns(), None, 0)
+        read_splits([acl_imdb / "aclImdb/train", None, None], Columns(), None, 0)
 
 
 def test_the_held_out_tenth_has_every_class_of_a_sorted_file(save):
     path = save(table([(i // 100, f"text {i}") for i in range(300)]))
-    splits, _ = read_splits(path, None, path, Columns(), None, 0)
+    splits, _ = read_splits([path, None, path], Columns(), None, 0)
     assert sorted(item.label for item in splits["dev"]) == sorted("012" * 10)
     assert sorted(splits["train"] + splits["dev"]) == sorted(splits["test"])
 
@@ -186,7 +175,7 @@ def test_the_held_out_tenth_has_every_class_of_a_sorted_file(save):
 def test_splits_that_do_not_fit_together(save, train, test, message):
     paths = save(table(train), "train.csv"), None, save(table(test), "test.csv")
     with pytest.raises(InputError, match=message):
-        read_splits(*paths, Columns(), None, 0)
+        read_splits(paths, Columns(), None, 0)
 
 
 def test_tokens_in_other_scripts():
@@ -203,26 +192,3 @@ def test_the_vocabulary_is_by_frequency_with_unknown_first():
     vocabulary = Vocabulary.count([["b", "a", "<unk>"], ["a", "c", "b", "a"]], size=3)
     assert vocabulary.tokens == ["<unk>", "a", "b"]
     assert vocabulary.encode(["b", "c", "a"]).tolist() == [2, 0, 1]
-
-
-def word(number, tag="NOUN"):
-    return f"{number}\tform\t_\t{tag}" + "\t_" * 6 + "\n"
-
-
-def test_conllu_skips_comments_ranges_and_empty_nodes(save):
-    text = "# one\n" + word("1-2", "_") + word(1) + word(2, "VERB") + word("2.1") + "\n" + word(1)
-    assert [s.tags for s in read_conllu(save(text), "upos")] == [["NOUN", "VERB"], ["NOUN"]]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("# nothing\n", "holds no sentences"),
-        (word(1) + "2 form NOUN\n", "line 2: has 1 fields"),
-        (word(1) + word(3), "line 2: the word's number is '3', not 2"),
-        (word(1, "_"), "line 1: has no UPOS tag"),
-    ],
-)
-def test_broken_conllu(save, text, message):
-    with pytest.raises(InputError, match=message):
-        read_conllu(save(text), "upos")

@@ -117,7 +117,7 @@ def test_a_step_on_uneven_shards_equals_one_devices_and_only_sums_gradients():
     assert {kind for _, kind in traffic} == {"all-reduce"}
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(shape for shape, _ in traffic))
     sent = sum(np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes)
-    assert sent == optax.tree.size(params) + len(training.Tally._fields)
+    assert sent == optax.tree.size(params) + 3  # The tally
 
 
 def test_two_processes_train_as_one_device_does(tmp_path):

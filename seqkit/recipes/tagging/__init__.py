@@ -1,0 +1,1 @@
+"""What the tag recipe does on the host: its splits, tag schemes and batches."""

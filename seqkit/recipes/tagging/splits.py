@@ -1,0 +1,38 @@
+"""The train, dev and test sentences of a tagger, with their tags as the model learns them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from seqkit.recipes.errors import InputError
+from seqkit.recipes.reading.tagged import Sentence
+from seqkit.recipes.tagging import schemes
+
+Splits = dict[str, list[Sentence]]
+
+
+def read_splits(
+    files: dict[str, Path], read: Callable[[Path], list[Sentence]], scheme: str | None, limit: int
+) -> tuple[Splits, str]:
+    """Also returns the scheme. A training sentence of more than ``limit`` words is cut up."""
+    if not files.keys() >= {"train", "test"}:
+        raise InputError("tag needs --train and --test. Pass CoNLL-U or a column file as each.")
+    found = {name: read(path) for name, path in files.items()}
+    scheme = scheme or schemes.find_scheme(found["train"])
+    if scheme != schemes.PLAIN:
+        for name, path in files.items():
+            schemes.check(found[name], scheme, path)
+    if "dev" not in found:
+        if len(train := found["train"]) < 2:
+            remedy = "Put a blank line after each sentence, or pass --dev."
+            raise InputError(f"has too few sentences to hold any out. {remedy}", files["train"])
+        found |= {"train": [s for i, s in enumerate(train) if i % 10 != 1], "dev": train[1::10]}
+    found["train"] = [
+        Sentence(words[t : t + limit], tags[t : t + limit], lines[t : t + limit])
+        for words, tags, lines in found["train"]
+        for t in range(0, len(words), limit)
+    ]
+    learned = scheme if scheme == schemes.PLAIN else schemes.LEARNED
+    return {
+        name: [s._replace(tags=schemes.converted(s.tags, learned)) for s in found[name]]
+        for name in ("train", "dev", "test")
+    }, scheme
