@@ -60,6 +60,7 @@ def test_sentiment_learns_compiles_once_and_keeps_the_best_epoch(reviews, tmp_pa
 
 def test_sentiment_with_every_option_changed(reviews, tmp_path, capsys):
     options = "--cell gru --direction bidirectional --pooling mean --dtype bfloat16 --seq-len 5"
+    options += " --adversarial 0.02"
     assert main([*reviews, *options.split(), "--epochs", "8", "--use_nvprof"]) == 0
     assert metrics(tmp_path)["test_accuracy"] > 0.8
     assert "cropped to --seq-len 5" in capsys.readouterr().err
@@ -87,6 +88,15 @@ def test_lm_carries_state_across_chunks(text, tmp_path):
     (tmp_path / "text.txt").write_text("a a b\n" * 200)
     assert main([*text, "--seq-len", "1", "--loss", "softmax", "--epochs", "3"]) == 0
     assert metrics(tmp_path)["test_perplexity"] < 1.2
+
+
+def test_text_with_no_spaces_is_learned_by_characters(text, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("今天天气很好\n" * 200, encoding="utf-8")
+    assert main(text) == 1
+    assert "Pass --tokenizer characters" in capsys.readouterr().err
+    how = "--tokenizer characters --epochs 4 --prompt 今天天 --temperature 0"
+    assert main([*text, *how.split()]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == "今天天气很好"
 
 
 @pytest.mark.parametrize(
@@ -122,6 +132,7 @@ def test_the_tagger_tags_unseen_words_by_their_spelling(tmp_path):
         ("sentiment --train missing.csv --test missing.csv", "missing.csv: No such file"),
         ("sentiment --test x.csv", "need --train"),
         ("sentiment --epochs 0", "--epochs is 0"),
+        ("sentiment --quote ,", "--quote is ','. Pass one character"),
         ("sentiment --dropout 1", "--dropout is 1.0"),
         (f"sentiment --out {__file__}", "cannot be written to"),
         ("tag", "needs --train and --test"),

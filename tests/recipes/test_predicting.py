@@ -46,6 +46,13 @@ def test_every_source_of_text_gives_the_same_predictions(source, capsys, monkeyp
     assert [row[:2] for row in rows] == [[TEXTS[0], "pos"], [TEXTS[1], "neg"]]
 
 
+def test_each_prediction_can_be_matched_to_its_row(capsys):
+    Path("new.csv").write_text('id,text\n1,good\n,\n\n3,"bad\nfilm"\n4,bad\n')
+    header, *rows = predicted(capsys, "sentiment", "--input", "new.csv", "--line-numbers")
+    assert header[:2] == ["line", "text"]
+    assert [row[:2] for row in rows] == [["2", "good"], ["3", ""], ["5", "bad\nfilm"], ["7", "bad"]]
+
+
 def test_many_texts_come_back_in_order_each_as_if_alone():
     model = sk.recipes.load("sentiment")
     kinds = ["bad " * 9, "good", "", "unheard of", "the film bad"]

@@ -59,6 +59,14 @@ def test_from_whatever_a_kill_can_leave_a_run_resumes_to_the_same_bits(monkeypat
         assert_close(outcome(folder), outcome("whole"), 0)
 
 
+@pytest.mark.parametrize("recipe", ["sentiment", "tag"])
+def test_a_stored_run_resumes_with_the_options_of_its_release(recipe):
+    before = json.loads(Path(recipe, "metrics.json").read_text())
+    result = sk.recipes.train(recipe, out=recipe, resume=True)
+    assert result.history == before["history"]
+    assert result.metrics["test_accuracy"] == before["test_accuracy"]
+
+
 @on_two_devices
 def test_a_stored_run_that_is_killed_while_saving_resumes_with_its_own_options():
     program = """
