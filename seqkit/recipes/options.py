@@ -32,6 +32,10 @@ PROBABILITY = Limit(lambda value: 0 < value <= 1, "a number above 0, and at most
 SEED = Limit(lambda value: 0 <= value < 2**31, "a whole number from 0 to 2147483647")
 
 
+class Unset(int):
+    """A default that a recipe can tell from the same number given, and so suit to the data."""
+
+
 # What an option is about. A run saves the first two kinds, and keeps the first for good.
 Role = Literal["model", "data", "use"]
 
@@ -113,8 +117,8 @@ class RunOptions:
 
 def _checked(field: dataclasses.Field[object], value: Any) -> Any:
     """The value as the field's own type. Python callers, unlike argparse, can pass any other."""
-    if value is None and field.default is None:
-        return None
+    if value is field.default:
+        return value
     kind, limit = _value_type(field), field.metadata["limit"]
     accepted, wanted = _ACCEPTED[kind]
     if not isinstance(value, accepted):

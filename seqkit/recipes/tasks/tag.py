@@ -19,6 +19,7 @@ from seqkit.recipes.options import (
     POSITIVE,
     SHARE,
     RunOptions,
+    Unset,
     data_option,
     option,
 )
@@ -32,6 +33,7 @@ from seqkit.recipes.text import Vocabulary, split_words
 from seqkit.recipes.training import PyTree, loop, report, runs
 from seqkit.recipes.training.task import Metrics
 
+SPAN_EPOCHS = 14
 Rules = dict[str, np.ndarray]
 """What is added to the CRF's scores to forbid impossible paths. Plain tags have none."""
 
@@ -55,7 +57,7 @@ class Options(RunOptions):
     word_len: int = option(20, "a longer word is spelled by its two ends alone", POSITIVE)
     seq_len: int = option(200, "training cuts longer sentences into pieces", POSITIVE, before=2**31)
     batch_size: int = option(32, "about how many sentences are packed into a step", POSITIVE)
-    epochs: int = option(6, "passes over the data", POSITIVE)
+    epochs: int = option(Unset(6), f"passes over the data; {SPAN_EPOCHS} for spans", POSITIVE)
     learning_rate: float = option(8e-3, "the peak, for AdamW", POSITIVE)
     weight_decay: float = option(0.05, "for AdamW", NOT_NEGATIVE)
     dropout: float = option(0.3, "on the word layers' inputs and outputs", SHARE)
@@ -193,6 +195,8 @@ def run(options: Options) -> training.Result:
     files = {name: path for name in ("train", "dev", "test") if (path := getattr(options, name))}
     read = functools.partial(_read, options)
     splits, scheme = read_splits(files, read, options.scheme, options.seq_len)
+    if scheme != PLAIN and isinstance(options.epochs, Unset):
+        options = dataclasses.replace(options, epochs=SPAN_EPOCHS)
     train = splits["train"]
     words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)
     characters = Vocabulary.count((word for s in train for word in s.words), size=10_000)
