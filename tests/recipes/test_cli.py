@@ -60,11 +60,15 @@ def test_sentiment_learns_compiles_once_and_keeps_the_best_epoch(reviews, tmp_pa
 
 def test_sentiment_with_every_option_changed(reviews, tmp_path, capsys):
     options = "--cell gru --direction bidirectional --pooling mean --dtype bfloat16 --seq-len 5"
-    options += " --adversarial 0.02"
+    options += " --ngrams 2"
     assert main([*reviews, *options.split(), "--epochs", "8", "--use_nvprof"]) == 0
     assert metrics(tmp_path)["test_accuracy"] > 0.8
     assert "cropped to --seq-len 5" in capsys.readouterr().err
     assert list((tmp_path / "out" / "trace").rglob("*.xplane.pb"))
+    model = sk.recipes.load(tmp_path / "out")
+    assert model.phrase_counts.any()
+    found = model.predict(["a good b", "bad", "c dull", ""])
+    assert [item.label for item in found[:3]] == ["good", "bad", "dull"]
 
 
 @pytest.mark.parametrize("loss", ["nce", "sampled", "softmax"])

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, TypedDict, get_args
+from typing import Literal, NotRequired, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import optax
 from jax import Array
 
 import seqkit as sk
-from seqkit.recipes import training
+from seqkit.recipes import phrases, training
 from seqkit.recipes.options import (
     CELLS,
     NOT_NEGATIVE,
@@ -25,6 +25,7 @@ from seqkit.recipes.options import (
     data_option,
     option,
 )
+from seqkit.recipes.phrases import Example
 from seqkit.recipes.predictions import Labelled, Labels, bucket_size, many
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.downloads import data_files
@@ -34,7 +35,7 @@ from seqkit.recipes.training import PyTree, loop, report, runs
 
 Direction = Literal["forward", "bidirectional", "alternating"]
 Pooling = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
-Example = tuple[np.ndarray, int]
+_NGRAMS = Limit(lambda longest: 0 <= longest <= 8, "a whole number from 0 to 8")
 _QUOTE = Limit(
     lambda mark: mark == "none" or (len(mark) == 1 and mark not in "\0\t\r\n ,;|"),
     "one character that is no separator, or none",
@@ -72,9 +73,7 @@ class Options(RunOptions):
     weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
     dropout: float = option(0.5, "the share of embedding units to drop", SHARE)
     word_dropout: float = option(0.3, "the share of words to hide in training", SHARE)
-    adversarial: float = option(
-        0.0, "how far training pushes embeddings the worst way, as a share of their size", SHARE
-    )
+    ngrams: int = option(0, "add how phrases of up to this many words lean to each class", _NGRAMS)
 
     def __post_init__(self) -> None:
         for name in ("text_column", "label_column"):  # From Python, positions may be numbers.
@@ -92,6 +91,7 @@ class Params(TypedDict):
     rnn: sk.StackedRNN
     kernel: Array
     bias: Array
+    leaning: NotRequired[Array]
 
 
 def init(key: Array, words: int, classes: int, options: Options) -> Params:
@@ -105,31 +105,35 @@ def init(key: Array, words: int, classes: int, options: Options) -> Params:
         cell=CELLS[options.cell],
         direction=options.direction,
     )
-    return {
+    params: Params = {
         "embedding": 0.05 * jax.random.normal(second, (words, options.emb_dim), jnp.float32),
         "rnn": rnn,
         "kernel": jnp.zeros((rnn.output_size, classes), jnp.float32),
         "bias": jnp.zeros(classes, jnp.float32),
     }
+    if options.ngrams:
+        shape = (options.ngrams * classes, options.emb_dim)
+        params["leaning"] = 0.1 * jax.random.normal(jax.random.fold_in(key, 2), shape, jnp.float32)
+    return params
 
 
-def logits(params: Params, tokens: sk.Ragged, options: Options, key: Array | None = None) -> Array:
+def logits(
+    params: Params,
+    tokens: sk.Ragged,
+    options: Options,
+    key: Array | None = None,
+    leaning: sk.Ragged | None = None,
+) -> Array:
     """Class scores ``[num_segments, classes]``. A key turns dropout on."""
-    return _scores(params, _embedded(params, tokens, options, key), options)
-
-
-def _embedded(params: Params, tokens: sk.Ragged, options: Options, key: Array | None) -> sk.Ragged:
     x = sk.lookup(params["embedding"], tokens)
+    if leaning is not None:  # Fields with equal lengths and sizes share a layout.
+        x = x.with_values(x.values + leaning.values.astype(jnp.float32) @ params["leaning"])
     if key is not None:
         words, units = jax.random.split(key)
         kept = sk.dropout(
             x.with_values(jnp.ones_like(x.values[..., :1])), options.word_dropout, key=words
         )
         x = sk.dropout(x.with_values(x.values * kept.values), options.dropout, key=units)
-    return x
-
-
-def _scores(params: Params, x: sk.Ragged, options: Options) -> Array:
     _, y = params["rnn"](x.with_values(x.values.astype(options.dtype)), kernel=options.kernel)
     pooled = sk.pool(y, options.pooling).astype(jnp.float32)
     return pooled @ params["kernel"] + params["bias"][None]
@@ -144,12 +148,14 @@ class Classifier:
         vocabulary: Its ``tokens`` lists the words by id.
         classes: The labels by id.
         options: Those it was trained with.
+        phrase_counts: With ``ngrams``, the training texts of each class that have each phrase.
     """
 
     params: Params = dataclasses.field(repr=False)
     vocabulary: Vocabulary
     classes: list[str]
     options: Options = dataclasses.field(repr=False)
+    phrase_counts: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def predict(self, texts: Iterable[str]) -> Labels:
         """For each text: its ``text``, likeliest ``label`` and every class's ``probabilities``.
@@ -163,7 +169,8 @@ class Classifier:
         found = np.zeros((len(texts), len(self.classes)))
         time = min(limit, bucket_size(max(map(len, ids), default=0)))
         shape = {"rows": min(bucket_size(len(ids), 1), 16), "time": time, "num_segments": 128}
-        for x, index in sk.batches(ids, **shape, too_long="truncate") if ids else ():
+        inputs = [(text, *_leaning(text, self.phrase_counts, self.options)) for text in ids]
+        for x, index in sk.batches(inputs, **shape, too_long="truncate") if ids else ():
             chances = np.asarray(_probabilities(self.params, x, self.options))
             found[index[index >= 0]] = chances[index >= 0]
         return Labels(
@@ -175,14 +182,21 @@ class Classifier:
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def _probabilities(params: Params, tokens: sk.Ragged, options: Options) -> Array:
-    return jax.nn.softmax(logits(params, tokens, options))
+def _probabilities(params: Params, x: tuple[sk.Ragged, ...], options: Options) -> Array:
+    return jax.nn.softmax(logits(params, x[0], options, None, *x[1:]))
+
+
+def _leaning(ids: np.ndarray, counts: np.ndarray | None, options: Options) -> list[np.ndarray]:
+    """The field that ``ngrams`` adds to a text that was not counted."""
+    return [] if counts is None else [phrases.leaning(ids, counts, options.ngrams)]
 
 
 def restore(saved: sk.Checkpoint, options: Options) -> Classifier:
     words, classes = (saved.metadata["model"][name] for name in ("vocabulary", "classes"))
     like = jax.eval_shape(lambda: init(jax.random.key(0), len(words), len(classes), options))
-    return Classifier(saved.restore(like, item="best"), Vocabulary(words), classes, options)
+    params = saved.restore(like, item="best")
+    counts = saved.restore(phrases.empty(len(classes)), item="counts") if options.ngrams else None
+    return Classifier(params, Vocabulary(words), classes, options, counts)
 
 
 def run(options: Options) -> training.Result:
@@ -205,8 +219,12 @@ def run(options: Options) -> training.Result:
     shape = _batch_shape(data, options)
     _describe(data, classes, vocabulary, shape, options)
 
+    examples, counts = (
+        _with_phrases(data, len(classes), options) if options.ngrams else (data, None)
+    )
+
     def batches(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
-        return sk.batches(data[split], **shape, seed=seed, too_long="truncate", **shares)
+        return sk.batches(examples[split], **shape, seed=seed, too_long="truncate", **shares)
 
     task = training.Task(
         functools.partial(loss, options), functools.partial(_hits, options), batches, "accuracy"
@@ -217,42 +235,44 @@ def run(options: Options) -> training.Result:
     optimizer = training.adam(
         options.learning_rate, steps * epochs, weight_decay=options.weight_decay
     )
+    known = {"vocabulary": vocabulary.tokens, "classes": classes}
     saving = runs.Run(
-        "sentiment", options, {"vocabulary": vocabulary.tokens, "classes": classes}, data
+        "sentiment", options, known, data, {} if counts is None else {"counts": counts}
     )
     params, metrics = loop.fit(task, params, optimizer, epochs, saving)
     metrics["classes"] = classes
     saving.finish(metrics)
-    return training.Result(Classifier(params, vocabulary, classes, options), metrics)
+    return training.Result(Classifier(params, vocabulary, classes, options, counts), metrics)
+
+
+def _with_phrases(
+    data: dict[str, list[Example]], classes: int, options: Options
+) -> tuple[dict[str, list[PyTree]], np.ndarray]:
+    """The examples, each with how its phrases lean as a third field, and the counts behind that."""
+    words = sum(len(ids) for examples in data.values() for ids, _ in examples)
+    phrases.require_room(words, classes, options.ngrams)
+    counts = phrases.count(data["train"], classes, options.ngrams)
+    leanings = {
+        name: phrases.held_out(examples, counts, options.ngrams)
+        if name == "train"
+        else [phrases.leaning(ids, counts, options.ngrams) for ids, _ in examples]
+        for name, examples in data.items()
+    }
+    return {
+        name: [(*example, more) for example, more in zip(data[name], leanings[name], strict=True)]
+        for name in data
+    }, counts
 
 
 def loss(options: Options, params: Params, carry: None, batch: PyTree, key: Array) -> PyTree:
-    (tokens, labels), _ = batch
-
-    def tally(params: Params, x: sk.Ragged) -> training.Tally:
-        scores = _scores(params, x, options)
-        return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens)
-
-    x = _embedded(params, tokens, options, key)
-    if options.adversarial:
-        fixed, at = jax.lax.stop_gradient((params, x))
-        slope = jax.grad(lambda values: tally(fixed, at.with_values(values)).total)(at.values)
-        x = x.with_values(x.values + options.adversarial * _as_large(slope, at))
-    return tally(params, x), carry
-
-
-def _as_large(slope: Array, x: sk.Ragged) -> Array:
-    """``slope``, scaled to the norm that ``x`` has in each text."""
-    size, steepness = (
-        jnp.sqrt(sk.pool(x.with_values(jnp.square(v).sum(-1, keepdims=True)), "sum"))
-        for v in (x.values, slope)
-    )
-    return slope * sk.expand(jnp.where(steepness > 0, size / steepness, 0), x).values
+    (tokens, labels, *leaning), _ = batch
+    scores = logits(params, tokens, options, key, *leaning)
+    return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens), carry
 
 
 def _hits(options: Options, params: Params, carry: None, batch: PyTree) -> PyTree:
-    (tokens, labels), _ = batch
-    scores = logits(params, tokens, options)
+    (tokens, labels, *leaning), _ = batch
+    scores = logits(params, tokens, options, None, *leaning)
     right = scores.argmax(axis=-1).astype(labels.dtype) == labels
     return _tally(jnp.where(jnp.isfinite(scores).all(axis=-1), right, jnp.nan), tokens), carry
 

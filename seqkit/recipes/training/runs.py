@@ -79,12 +79,18 @@ class Run:
     Args:
         model: What the model needs beside its weights, such as its vocabulary, as JSON.
         data: Every split, encoded. A run resumes only on the same.
+        fixed: Arrays that the model needs and training does not change, by name.
     """
 
     def __init__(
-        self, recipe: str, options: RunOptions, model: Mapping[str, list[str]], data: PyTree
+        self,
+        recipe: str,
+        options: RunOptions,
+        model: Mapping[str, list[str]],
+        data: PyTree,
+        fixed: Mapping[str, np.ndarray] | None = None,
     ):
-        self.options = options
+        self.options, self._fixed = options, fixed or {}
         if options.out is None:
             report.log(options, "The model will not be saved, since there is no --out.")
         self._facts = {
@@ -115,7 +121,7 @@ class Run:
         if (folder := self.options.out) is None:
             return
         with _reporting(folder):
-            metadata = {**self._facts, **progress}
+            tree, metadata = {**tree, **self._fixed}, {**self._facts, **progress}
             checkpoint.save(folder / _CHECKPOINT, tree, metadata=metadata, overwrite=True)
             if not self.options.process_id:
                 (folder / _METRICS).unlink(missing_ok=True)  # It would be an earlier run's.
