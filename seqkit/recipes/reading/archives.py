@@ -14,6 +14,7 @@ from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading import limits
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # Flags of a zip file's entry.
+_SMALL = 1 << 16
 _OFFICE_FILES = {"[Content_Types].xml", "mimetype", "Index/Document.iwa"}
 
 Openers = Iterator[tuple[Path, Callable[[], Any]]]
@@ -27,7 +28,8 @@ def files(path: Path, wanted: Callable[[Path], bool] = bool) -> Iterator[tuple[P
             parts = name.relative_to(path).parts if name.is_relative_to(path) else (".",)
             if wanted(name) and not any(part.startswith((".", "__MACOSX")) for part in parts):
                 with opened() as file:
-                    content = file.read(limits.MAX_BYTES + 1)
+                    content = file.read(_SMALL)  # A read first reserves all that it asks for.
+                    content += file.read(limits.MAX_BYTES) if len(content) == _SMALL else b""
                 limits.refuse_large(total := total + len(content), path)
                 yield name, content
 
