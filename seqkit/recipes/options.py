@@ -7,9 +7,9 @@ import math
 import numbers
 import os
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import seqkit as sk
 from seqkit._base.folders import is_url
@@ -32,8 +32,12 @@ PROBABILITY = Limit(lambda value: 0 < value <= 1, "a number above 0, and at most
 SEED = Limit(lambda value: 0 <= value < 2**31, "a whole number from 0 to 2147483647")
 
 
-class Unset(int):
-    """A default that a recipe can tell from the same number given, and so suit to the data."""
+class UnsetInt(int):
+    """A default that ``settled`` can tell from the same number given, and so suit to the data."""
+
+
+class UnsetFloat(float):
+    """Likewise."""
 
 
 # What an option is about. A run saves the first two kinds, and keeps the first for good.
@@ -115,6 +119,9 @@ class RunOptions:
         return {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
 
 
+Given = TypeVar("Given", bound=RunOptions)
+
+
 def _checked(field: dataclasses.Field[object], value: Any) -> Any:
     """The value as the field's own type. Python callers, unlike argparse, can pass any other."""
     if value is field.default:
@@ -128,6 +135,13 @@ def _checked(field: dataclasses.Field[object], value: Any) -> Any:
     if limit and not limit.allows(value):
         raise InputError(f"{flag(field.name)} is {value!r}. Pass {limit.wanted}.")
     return Path(value).expanduser() if kind is Path else kind(value)
+
+
+def settled(options: Given, defaults: Mapping[str, object]) -> Given:
+    """The options, with these defaults for the unset ones that they name."""
+    unset = {n: v for n, v in vars(options).items() if isinstance(v, UnsetInt | UnsetFloat)}
+    changes: dict[str, Any] = {name: defaults.get(name, v.real) for name, v in unset.items()}
+    return dataclasses.replace(options, **changes)
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> None:

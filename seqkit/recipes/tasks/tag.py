@@ -19,9 +19,11 @@ from seqkit.recipes.options import (
     POSITIVE,
     SHARE,
     RunOptions,
-    Unset,
+    UnsetFloat,
+    UnsetInt,
     data_option,
     option,
+    settled,
 )
 from seqkit.recipes.predictions import SpanTags, Tagged, Tags, many
 from seqkit.recipes.reading.lines import read_lines
@@ -33,9 +35,13 @@ from seqkit.recipes.text import Vocabulary, split_words
 from seqkit.recipes.training import PyTree, loop, report, runs
 from seqkit.recipes.training.task import Metrics
 
-SPAN_EPOCHS = 14
+SPAN_DEFAULTS = {"hidden_dim": 128, "dropout": 0.4, "epochs": 16}
 Rules = dict[str, np.ndarray]
 """What is added to the CRF's scores to forbid impossible paths. Plain tags have none."""
+
+
+def _or_spans(name: str, help: str) -> str:
+    return f"{help}; {SPAN_DEFAULTS[name]} for spans"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,14 +59,20 @@ class Options(RunOptions):
     stacked_num: int = option(1, "layers over the words", POSITIVE)
     emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
     char_dim: int = option(64, "the width of the character layer, in each direction", POSITIVE)
-    hidden_dim: int = option(96, "the width of a word layer, in each direction", POSITIVE)
+    hidden_dim: int = option(
+        UnsetInt(96),
+        _or_spans("hidden_dim", "the width of a word layer, in each direction"),
+        POSITIVE,
+    )
     word_len: int = option(20, "a longer word is spelled by its two ends alone", POSITIVE)
     seq_len: int = option(200, "training cuts longer sentences into pieces", POSITIVE, before=2**31)
     batch_size: int = option(32, "about how many sentences are packed into a step", POSITIVE)
-    epochs: int = option(Unset(6), f"passes over the data; {SPAN_EPOCHS} for spans", POSITIVE)
+    epochs: int = option(UnsetInt(6), _or_spans("epochs", "passes over the data"), POSITIVE)
     learning_rate: float = option(8e-3, "the peak, for AdamW", POSITIVE)
     weight_decay: float = option(0.05, "for AdamW", NOT_NEGATIVE)
-    dropout: float = option(0.3, "on the word layers' inputs and outputs", SHARE)
+    dropout: float = option(
+        UnsetFloat(0.3), _or_spans("dropout", "on the word layers' inputs and outputs"), SHARE
+    )
     word_dropout: float = option(0.2, "the share of word embeddings to hide in training", SHARE)
 
 
@@ -195,8 +207,7 @@ def run(options: Options) -> training.Result:
     files = {name: path for name in ("train", "dev", "test") if (path := getattr(options, name))}
     read = functools.partial(_read, options)
     splits, scheme = read_splits(files, read, options.scheme, options.seq_len)
-    if scheme != PLAIN and isinstance(options.epochs, Unset):
-        options = dataclasses.replace(options, epochs=SPAN_EPOCHS)
+    options = settled(options, {} if scheme == PLAIN else SPAN_DEFAULTS)
     train = splits["train"]
     words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)
     characters = Vocabulary.count((word for s in train for word in s.words), size=10_000)
