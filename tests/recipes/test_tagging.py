@@ -12,9 +12,11 @@ import pytest
 import seqkit as sk
 from seqkit.recipes import InputError, InputWarning
 from seqkit.recipes.cli import main
+from seqkit.recipes.options import settled
 from seqkit.recipes.reading.tagged import Sentence
 from seqkit.recipes.tagging import batches
 from seqkit.recipes.tagging.splits import read_splits
+from seqkit.recipes.tasks import tag as recipe
 
 # "Ann Lee" and "Bo" are two people, side by side.
 WORDS = ["Ann", "Lee", "Bo", "saw", "Rome"]
@@ -53,6 +55,13 @@ def test_a_slip_among_span_tags_is_refused_or_named_with_its_line():
     assert splits(["O", "B_PER"], scheme="none")[0]["test"][0].tags == ["O", "B_PER"]
 
 
+def test_spans_get_their_own_defaults_but_keep_a_value_given():
+    plain, spans = (settled(recipe.Options(), d) for d in ({}, recipe.SPAN_DEFAULTS))
+    assert (plain.hidden_dim, plain.dropout, plain.epochs) == (96, 0.3, 6)
+    assert recipe.SPAN_DEFAULTS.items() <= vars(spans).items()
+    assert settled(plain, recipe.SPAN_DEFAULTS) == plain
+
+
 def test_a_long_sentence_is_cut_for_training_and_scored_whole():
     found, _ = splits(["O", "B-X", "I-X", "I-X"], limit=2)
     assert [s.tags for s in found["train"]] == [["O", "S-X"], ["B-X", "E-X"]]
@@ -89,6 +98,7 @@ def test_spans_are_learned_scored_as_seqeval_does_and_listed(tmp_path, capsys):
     true = [[tag for _, tag in sentence] for sentence in test]
     found = [s.tags for s in model.predict([[word for word, _ in sentence] for sentence in test])]
     assert found[:20] == true[:20]
+    assert metrics["options"]["dropout"] == recipe.SPAN_DEFAULTS["dropout"]
     assert 0.9 < metrics["test_f1"] == pytest.approx(seqeval.f1_score(true, found))
     assert metrics["dev_f1"] == max(epoch["dev_f1"] for epoch in metrics["history"])
     report = seqeval.classification_report(true, found, output_dict=True, zero_division=0)
