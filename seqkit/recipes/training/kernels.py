@@ -30,12 +30,14 @@ def check(options: RunOptions) -> None:
             raise InputError(refused.worded("--kernel {}"))
 
 
-def announce(options: RunOptions) -> str:
-    """Logs the back end, with the reason if a CPU is left with the scan, and returns its name."""
+def announce(options: RunOptions, batch: PyTree) -> str:
+    """Logs the back end for such a batch, with why if a CPU gets the scan, and returns its name."""
     if options.cell not in CELLS:
         return "chunked"
     cell, x = jax.eval_shape(lambda: _layer(CELLS[options.cell], options.hidden_dim, options.dtype))
-    cell, values = jax.tree.map(jnp.zeros_like, (cell, x.values))
+    first = jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, Ragged))[0]
+    cell = jax.tree.map(jnp.zeros_like, cell)
+    values = jnp.zeros((*first.segment_ids.shape[-2:], 1), x.values.dtype)
     kernel, declined = which_kernel(cell, Ragged.from_padded(values), kernel=options.kernel)
     why = ""
     if kernel == "scan" and "native" in declined and jax.default_backend() == "cpu":

@@ -26,7 +26,8 @@ def fit(
     task: Task, params: PyTree, optimizer: optax.GradientTransformation, epochs: int, run: Run
 ) -> tuple[PyTree, Metrics]:
     """Trains on every device. Returns the weights that did best on dev data, and the metrics."""
-    kernel, loop = kernels.announce(run.options), _Loop(task, params, optimizer, run)
+    loop = _Loop(task, params, optimizer, run)
+    kernel = kernels.announce(run.options, next(task.batches("train", 0, **loop.devices.shares)))
     if saved := run.resumed():
         loop.restore(saved)
     else:

@@ -203,12 +203,13 @@ def test_auto_leaves_to_the_scan_what_that_runs_faster(hidden, rows, time, kerne
     ("flags", "kernel", "line"),
     [
         ([], "native", "on the native kernel.\n"),
+        (["--hidden-dim", "192"], "native", "on the native kernel.\n"),
         (["--kernel", "scan"], "scan", "on the scan kernel.\n"),
         (["--dtype", "float16"], "scan", "The native one needs float32 or bfloat16"),
     ],
 )
 def test_a_recipe_says_which_kernel_it_runs_on(flags, kernel, line, tmp_path, capsys):
-    rows = (f"{i % 2}\tword{i % 2} and {i}\n" for i in range(40))
+    rows = (f"{i % 2}\tword{i % 2} and then some {i}\n" for i in range(40))
     (tmp_path / "train.tsv").write_text("".join(["label\ttext\n", *rows]))
     small = ["--epochs", "1", "--emb-dim", "4", "--hidden-dim", "8", "--stacked-num", "1"]
     data = str(tmp_path / "train.tsv")
