@@ -35,7 +35,7 @@ from seqkit.recipes.text import Vocabulary, split_words
 from seqkit.recipes.training import PyTree, loop, report, runs
 from seqkit.recipes.training.task import Metrics
 
-SPAN_DEFAULTS = {"hidden_dim": 128, "dropout": 0.4, "epochs": 16}
+SPAN_DEFAULTS = {"hidden_dim": 192, "dropout": 0.5, "learning_rate": 5e-3, "epochs": 20}
 Rules = dict[str, np.ndarray]
 """What is added to the CRF's scores to forbid impossible paths. Plain tags have none."""
 
@@ -68,7 +68,9 @@ class Options(RunOptions):
     seq_len: int = option(200, "training cuts longer sentences into pieces", POSITIVE, before=2**31)
     batch_size: int = option(32, "about how many sentences are packed into a step", POSITIVE)
     epochs: int = option(UnsetInt(6), _or_spans("epochs", "passes over the data"), POSITIVE)
-    learning_rate: float = option(8e-3, "the peak, for AdamW", POSITIVE)
+    learning_rate: float = option(
+        UnsetFloat(8e-3), _or_spans("learning_rate", "the peak, for AdamW"), POSITIVE
+    )
     weight_decay: float = option(0.05, "for AdamW", NOT_NEGATIVE)
     dropout: float = option(
         UnsetFloat(0.3), _or_spans("dropout", "on the word layers' inputs and outputs"), SHARE
