@@ -209,7 +209,7 @@ def test_auto_leaves_to_the_scan_what_that_runs_faster(hidden, rows, time, kerne
     ],
 )
 def test_a_recipe_says_which_kernel_it_runs_on(flags, kernel, line, tmp_path, capsys):
-    rows = (f"{i % 2}\tword{i % 2} and then some {i}\n" for i in range(40))
+    rows = (f"{i % 2}\tword{i % 2} and enough words to repay a large cell {i}\n" for i in range(40))
     (tmp_path / "train.tsv").write_text("".join(["label\ttext\n", *rows]))
     small = ["--epochs", "1", "--emb-dim", "4", "--hidden-dim", "8", "--stacked-num", "1"]
     data = str(tmp_path / "train.tsv")
