@@ -291,7 +291,7 @@ SPAN_TAGS = ["O", "B-X", "I-X"]
 def spans_found(_, x):
     """Counts for two readings of the steps, plus something that has a gradient and shows a NaN."""
     true, found = (x.with_values(v.argmax(axis=-1)) for v in (x.values, x.values[..., :2]))
-    counts = sk.span_counts(true, found.to_row(), tags=SPAN_TAGS)[:, 0]
+    counts = sk.span_counts(true, found, tags=SPAN_TAGS)[:, 0]
     return counts.astype(x.values.dtype) / 4 + sk.pool(x, "mean")
 
 
