@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from seqkit._base import meshes
+from seqkit._base import compiling, meshes
 
 PyTree: TypeAlias = Any
 AnyArray: TypeAlias = Array | np.ndarray
@@ -118,7 +118,7 @@ def as_index(ids: Array, size: int) -> tuple[Array, Array]:
     return jnp.where(bad, -1, ids.astype(jnp.int32)), bad
 
 
-@functools.partial(jax.jit, static_argnames="distinct")
+@functools.partial(compiling.jit, static_argnames="distinct")
 def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
     """``leaf[index]`` for each leaf, with zeros where the index is negative or too large.
 
@@ -209,7 +209,7 @@ def poison_value(dtype: DTypeLike) -> ArrayLike:
     return np.asarray(np.nan).astype(dtype)
 
 
-@jax.jit
+@compiling.jit
 def poison(bad: Array, tree: PyTree) -> PyTree:
     """Overwrites each leaf with its poison value where ``bad`` holds along the leading axes."""
 

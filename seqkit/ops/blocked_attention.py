@@ -2,11 +2,11 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from seqkit._base import hardware
+from seqkit._base import compiling, hardware
 from seqkit._base.arrays import align, common_dtype, is_symbolic, take, wide
 from seqkit.ops.pairs import LEFT, RIGHT, Pairs, PairSum
 from seqkit.ragged import Ragged
@@ -18,9 +18,9 @@ _CPU_SCORES, _ACCELERATOR_SCORES = 2**18, 2**25
 _FAR = 2**30
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "window"))
+@functools.partial(compiling.jit, static_argnames=("causal", "window"))
 def attention(
-    queries: Ragged, keys: Ragged, values: Array, scale: Array, causal: bool, window: int | None
+    queries: Ragged, keys: Ragged, values: Array, scale: ArrayLike, causal: bool, window: int | None
 ) -> Array:
     """Steps are ``[heads, width]``, and ``values`` is laid out like ``keys``."""
     dtype = common_dtype(queries.values, keys.values, values)

@@ -2,12 +2,11 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import flatten_slots, multiply_dtype, put, select, take, wide
 from seqkit.ragged import Ragged, layout, marked, require_ragged
 from seqkit.ragged.sharding import by_rows
@@ -54,7 +53,7 @@ def causal_conv(
     return marked((state, x.with_values(y)), x)
 
 
-@jax.jit
+@compiling.jit
 def _convolve(x: Ragged, kernel: Array, initial: Array | None) -> tuple[Array, Array]:
     dtype, history = x.values.dtype, len(kernel) - 1
     kernel, values = kernel.astype(wide(dtype)), x.values.astype(wide(dtype))

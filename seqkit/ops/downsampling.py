@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import at_most, is_concrete, poison, put
 from seqkit.ops.pooling import MODES, Mode, reduced
 from seqkit.ragged import Ragged, assemble, layout, marked, require_ragged
@@ -47,7 +47,7 @@ def downsample(x: Ragged, stride: int, mode: Mode = "first", *, time: int | None
     return marked(y, x)
 
 
-@functools.partial(jax.jit, static_argnames=("stride", "mode", "time", "own_rows"))
+@functools.partial(compiling.jit, static_argnames=("stride", "mode", "time", "own_rows"))
 def _downsample(
     x: Ragged, stride: int, mode: Mode, time: int, own_rows: bool
 ) -> tuple[Ragged, Array]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import flatten, select
 from seqkit.ragged import Ragged, marked, require_ragged
 from seqkit.ragged.sharding import by_rows
@@ -30,7 +30,7 @@ def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
     return marked(x.with_values(_dropout(x, float(rate), key).values), x)
 
 
-@functools.partial(jax.jit, static_argnames="rate")
+@functools.partial(compiling.jit, static_argnames="rate")
 def _dropout(x: Ragged, rate: float, key: Array) -> Ragged:
     def drop(leaf: Array, key: Array) -> Array:
         def draw(segment: Array, position: Array) -> Array:

@@ -1,10 +1,9 @@
 """The Levenshtein distance between sequences."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base import checks, loops
+from seqkit._base import checks, compiling, loops
 from seqkit._base.arrays import PyTree, common_dtype, is_marked, poison, take, varying_as
 from seqkit.ops.pooling import pool
 from seqkit.ragged import Ragged, layout, marked, require_same_ids
@@ -36,7 +35,7 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
     return marked(_distance(a.with_values(values[0]), b.with_values(values[1])), a, b)
 
 
-@jax.jit
+@compiling.jit
 def _distance(a: Ragged, b: Ragged) -> Array:
     """Fills in the usual table a row at a time, each laid out like ``b``."""
     dtype, segments = common_dtype(a.values, b.values), a.num_segments

@@ -1,10 +1,10 @@
 """Keeps some steps of each sequence."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from seqkit._base import compiling
 from seqkit._base.arrays import flatten_slots, put, take
 from seqkit.ragged import Ragged, assemble, flags_like, layout, marked, require_ragged
 from seqkit.ragged.guards import broken_in
@@ -32,7 +32,7 @@ def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
     return marked(_filter(x, kept), x, keep)
 
 
-@jax.jit
+@compiling.jit
 def _filter(x: Ragged, keep: Array) -> Ragged:
     ids, keep = x.segment_ids, keep & (x.segment_ids != -1)
     slots = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)

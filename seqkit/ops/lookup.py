@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import (
     PyTree,
     align,
@@ -57,7 +57,7 @@ def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
         checks.in_range(f"{name}.values", values, size, remedy, where=align(real, values))
 
 
-@jax.jit
+@compiling.jit
 def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
     """The rows, and which slots hold a bad id."""
     index, bad = as_index(ids.values, len(jax.tree.leaves(table)[0]))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, select, take, widen
 from seqkit.ops.filtering import filter
 from seqkit.ops.segments import segment_argmax, segment_spread, segment_sum
@@ -61,7 +61,7 @@ def pool(
     return marked(reduced(x, mode, jnp.asarray(empty), positions), x)
 
 
-@functools.partial(jax.jit, static_argnames="mode")
+@functools.partial(compiling.jit, static_argnames="mode")
 def reduced(x: Ragged, mode: Mode, empty: Array, positions: Array | None = None) -> PyTree:
     """``pool``, without its checks. ``positions`` are what "argmax" reports for each slot."""
 

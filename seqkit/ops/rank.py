@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, flatten_slots, select, take
 from seqkit.ragged import Ragged, assemble, layout, marked, require_ragged, spoiled
 from seqkit.ragged.sharding import on_every_device
@@ -104,7 +104,7 @@ def rank_table(x: Ragged) -> RankTable:
     return _rank_table(x.segment_ids, x.segment_mask)
 
 
-@jax.jit
+@compiling.jit
 def _rank_table(ids: Array, in_use: Array) -> RankTable:
     lengths = layout.lengths(ids, in_use.shape[0])
     index = jnp.argsort(jnp.where(in_use, -lengths, 1), stable=True).astype(jnp.int32)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import (
     PyTree,
     as_int32,
@@ -63,7 +63,7 @@ def slice(x: Ragged, start: ArrayLike, length: ArrayLike | None = None) -> Ragge
     return _slice(x, first, count, bad | (x.lengths < 0))
 
 
-@jax.jit
+@compiling.jit
 def _slice(x: Ragged, first: Array, count: Array, bad: Array) -> Ragged:
     (first, count), bad = take((first, count), x.segment_ids), layout.slots_of(bad, x.segment_ids)
     kept = bad | (x.positions >= first) & (x.positions < first + count)
@@ -99,7 +99,7 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
     return marked(_concatenate(parts, time), *parts)
 
 
-@functools.partial(jax.jit, static_argnames="time")
+@functools.partial(compiling.jit, static_argnames="time")
 def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
     lengths = _total_lengths(parts)
     rows = functools.reduce(jax.core.max_dim, (part.segment_ids.shape[0] for part in parts))
@@ -136,7 +136,7 @@ def join(batches: Sequence[Ragged]) -> Ragged:
     return _join(batches)
 
 
-@jax.jit
+@compiling.jit
 def _join(batches: Sequence[Ragged]) -> Ragged:
     time = functools.reduce(jax.core.max_dim, (x.segment_ids.shape[1] for x in batches))
 
@@ -183,7 +183,7 @@ def repeat(
     return _repeat(x.to_padded(time), each, size, time)
 
 
-@functools.partial(jax.jit, static_argnames=("size", "time"))
+@functools.partial(compiling.jit, static_argnames=("size", "time"))
 def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ragged:
     ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
     in_use = copies < ends.max(initial=0)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, select, take, widen
 from seqkit.ops.pooling import pool
 from seqkit.ops.segments import segment_spread
@@ -33,7 +33,7 @@ def expand(values: PyTree, like: Ragged) -> Ragged:
     return marked(like.with_values(_expand(values, like.segment_ids)), like)
 
 
-@jax.jit
+@compiling.jit
 def _expand(values: PyTree, ids: Array) -> PyTree:
     return jax.tree.map(
         lambda leaf: (
@@ -60,7 +60,7 @@ def softmax(x: Ragged) -> Ragged:
     return marked(x.with_values(_softmax(x).values), x)
 
 
-@jax.jit
+@compiling.jit
 def _softmax(x: Ragged) -> Ragged:
     def normalise(leaf: Array) -> Array:
         scores = select(x.mask, widen(leaf))
@@ -147,13 +147,13 @@ def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> R
     return marked(x.with_values(select(x.mask, result)), x)
 
 
-@functools.partial(jax.jit, static_argnames="offset")
+@functools.partial(compiling.jit, static_argnames="offset")
 def _neighbour(x: Ragged, leaf: Array, offset: int) -> Array:
     """Each step's neighbour ``offset`` steps on in the same sequence, or else zeros."""
     return select(_has_neighbour(x, offset), jnp.roll(leaf, -offset, axis=1))
 
 
-@functools.partial(jax.jit, static_argnames="offset")
+@functools.partial(compiling.jit, static_argnames="offset")
 def _has_neighbour(x: Ragged, offset: int) -> Array:
     # A sequence is contiguous, so a slot of the same row is in it if it has the same id.
     ids, there = x.segment_ids, lax.broadcasted_iota(jnp.int32, x.segment_ids.shape, 1) + offset

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, take
 from seqkit.ragged import core, guards, layout, sharding
 
@@ -48,7 +47,7 @@ def flags_like(name: str, flags: core.Ragged | ArrayLike, x: core.Ragged) -> cor
     return batch.with_values(checks.flags(name, values))
 
 
-@jax.jit
+@compiling.jit
 def steps_at(x: core.Ragged, ids: Array, positions: Array) -> PyTree:
     """Step ``positions`` of sequence ``ids``, elementwise, and zeros where there is none."""
     first, last = take(layout.bounds(x.segment_ids, x.num_segments), ids)

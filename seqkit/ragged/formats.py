@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_index, as_int32, is_concrete
 from seqkit.ragged import layout
 
@@ -30,7 +30,7 @@ def ids_from_lengths(lengths: Any, rows: int, time: int) -> tuple[Array, Array]:
     return _from_lengths(lengths, time)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _from_lengths(lengths: Array, time: int) -> tuple[Array, Array]:
     lengths, bad = as_index(lengths, time + 1)
     steps = jnp.arange(time, dtype=jnp.int32)
@@ -50,7 +50,7 @@ def ids_from_mask(mask: Any, rows: int, time: int) -> tuple[Array, Array]:
     return _from_mask(mask)
 
 
-@jax.jit
+@compiling.jit
 def _from_mask(mask: Array) -> tuple[Array, Array]:
     bad = layout.starts(_row_ids(mask)).sum(axis=1) > 1
     return _row_ids(mask | bad[:, None]), bad
@@ -64,7 +64,7 @@ def ids_from_packed(local: Any, rows: int, time: int, max_per_row: int) -> tuple
     return _from_packed(local, max_per_row)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _from_packed(local: Array, max_per_row: int) -> tuple[Array, Array]:
     local = as_int32(local)
     repeated = jax.vmap(lambda row: layout.runs(row[None] - 1, max_per_row).max() > 1)(local)
@@ -107,7 +107,7 @@ def ids_from_offsets(offsets: Any, total: int, name: str = "offsets") -> tuple[A
     return jax.device_put((ids[None], np.zeros(1, bool)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _from_offsets(offsets: Array, total: int) -> tuple[Array, Array]:
     offsets = as_int32(offsets)
     bad = (offsets[0] != 0) | (offsets[-1] != total) | (jnp.diff(offsets) < 0).any()

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from seqkit._base import checks, meshes
+from seqkit._base import checks, compiling, meshes
 from seqkit._base.arrays import take
 
 FAULT = 2**30
@@ -28,7 +28,7 @@ def ends(ids: Array) -> Array:
     return starts(ids[:, ::-1])[:, ::-1]
 
 
-@jax.jit
+@compiling.jit
 def positions(ids: Array) -> Array:
     """``[rows, time]``: each slot's step within its sequence, zero at padding."""
     time = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
@@ -41,7 +41,7 @@ class _Survey(NamedTuple):
     broken: Array
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _survey(ids: Array, num_segments: int) -> _Survey:
     """All that one scatter can tell, which spares a GPU kernels."""
     if (rows := meshes.sharding_of(ids)) is None:
@@ -83,7 +83,7 @@ def bounds(ids: Array, num_segments: int) -> tuple[Array, Array]:
     return _survey(ids, num_segments)[:2]
 
 
-@jax.jit
+@compiling.jit
 def broken(ids: Array, in_use: Array) -> Array:
     """``[num_segments]``: the sequences that ``validate`` would object to.
 
@@ -93,7 +93,7 @@ def broken(ids: Array, in_use: Array) -> Array:
     return survey.broken | ((survey.first >= 0) & ~in_use)
 
 
-@jax.jit
+@compiling.jit
 def slots_of(chosen: Array, ids: Array) -> Array:
     """``[rows, time]``: the slots of the chosen sequences, and any that have no valid id."""
     return (ids != -1) & ~take(~chosen, ids)
@@ -104,7 +104,7 @@ def with_fault(ids: Array, bad: Array) -> Array:
     return jnp.where(bad & (ids >= 0), ids | FAULT, ids)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def lengths(ids: Array, num_segments: int) -> Array:
     first, last = bounds(ids, num_segments)
     return jnp.where(first >= 0, last - first + 1, 0)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base import hardware
+from seqkit._base import compiling, hardware
 from seqkit._base.arrays import (
     PyTree,
     is_symbolic,
@@ -43,7 +43,7 @@ class Layer(NamedTuple):
         return total + lax.expand_dims(self.bias.astype(total.dtype), range(total.ndim - 1))
 
 
-@jax.jit
+@compiling.jit
 def softmax_losses(layer: Layer, inputs: tuple[Array, ...], labels: Array) -> Array:
     def summary(logits: Array, first: Array) -> tuple[Array, Array]:
         own = (labels - first)[..., None] == _along_classes(logits)
@@ -56,7 +56,7 @@ def softmax_losses(layer: Layer, inputs: tuple[Array, ...], labels: Array) -> Ar
     return total - own
 
 
-@functools.partial(jax.jit, static_argnames=("k", "sigmoid"))
+@functools.partial(compiling.jit, static_argnames=("k", "sigmoid"))
 def best_classes(
     layer: Layer, inputs: tuple[Array, ...], k: int, sigmoid: bool
 ) -> tuple[Array, Array]:

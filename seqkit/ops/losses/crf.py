@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_index, common_dtype, logsumexp, poison, select, take, wide
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
@@ -154,7 +154,7 @@ def _forward(
     return scores.swapaxes(0, 1), levels.T
 
 
-@jax.jit
+@compiling.jit
 def _loss(x: Ragged, labels: Array, model: _Model) -> Array:
     unary = _unary(x, model)
     _, levels = _forward(x, unary, model.transitions, logsumexp)
@@ -169,7 +169,7 @@ def _loss(x: Ragged, labels: Array, model: _Model) -> Array:
     return pool(x.with_values(poison(bad, jnp.where(levels == -jnp.inf, jnp.inf, losses))), "sum")
 
 
-@jax.jit
+@compiling.jit
 def _marginals(x: Ragged, model: _Model) -> Ragged:
     def log_partition(unary: Array) -> Array:
         return _forward(x, unary, model.transitions, logsumexp)[1].sum(where=x.mask)
@@ -177,7 +177,7 @@ def _marginals(x: Ragged, model: _Model) -> Ragged:
     return x.with_values(jax.grad(log_partition)(_unary(x, model)))
 
 
-@jax.jit
+@compiling.jit
 def _decode(x: Ragged, model: _Model) -> Ragged:
     x, model = lax.stop_gradient((x, model))
     scores, levels = _forward(x, _unary(x, model), model.transitions, jnp.max)

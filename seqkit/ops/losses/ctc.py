@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import (
     PyTree,
     as_index,
@@ -94,14 +94,14 @@ def _classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
     return classes, blank % classes
 
 
-@functools.partial(jax.jit, static_argnames="blank")
+@functools.partial(compiling.jit, static_argnames="blank")
 def _decode(logits: Ragged, blank: int) -> Ragged:
     lost = jnp.isnan(logits.values).any(axis=-1)
     best = spoiled(logits.with_values(logits.values.argmax(axis=-1).astype(jnp.int32)), lost)
     return filter(best, (best.values != blank) & (best.values != shift(best, fill=blank).values))
 
 
-@functools.partial(jax.jit, static_argnames="blank")
+@functools.partial(compiling.jit, static_argnames="blank")
 def _loss(logits: Ragged, labels: Ragged, blank: int) -> Array:
     """The recursion runs over the slots of ``labels`` at once, each at its own sequence's step."""
     (_, time, classes), segments = logits.values.shape, logits.num_segments

@@ -31,7 +31,6 @@ class Noise(Protocol):
         """int32 ids: ``K`` for noise that a batch shares, ``(..., K)`` for each example's own."""
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class UniformNoise:
     """Every class is equally likely.
@@ -54,7 +53,6 @@ class UniformNoise:
         return jax.random.randint(key, _as_tuple(shape), 0, self.num_classes, jnp.int32)
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LogUniformNoise:
     """Zipf's law: class ``c`` has probability ``log((c + 2) / (c + 1)) / log(num_classes + 1)``.
@@ -88,6 +86,17 @@ class LogUniformNoise:
         low = rank & -window
         high = jnp.minimum(low + window, self.num_classes + 1)
         return jax.random.randint(fine, rank.shape, low, high, jnp.int32) - 1
+
+
+def _register(kind: type[UniformNoise | LogUniformNoise]) -> None:
+    """By ``register_dataclass`` the two would have equal structures, which ``jit`` may mix up."""
+    jax.tree_util.register_pytree_node(
+        kind, lambda noise: ((), (noise.num_classes,)), lambda static, _: kind(*static)
+    )
+
+
+_register(UniformNoise)
+_register(LogUniformNoise)
 
 
 @jax.tree_util.register_dataclass

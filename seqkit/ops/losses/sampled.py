@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit.ops.losses.candidates import Arrays, Candidates, Request, gather, request
 
 Score = Literal["exp", "sigmoid"]
@@ -113,7 +113,7 @@ def negative_sampling_loss(
     return _negative(request(inputs, labels, weights, bias, noise, None, label_mask, where))
 
 
-@functools.partial(jax.jit, static_argnames="score")
+@functools.partial(compiling.jit, static_argnames="score")
 def _nce(request: Request, score: Score) -> Array:
     found = gather(request)
     log_score = jax.nn.log_sigmoid if score == "sigmoid" else lambda logits: logits
@@ -121,7 +121,7 @@ def _nce(request: Request, score: Score) -> Array:
     return _logistic(found, true, noise)
 
 
-@jax.jit
+@compiling.jit
 def _negative(request: Request) -> Array:
     found = gather(request)
     return _logistic(found, found.true.logits, found.noise.logits)
@@ -132,7 +132,7 @@ def _logistic(found: Candidates, true: Array, noise: Array) -> Array:
     return found.losses(missed + jax.nn.softplus(noise).sum(axis=-1))
 
 
-@jax.jit
+@compiling.jit
 def _softmax(request: Request) -> Array:
     found = gather(request)
     true, noise = (c.logits - c.log_expected for c in (found.true, found.noise))

@@ -7,13 +7,12 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_index, poison, take
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
@@ -111,7 +110,7 @@ def span_counts(true: Ragged, predicted: Ragged, *, tags: Sequence[str]) -> Arra
     return marked(_counts(true, predicted.values, known), true, predicted)
 
 
-@functools.partial(jax.jit, static_argnames="tags")
+@functools.partial(compiling.jit, static_argnames="tags")
 def _counts(true: Ragged, predicted: Array, tags: tuple[Tag, ...]) -> Array:
     types = _types(tags)
     of_type = np.array([[tag != OUTSIDE and tag.type == t for t in types] for tag in tags], bool)

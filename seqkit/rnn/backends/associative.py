@@ -2,10 +2,9 @@
 
 import functools
 
-import jax
 from jax import Array
 
-from seqkit._base import hardware, loops
+from seqkit._base import compiling, hardware, loops
 from seqkit._base.arrays import PyTree, flatten_slots, select, take, widen
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends import schedule
@@ -26,7 +25,7 @@ def declines(call: Call) -> Refusal | None:
     return None
 
 
-@jax.jit
+@compiling.jit
 def run(call: Call) -> Result:
     cell, x, initial, reset, done, _, options, reset_to = call
     projected = x.map(cell.project)
@@ -36,7 +35,7 @@ def run(call: Call) -> Result:
     return finals, (ys, states) if options.with_states else ys
 
 
-@functools.partial(jax.jit, static_argnames="reverse")
+@functools.partial(compiling.jit, static_argnames="reverse")
 def recur(
     x: Ragged,
     initial: Array | None,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, wide
 from seqkit.ops.stepwise import expand
 from seqkit.ragged import Ragged
@@ -100,7 +100,7 @@ def with_recurrent_dropout(cell: Cell, x: Ragged, rate: float, key: Array) -> tu
     return Masked(cell), x.with_values((x.values, _masks(x, key, rate, cell.hidden_size)))
 
 
-@functools.partial(jax.jit, static_argnames=("rate", "size"))
+@functools.partial(compiling.jit, static_argnames=("rate", "size"))
 def _masks(x: Ragged, key: Array, rate: float, size: int) -> Array:
     def draw(segment: Array) -> Array:
         kept = jax.random.bernoulli(

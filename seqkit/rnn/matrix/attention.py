@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import common_dtype, poison, select, take, wide
 from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_ragged
 from seqkit.ragged.sharding import by_rows
@@ -102,11 +102,11 @@ def _checked(arrays: dict[str, Array]) -> Steps:
     return Steps(q, k, v, log_decay, beta)
 
 
-@functools.partial(jax.jit, static_argnames="reverse")
+@functools.partial(compiling.jit, static_argnames="reverse")
 def _run(
     x: Ragged,
     initial: Array | None,
-    scale: Array,
+    scale: ArrayLike,
     reset: Array | None,
     done: Array | None,
     reverse: bool,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base import checks
+from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, multiply_dtype, select, wide, widen
 from seqkit.ops.convolution import causal_conv
 from seqkit.ragged import Ragged, marked, require_ragged
@@ -139,7 +139,7 @@ class MatrixLayer(abc.ABC):
         return jax.nn.softplus(widen(raw) + bias), jnp.exp(log_rate)
 
 
-@jax.jit
+@compiling.jit
 def _run(layer: MatrixLayer, x: Ragged, state: MatrixState | None) -> tuple[MatrixState, Array]:
     def over_slots(function: PyTree, *arguments: Array) -> PyTree:
         return jax.vmap(jax.vmap(function))(*arguments)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base import meshes
+from seqkit._base import compiling, meshes
 from seqkit._base.arrays import (
     PyTree,
     flatten_slots,
@@ -50,7 +50,7 @@ def run(call: Call) -> Result:
     return select(has_steps, finals, call.initial), outputs
 
 
-@jax.jit
+@compiling.jit
 def _run_cell(call: Call) -> Result:
     if call.key is not None:
         rate = call.options.recurrent_dropout
