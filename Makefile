@@ -7,29 +7,34 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+UV_VENV := $(BIN)/python -m uv venv -q --allow-existing
+UV_INSTALL := $(BIN)/python -m uv pip install -q
+TEST_TOOLS := chex pytest pytest-xdist
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 # Installing builds the native kernel, so an environment is out of date when one of these changes.
-INSTALLED := pyproject.toml native/CMakeLists.txt $(wildcard native/*.cc native/*.h)
-CPP := $(wildcard native/*.cc native/*.h tests/rnn/backends/native/*.cc tests/rnn/backends/native/*.h)
+INSTALLED := pyproject.toml native/CMakeLists.txt $(wildcard native/*/*)
+CPP := $(shell find native tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test lint notebooks $(NOTEBOOKS) api bench test-native test-install test-versions
-.PHONY: test-all test-floors rehearse gpu-check gpu-check-short
+.PHONY: demo test test-rest test-all test-native test-clang test-install test-versions test-floors
+.PHONY: lint notebooks $(NOTEBOOKS) api bench rehearse gpu-check gpu-check-short
 
 demo: $(VENV)/.base
 	$(BIN)/python -m seqkit sentiment $(ARGS)
 
-# The numerical core as users compile it, then the rest without XLA's optimisations. To run a few
-# tests, call pytest itself.
+# With the Python $(1), the tests that the markers $(2) pick: the numerical core as users compile
+# it, then the others without XLA's optimisations. To run a few tests, call pytest itself.
 define TEST_WITH
-$(1) $(PYTEST) -m core $(ARGS)
-SEQKIT_QUICK_COMPILE=1 $(1) $(PYTEST) -m 'not core and not gpu_check and not exhaustive' $(ARGS)
+$(1) $(PYTEST) -m 'core and $(2)' $(ARGS)
+SEQKIT_QUICK_COMPILE=1 $(1) $(PYTEST) -m 'not core and not gpu_check and $(2)' $(ARGS)
 endef
 
 test: $(VENV)/.dev
-	$(call TEST_WITH,$(BIN)/python)
+	$(call TEST_WITH,$(BIN)/python,not exhaustive)
 
-test-all: test
-	SEQKIT_QUICK_COMPILE=1 $(BIN)/python $(PYTEST) -m 'exhaustive and not core' $(ARGS)
+test-rest: $(VENV)/.dev
+	$(call TEST_WITH,$(BIN)/python,exhaustive)
+
+test-all: test test-rest
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -50,9 +55,16 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The C++ on random shapes and layouts: under sanitisers, on each instruction set, and emulated.
-# BUILDS="address thread" picks some, and SEED and TRIALS change what is drawn.
+# BUILDS=sanitisers or BUILDS=neon picks some, and SEED and TRIALS change what is drawn.
 test-native: $(VENV)/.dev
 	$(MAKE) -f tests/rnn/backends/native/fuzz.mk PYTHON=$(BIN)/python $(BUILDS)
+
+# The native kernel's tests, on a build by Clang.
+test-clang: $(VENV)/.dev
+	$(UV_VENV) -p $(BIN)/python .venv-clang
+	CXX=clang++ $(UV_INSTALL) -p .venv-clang --reinstall-package seqkit -e . $(TEST_TOOLS)
+	grep -q 'clang version' .venv-clang/lib/*/site-packages/seqkit/kernels/librnn_portable.so
+	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) tests/rnn/backends/native $(ARGS)
 
 # SOURCES=wheel tries only the first of: wheel git no-compiler.
 test-install:
@@ -64,16 +76,22 @@ EXTRAS ?= test
 
 test-versions: $(JAX_VERSIONS:%=test-jax-%)
 
-test-jax-%:
-	$(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) -m venv .venv-jax-$*
-	.venv-jax-$*/bin/python $(INSTALL) -U -e '.[$(EXTRAS)]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
-	$(call TEST_WITH,.venv-jax-$*/bin/python)
+test-jax-%: install-jax-%
+	$(call TEST_WITH,.venv-jax-$*/bin/python,not exhaustive)
+
+test-core-jax-%: install-jax-%
+	.venv-jax-$*/bin/python $(PYTEST) -m core $(ARGS)
+
+install-jax-%: $(VENV)/.dev
+	$(UV_VENV) -p $(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) .venv-jax-$*
+	$(UV_INSTALL) -p .venv-jax-$* -U -e '.[$(EXTRAS)]' $(if $(filter newest,$*),jax jaxlib,jax==$* jaxlib==$*)
+	.venv-jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
 
 # Every dependency at the oldest version that pyproject.toml allows.
 test-floors: $(VENV)/.dev
-	$(PYTHON_311) -m venv .venv-floors
-	$(BIN)/python -m uv pip install -q -p .venv-floors --resolution lowest-direct -e . 'pytest>=8' 'pytest-xdist>=3.2' 'chex>=0.1.90' 'hypothesis>=6.100'
-
+	$(UV_VENV) -p $(PYTHON_311) .venv-floors
+	$(UV_INSTALL) -p .venv-floors --resolution lowest-direct -e '.[test]'
+	$(call TEST_WITH,.venv-floors/bin/python,not exhaustive)
 
 # The CUDA plugin must match its JAX, so this has an environment of its own, about 1 GB. Like the
 # GPU machines that it stands for, it has no native kernel.
@@ -98,7 +116,7 @@ $(GPU_VENV)/.ready: pyproject.toml
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
 	CXX=false $(if $(UV),$(UV) pip install -q -p $(GPU_VENV),$(GPU_VENV)/bin/python $(INSTALL)) \
 		-e . jax==$(GPU_JAX) jax-cuda13-plugin==$(GPU_JAX) \
-		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc chex pytest pytest-xdist
+		jax-cuda13-pjrt==$(GPU_JAX) nvidia-cuda-nvcc $(TEST_TOOLS)
 	@touch $@
 
 $(BIN)/python:

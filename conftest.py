@@ -2,12 +2,12 @@
 
 import gc
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import seqkit as sk
 from tests.helpers import flax_nnx
@@ -20,6 +20,11 @@ os.environ["KERAS_BACKEND"] = "numpy"
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Modules, workers, child processes and later runs all compile many of the same programs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent / "build/compiled"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # The tests are nearly all compilation of small programs, which these settings halve. `make test`
 # asks for them outside the numerical core. Otherwise XLA makes the programs that users get.
 if os.environ.get("SEQKIT_QUICK_COMPILE"):
@@ -33,16 +38,6 @@ def pytest_configure(config):
     if config.option.markexpr == "gpu_check":
         # Each block of an interpreted kernel holds one of XLA's threads while it waits for others.
         os.environ.setdefault("PJRT_NPROC", "64")
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _share_compiled_programs(tmp_path_factory):
-    """One run's modules and workers compile many of the same programs. No other run sees them."""
-    folder = tmp_path_factory.getbasetemp()
-    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    compilation_cache.reset_cache()
-    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import attention, cases, classes, data, measure, parts, report, setting
+from benchmarks import attention, cases, classes, data, limit, measure, parts, report, setting
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
 
@@ -65,13 +65,15 @@ def main() -> None:
     if arguments.append and path.exists():
         results = json.loads(path.read_text())
     else:
+        what, flops = limit.flops()
         results = {
             "hardware": hardware(),
             "lengths": "IMDB" if arguments.imdb else "a fit to IMDB",
             "kept_heap": not arguments.default_heap,
             "tf32": setting.uses_tf32() and jax.default_backend() == "gpu",
             "toy_sizes": setting.REHEARSING,
-            "limit_gflops": measure.matmul_flops() / 1e9,
+            "limit": what,
+            "limit_gflops": flops / 1e9,
             **{"versions": {}, "left_out": {}, "records": []},
         }
     print(report.table({**results, "records": []}), end="", flush=True)
@@ -92,7 +94,8 @@ def main() -> None:
         classes.draw(results["records"], results["hardware"], arguments.out / "classes.png")
     print(f"Wrote {arguments.out}.")
     # A peer may be absent, but a side that fails or disagrees is a fault.
-    if failed := setting.missing.keys() - {"flax", "grain", "pandas", "torch", "transformers"}:
+    optional = {"flax", "grain", "pandas", "torch", "transformers", "The cores' peak"}
+    if failed := setting.missing.keys() - optional:
         sys.exit(f"These sides are left out: {'; '.join(sorted(failed))}")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.setting import attempt, on_cpu, size
+from benchmarks.setting import attempt, size
 
 
 @dataclasses.dataclass
@@ -127,14 +127,6 @@ def measure(case: Case, rounds: int, limit_flops: float) -> list[dict[str, Any]]
             }
         )
     return records
-
-
-def matmul_flops() -> float:
-    """The best rate of a large float32 product: the limit of what this device can do."""
-    n = 2048 if on_cpu() else size(8192, 64)
-    matrix = np.ones((n, n), np.float32)
-    side = jax_side("product", jax.jit(jax.numpy.matmul), [(matrix, matrix)], 0)
-    return 2 * n**3 / min(_seconds(side.run, 1) for _ in range(10))
 
 
 def _seconds(run: Callable[[], Any], repeats: int) -> float:

@@ -18,7 +18,7 @@ HEADER = f"| Case | Side | {' | '.join(_COLUMNS)} |\n| --- | --- |{' ---: |' * l
 
 
 def table(results: dict[str, Any]) -> str:
-    rate = f"A large product runs at {results['limit_gflops']:,.0f} GFLOPS"
+    rate = f"{results['limit']} at {results['limit_gflops']:,.0f} GFLOPS"
     lines = [f"{results['hardware']}. {rate}{' in TF32' * results['tf32']}."]
     lines += ["These are toy sizes, so the figures mean nothing."] * results["toy_sizes"]
     lines += [f"{name} was left out. {why}" for name, why in results["left_out"].items()]

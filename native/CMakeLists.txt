@@ -1,5 +1,6 @@
-# Builds the kernel once for each instruction set of this processor family. Without a compiler that
-# can, it builds nothing and succeeds, and seqkit runs on the scan.
+# Builds a library for each operation and each instruction set of this processor family. An
+# operation is a folder with a kernel.cc. Without a compiler that can, it builds nothing and
+# succeeds, and seqkit runs on plain JAX.
 cmake_minimum_required(VERSION 3.20)
 project(seqkit NONE)
 
@@ -26,41 +27,54 @@ execute_process(
 
 include(CheckCXXSourceCompiles)
 set(CMAKE_REQUIRED_INCLUDES ${CMAKE_CURRENT_SOURCE_DIR} ${JAXLIB}/include)
-check_cxx_source_compiles("#include <xla/ffi/api/c_api.h>\n#include <product.h>\nint main() {}" WORKS)
+check_cxx_source_compiles("#include <xla/ffi/api/c_api.h>\n#include <core/product.h>\nint main() {}" WORKS)
 if(NOT WORKS OR WIN32)
   message(WARNING "The native kernel needs GCC or Clang, and jaxlib's headers. It is left out.")
   return()
 endif()
 
-# This has GCC interleave the gates' long chains of arithmetic, as Clang does unasked.
+# This has GCC interleave long chains of arithmetic, as Clang does unasked.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
-# These use only the instructions that every processor of the family has.
-add_library(common OBJECT ffi.cc plan.cc)
-target_include_directories(common SYSTEM PRIVATE ${JAXLIB}/include)
-
-function(add_kernel name)
-  add_library(${name} MODULE layer.cc)
-  target_compile_options(${name} PRIVATE ${ARGN})
-  target_link_libraries(${name} PRIVATE common Threads::Threads)
-  install(TARGETS ${name} DESTINATION seqkit/rnn/backends/native)
-endfunction()
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+add_library(core OBJECT core/ffi.cc)
+target_include_directories(core SYSTEM PRIVATE ${JAXLIB}/include)
 
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" IS_X86)
 check_cxx_symbol_exists(__aarch64__ "" IS_ARM)
-add_kernel(portable -DSEQKIT_PORTABLE)
+set(INSTRUCTION_SETS portable)
+set(FLAGS_portable -DSEQKIT_PORTABLE)
+set(FLAGS_avx2 -mavx2 -mfma)
+set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(FLAGS_avx512bf16 ${FLAGS_avx512} -mavx512bf16)
 if(IS_ARM)
-  add_kernel(neon)
+  list(APPEND INSTRUCTION_SETS neon)
 elseif(IS_X86)
-  set(AVX2 -mavx2 -mfma)
-  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernel(avx2 ${AVX2})
-  add_kernel(avx512 ${AVX512})
+  list(APPEND INSTRUCTION_SETS avx2 avx512)
   set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
   check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }" KNOWS_BF16)
   if(KNOWS_BF16)
-    target_compile_definitions(common PRIVATE SEQKIT_KNOWS_BF16)
-    add_kernel(avx512bf16 ${AVX512} -mavx512bf16)
+    target_compile_definitions(core PRIVATE SEQKIT_KNOWS_BF16)
+    list(APPEND INSTRUCTION_SETS avx512bf16)
   endif()
 endif()
+
+file(GLOB KERNELS CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */kernel.cc)
+foreach(kernel ${KERNELS})
+  cmake_path(GET kernel PARENT_PATH operation)
+  # Its other files use only the instructions that every processor of the family has.
+  file(GLOB common CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${operation}/*.cc)
+  list(REMOVE_ITEM common ${kernel})
+  set(parts core)
+  if(common)
+    add_library(${operation}_common OBJECT ${common})
+    list(APPEND parts ${operation}_common)
+  endif()
+  foreach(name ${INSTRUCTION_SETS})
+    add_library(${operation}_${name} MODULE ${kernel})
+    target_compile_options(${operation}_${name} PRIVATE ${FLAGS_${name}})
+    target_link_libraries(${operation}_${name} PRIVATE ${parts} Threads::Threads)
+    install(TARGETS ${operation}_${name} DESTINATION seqkit/kernels)
+  endforeach()
+endforeach()

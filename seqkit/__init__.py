@@ -8,6 +8,12 @@ from seqkit import _moved, interop
 from seqkit._base.hardware import compiler_options
 from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
+from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
+from seqkit.kernels.choice import KernelChoice
+from seqkit.layers.deltanet import GatedDeltaNet
+from seqkit.layers.mamba2 import Mamba2
+from seqkit.layers.matrix import MatrixState
+from seqkit.layers.stacked import StackedRNN
 from seqkit.ops.attention import attend, attention_mask
 from seqkit.ops.check import check
 from seqkit.ops.convolution import causal_conv
@@ -42,20 +48,14 @@ from seqkit.packing.streaming import Batch, stream
 from seqkit.packing.streams import chunks
 from seqkit.packing.tables import from_table
 from seqkit.ragged import Ragged
-from seqkit.rnn.backends import KernelChoice
 from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM, LSTMState
 from seqkit.rnn.cells.mingru import MinGRU
 from seqkit.rnn.cells.regularise import LayerNorms
-from seqkit.rnn.decoding import Decoded, beam_search, greedy_decode, sample_decode
 from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
 from seqkit.rnn.linear import linear_recurrence
 from seqkit.rnn.matrix.attention import linear_attention
-from seqkit.rnn.matrix.deltanet import GatedDeltaNet
-from seqkit.rnn.matrix.layer import MatrixState
-from seqkit.rnn.matrix.mamba2 import Mamba2
-from seqkit.rnn.stacked import StackedRNN
 
 if TYPE_CHECKING:
     from seqkit import recipes

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 
 import chex
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
+from seqkit.rnn.backends.native.passes import LIBRARY
 
 LAYOUTS = ("padded", "left", "packed", "scattered")
 
@@ -111,3 +113,9 @@ def flax_nnx():
         return importlib.import_module("flax.nnx")
     except (ImportError, AttributeError) as error:
         pytest.skip(f"nnx cannot be imported: {error}", allow_module_level=True)
+
+
+def has_native():
+    """CI sets SEQKIT_EXPECT_NATIVE, so that a build that was left out cannot pass as a skip."""
+    expected = bool(os.environ.get("SEQKIT_EXPECT_NATIVE"))
+    return expected or (jax.default_backend() == "cpu" and not LIBRARY.unavailable())

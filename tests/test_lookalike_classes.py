@@ -12,6 +12,8 @@ import pytest
 
 import seqkit as sk
 
+pytestmark = pytest.mark.core  # So that it runs on the newest JAX, which has no workaround.
+
 X = sk.pack([np.ones((3, 2), np.float32)])
 
 

@@ -13,7 +13,7 @@ import pytest
 import seqkit as sk
 
 FIXTURES = Path(__file__).parent / "fixtures"
-# Each public name, after the module that defined it in the first release.
+# Each public name, after the module that defined it in some release.
 HOMES = [line.split() for line in (FIXTURES / "homes.txt").read_text().splitlines()]
 
 
@@ -42,3 +42,12 @@ def test_a_pickle_from_the_first_release_opens():
     chex.assert_trees_all_close(y.values, old["y"], atol=1e-6)
     assert old["options"].hidden_dim == 5
     assert jax.tree.leaves(old["head"])[0].shape == (4, 2)
+
+
+def test_a_pickle_of_what_has_moved_out_of_rnn_opens():
+    old = pickle.loads((FIXTURES / "second_release.pickle").read_bytes())
+    for layer, state, want in old["layers"]:
+        chex.assert_trees_all_close(layer(old["x"], initial_state=state)[1].values, want, atol=1e-6)
+    assert (type(old["decoded"]), old["decoded"].last.tolist()) == (sk.Decoded, [3])
+    assert type(old["choice"]) is sk.KernelChoice
+    assert old["structure"] == jax.tree.structure(old["x"])

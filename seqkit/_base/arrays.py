@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from seqkit._base import compiling, meshes
 
 PyTree: TypeAlias = Any
+"""Arrays in containers whose form is the caller's to choose. A known form has its own type."""
 AnyArray: TypeAlias = Array | np.ndarray
 """Checks leave concrete data in NumPy, where it can be read even inside ``jit``."""
 Structure: TypeAlias = Any
@@ -28,8 +29,8 @@ def is_concrete(tree: PyTree) -> bool:
 
 
 def flatten(
-    tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None
-) -> tuple[list[PyTree], Structure]:
+    tree: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Structure]:
     """``jax.tree.flatten``, typed as ``Structure``."""
     return jax.tree.flatten(tree, is_leaf)
 
@@ -81,16 +82,6 @@ def select(condition: Array, tree: PyTree, otherwise: PyTree = None) -> PyTree:
     if otherwise is None:
         otherwise = jax.tree.map(jnp.zeros_like, tree)
     return jax.tree.map(lambda a, b: jnp.where(align(condition, a), a, b), tree, otherwise)
-
-
-def logsumexp(scores: Array, axis: int) -> Array:
-    """Unlike ``jax.nn.logsumexp``, has a finite gradient where every score is ``-inf``."""
-    top = lax.stop_gradient(scores).max(axis, keepdims=True)
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    total = jnp.exp(scores - top).sum(axis)
-    return jnp.where(
-        total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1, total)) + top.squeeze(axis)
-    )
 
 
 def as_int32(numbers: ArrayLike) -> Array:
@@ -145,7 +136,7 @@ def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
     return jax.tree.map(gather, tree)
 
 
-def take_often(tree: PyTree, index: Array) -> PyTree:
+def take_with_repeats(tree: PyTree, index: Array) -> PyTree:
     """``take`` for indices that repeat: the gradient adds them up in float32 or wider."""
     taken = take(widen(tree), index)
     return jax.tree.map(
@@ -213,17 +204,17 @@ def poison_value(dtype: DTypeLike) -> ArrayLike:
 def poison(bad: Array, tree: PyTree) -> PyTree:
     """Overwrites each leaf with its poison value where ``bad`` holds along the leading axes."""
 
-    def marked(leaf: Array) -> Array:
+    def poisoned(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
             return leaf
         if is_floating(leaf):  # A sum, unlike a selection, costs the backward pass nothing.
             return leaf + align(jnp.where(bad, jnp.nan, -0.0).astype(leaf.dtype), leaf)
         return jnp.where(align(bad, leaf), poison_value(leaf.dtype), leaf)
 
-    return jax.tree.map(marked, tree)
+    return jax.tree.map(poisoned, tree)
 
 
-def is_marked(integers: Array) -> Array:
+def is_poisoned(integers: Array) -> Array:
     """Where integers hold their poison value, if they have one to spare."""
     return (integers == poison_value(integers.dtype)) & can_be_poisoned(integers)
 

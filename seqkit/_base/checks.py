@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what arrived and the remedy."""
 
+import numbers
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base.arrays import AnyArray, PyTree, is_concrete, is_symbolic
+from seqkit._base.arrays import AnyArray, PyTree, flatten, is_concrete, is_symbolic
 from seqkit._base.narrowing import narrowed
 
 
@@ -131,6 +132,50 @@ def floats(name: str, tree: PyTree) -> None:
                 f"{name} has dtype {leaf.dtype}, but floats are needed. "
                 "Cast it, or embed token ids with sk.lookup."
             )
+
+
+def state(name: str, value: PyTree, like: PyTree, axes: str = "[num_segments, ...]") -> PyTree:
+    """Returns a state with the structure, shapes and dtypes of ``like``.
+
+    A scalar stands for the same number throughout, or throughout its own leaf. A None in ``like``
+    stands for a part that its owner will check.
+    """
+    twins, structure = flatten(like, lambda node: node is None)
+    if isinstance(value, numbers.Number | np.generic) or getattr(value, "ndim", None) == 0:
+        value = structure.unflatten([value] * len(twins))
+    if type(like) is tuple and type(value) is list:
+        value = tuple(value)
+    try:
+        parts = structure.flatten_up_to(value)
+    except ValueError:
+        count = f" of {len(value)}" if type(value) is tuple else ""
+        raise (ValueError if type(like) is tuple else TypeError)(
+            f"{name} is a {type(value).__name__}{count}. Pass a scalar, or {_described(like)}."
+        ) from None
+
+    def conformed(path: jax.tree_util.KeyPath, twin: Array | None, part: PyTree) -> PyTree:
+        if twin is None:
+            return part
+        own = name + jax.tree_util.keystr(path)
+        leaf = arrays(own, part)
+        if not hasattr(leaf, "shape"):
+            raise TypeError(f"{own} is a {type(part).__name__}. Pass a scalar, or one array.")
+        if leaf.ndim:
+            shape(own, leaf, twin.shape, axes)
+        if leaf.dtype != twin.dtype or not getattr(twin, "weak_type", True):
+            castable(own, leaf, twin.dtype, exact=leaf.dtype != twin.dtype)
+            leaf = jnp.asarray(leaf, twin.dtype)
+        return jnp.broadcast_to(leaf, twin.shape)
+
+    return jax.tree.map_with_path(
+        conformed, like, structure.unflatten(parts), is_leaf=lambda node: node is None
+    )
+
+
+def _described(like: PyTree) -> str:
+    if type(like) is tuple:
+        return f"a tuple of {len(like)} states"
+    return f"a {type(like).__name__} like {flatten(like)[1]}"
 
 
 def table(name: str, tree: PyTree, axis: str) -> tuple[PyTree, int]:

@@ -19,8 +19,11 @@ def jit(
     """``jax.jit``, which never runs one class's program for another.
 
     The structures of two dataclasses with as many fields compare equal, and JAX 0.10's caches
-    then mix up about one pair in a hundred. Their hashes do differ, so each gets its own cache.
+    then mix up about one pair in a hundred. Their hashes do differ, so there each gets its own
+    cache. From JAX 0.11.2 on, this is ``jax.jit`` itself.
     """
+    if jax.__version_info__ >= (0, 11, 2):
+        return jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames)
 
     @functools.cache
     def compiled(structure: int) -> Callable[P, R]:

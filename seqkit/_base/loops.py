@@ -1,6 +1,7 @@
 """Loops that JAX lacks: one that stops early but has a gradient, and a scan of any length."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,15 @@ from jax import Array, lax
 
 from seqkit._base.arrays import PyTree, flatten, is_symbolic, select
 
+Carry = TypeVar("Carry")
+
 
 def until(
-    is_over: Callable[[PyTree, Array], Array],
-    advance: Callable[[PyTree, Array], PyTree],
-    carry: PyTree,
+    is_over: Callable[[Carry, Array], Array],
+    advance: Callable[[Carry, Array], Carry],
+    carry: Carry,
     turns: int,
-) -> PyTree:
+) -> Carry:
     """Applies ``advance(carry, turn)`` up to ``turns`` times, until ``is_over(carry, turn)``.
 
     JAX cannot transpose a ``while_loop``, so a derivative takes all the turns, in a scan. Turns
@@ -23,22 +26,22 @@ def until(
     closed = jax.make_jaxpr(lambda *given: advance(*given))(carry, jnp.int32(0))
     structure = flatten(carry)[1]
 
-    def step(consts: list[Array], carry: PyTree, turn: Array) -> PyTree:
+    def step(consts: list[Array], carry: Carry, turn: Array) -> Carry:
         leaves = jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(carry), turn)
         return structure.unflatten(leaves)
 
-    def goes_on(state: tuple[PyTree, Array]) -> Array:
+    def goes_on(state: tuple[Carry, Array]) -> Array:
         more = (~is_over(*state)).astype(jnp.int32)
         # A step may exchange data between devices, so they all stop together.
         axes = jax.sharding.get_abstract_mesh().manual_axes
         return (state[1] < turns) & ((lax.pmax(more, axes) if axes else more) > 0)
 
     @jax.custom_jvp
-    def early(consts: list[Array], carry: PyTree) -> PyTree:
+    def early(consts: list[Array], carry: Carry) -> Carry:
         start = carry, jnp.int32(0)
         return lax.while_loop(goes_on, lambda s: (step(consts, *s), s[1] + 1), start)[0]
 
-    def whole(consts: list[Array], carry: PyTree) -> PyTree:
+    def whole(consts: list[Array], carry: Carry) -> Carry:
         each = jnp.arange(turns, dtype=jnp.int32)
         return lax.scan(lambda carry, turn: (step(consts, carry, turn), None), carry, each)[0]
 
@@ -51,7 +54,7 @@ def associative_scan(join: Callable[[PyTree, PyTree], PyTree], tree: PyTree) -> 
     if not is_symbolic(jax.tree.leaves(tree)[0].shape[0]):
         return lax.associative_scan(join, tree)
 
-    def step(carry: PyTree, later: PyTree) -> tuple[PyTree, PyTree]:
+    def step(carry: tuple[Array, PyTree], later: PyTree) -> tuple[tuple[Array, PyTree], PyTree]:
         joined = select(carry[0], later, join(carry[1], later))
         return (jnp.array(False), joined), joined
 

@@ -52,12 +52,12 @@ def _lost(exact: np.ndarray, rounded: np.ndarray) -> float | None:
         for feature in np.flatnonzero(suspect):
             finite = np.isfinite(exact[:, feature])
             before, after = exact[finite, feature], rounded[finite, feature]
-            if (before != after).any() and _is_spoiled(before, after):
+            if (before != after).any() and _loses_precision(before, after):
                 return float(before[np.abs(before - after).argmax()])
     return None
 
 
-def _is_spoiled(exact: np.ndarray, rounded: np.ndarray) -> bool:
+def _loses_precision(exact: np.ndarray, rounded: np.ndarray) -> bool:
     size, spread, error = np.abs(exact).max(), np.ptp(exact), np.abs(exact - rounded).max()
     changes = np.abs(np.diff(exact)) > 1e-3
     merged = changes & (np.diff(rounded) == 0)

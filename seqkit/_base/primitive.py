@@ -11,7 +11,8 @@ from jax.interpreters import ad, batching, mlir
 
 from seqkit._base.arrays import PyTree, flatten
 
-Leaves: TypeAlias = Sequence[PyTree]
+Leaves: TypeAlias = Sequence[Any]
+"""Arrays, or what JAX's rules are given in their place."""
 Axes: TypeAlias = Sequence[int | None]
 
 
@@ -50,7 +51,7 @@ class Primitive(abc.ABC):
 
     def transpose(self, cotangents: Leaves, leaves: Leaves) -> Leaves:
         raise NotImplementedError(
-            'A kernel\'s backward pass has no linear_transpose. Use jax.vjp, or kernel="scan".'
+            "A kernel's backward pass has no linear_transpose. Use jax.vjp, or the plain back end."
         )
 
     def batch(self, size: int, leaves: Leaves, axes: Axes) -> PyTree:
@@ -84,9 +85,7 @@ def pick(chosen: Sequence[bool], leaves: Leaves) -> Leaves:
     return [leaf for leaf, own in zip(leaves, chosen, strict=True) if own]
 
 
-def merge(
-    chosen: Sequence[bool], picked: Iterable[PyTree], rest: Leaves | None = None
-) -> list[PyTree]:
+def merge(chosen: Sequence[bool], picked: Iterable[Any], rest: Leaves | None = None) -> list[Any]:
     """Undoes ``pick``. The other places are filled from ``rest``, or with None."""
     picked, rest = iter(picked), rest or [None] * len(chosen)
     return [next(picked) if own else other for own, other in zip(chosen, rest, strict=True)]

@@ -7,7 +7,7 @@ it gets arbitrary numbers, and the gradients are cut off.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -48,10 +48,10 @@ def _numbered(array: Array) -> Array:
     return jnp.arange(array.size, dtype=jnp.int32).reshape(array.shape)
 
 
-def frozen_unless(learning: Array, tree: PyTree) -> PyTree:
+def stop_gradient_unless(learning: Array, tree: PyTree) -> PyTree:
     """The same tree, whose gradient is zero, whatever comes back, unless ``learning`` holds."""
 
-    def gated(leaf: PyTree) -> PyTree:
+    def gated(leaf: Any) -> Any:
         traced = isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Array)
         # A weight that devices share has one gradient, which a single device cannot cut off.
         if traced and is_floating(leaf) and {*varying_axes(learning)} <= {*varying_axes(leaf)}:
@@ -61,12 +61,12 @@ def frozen_unless(learning: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(gated, tree)
 
 
-def call_frozen_unless(learning: Array, function: Callable[[], T]) -> T:
-    """Calls a function, with ``frozen_unless`` on every array that it closes over."""
+def stop_closure_gradient_unless(learning: Array, function: Callable[[], T]) -> T:
+    """Calls a function, with ``stop_gradient_unless`` on every array that it closes over."""
     if not isinstance(learning, jax.core.Tracer) and learning:
         return function()
     closed, result = jax.make_jaxpr(lambda: function(), return_shape=True)()
-    leaves = jax.core.eval_jaxpr(closed.jaxpr, frozen_unless(learning, closed.consts))
+    leaves = jax.core.eval_jaxpr(closed.jaxpr, stop_gradient_unless(learning, closed.consts))
     return flatten(result)[1].unflatten(leaves)
 
 
@@ -88,4 +88,4 @@ def with_stand_ins(real: Array, tree: PyTree) -> PyTree:
 def map_where(function: Callable[..., PyTree], real: Array, *arguments: PyTree) -> PyTree:
     """Maps a function over the first axis where ``real`` holds, and gives zeros elsewhere."""
     safe, mapped = with_stand_ins(real, arguments), jax.vmap(function, axis_size=real.shape[0])
-    return select(real, call_frozen_unless(real.any(), lambda: mapped(*safe)))
+    return select(real, stop_closure_gradient_unless(real.any(), lambda: mapped(*safe)))

@@ -17,12 +17,10 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import jax
 import numpy as np
-
-from seqkit._base.arrays import PyTree
 
 if TYPE_CHECKING:
     import orbax.checkpoint as ocp
@@ -46,7 +44,7 @@ class Contents(TypedDict):
     """The body of a manifest. ``write`` adds the list of arrays."""
 
     options: dict[str, str]
-    metadata: PyTree
+    metadata: Any
     arrays: NotRequired[list[_Listed]]
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from seqkit.checkpoint.storage import CheckpointError
 
 
 def save(
-    path: str | os.PathLike[str], tree: PyTree, *, metadata: PyTree = None, overwrite: bool = False
+    path: str | os.PathLike[str], tree: PyTree, *, metadata: Any = None, overwrite: bool = False
 ) -> None:
     """Writes a pytree to the folder ``path``, with Orbax. A kill leaves the old save or the new.
 
@@ -64,7 +65,7 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._save, contents, self.arrays = storage.read(_folder(path))
         self._options: dict[str, str] = contents["options"]
-        self.metadata: PyTree = contents["metadata"]
+        self.metadata: Any = contents["metadata"]
 
     def __repr__(self) -> str:
         return f"Checkpoint({summary(self.arrays)})"
@@ -91,7 +92,7 @@ class Checkpoint:
             jax.tree.structure(like), map(self._leaf, wanted, wanted.values())
         )
 
-    def _leaf(self, name: str, like: PyTree) -> PyTree:
+    def _leaf(self, name: str, like: Any) -> Any:
         saved = self.arrays[name]
         if type(like) in (bool, int, float) and saved.ndim == 0:
             return saved.item()
@@ -178,7 +179,7 @@ def _on_host(at: KeyPath, leaf: Array) -> np.ndarray:
     return array
 
 
-def _options(node: PyTree, at: str = "") -> Iterator[tuple[str, str]]:
+def _options(node: Any, at: str = "") -> Iterator[tuple[str, str]]:
     """The static fields of every dataclass in a tree, by path. A function counts by its name."""
     below = jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node)
     children = [(path, child) for path, child in below if path]

@@ -1,6 +1,5 @@
 """The ``nnx.Module`` that ``to_nnx`` makes. Only this file imports Flax."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +9,8 @@ from flax import nnx
 from jax import Array
 
 from seqkit._base.arrays import PyTree, flatten, is_floating
-from seqkit.rnn.cells.base import Cell
-from seqkit.rnn.stacked import StackedRNN
+from seqkit.layers.stacked import StackedRNN
+from seqkit.rnn.cells.base import Cell, Step
 
 
 class Adapter(nnx.Module):
@@ -46,7 +45,7 @@ class Adapter(nnx.Module):
     def __seqkit_cell__(self) -> PyTree:
         return self.layer
 
-    def __call__(self, *args: PyTree, **options: PyTree) -> PyTree:
+    def __call__(self, *args: Any, **options: Any) -> Any:
         if self.drops and not self.deterministic and "key" not in options:
             if self.rngs is None:
                 raise ValueError(
@@ -84,10 +83,10 @@ class Adapter(nnx.Module):
         return getattr(self.layer, name)
 
 
-def _batched(cell: Cell) -> Callable[..., PyTree]:
+def _batched(cell: Cell) -> Step:
     """Flax's cells take any leading axes, where seqkit's take one example."""
 
-    def step(state: PyTree, x: Array) -> PyTree:
+    def step(state: PyTree, x: Array) -> tuple[PyTree, Array]:
         return jax.vmap(step)(state, x) if np.ndim(x) > 1 else cell(state, x)
 
     return step

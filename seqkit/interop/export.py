@@ -6,6 +6,11 @@ from collections.abc import Callable
 
 import jax
 
+from seqkit.decoding.decoders import Decoded
+from seqkit.layers.deltanet import GatedDeltaNet
+from seqkit.layers.mamba2 import Mamba2
+from seqkit.layers.matrix import MatrixState
+from seqkit.layers.stacked import StackedRNN
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.rank import RankTable
@@ -16,11 +21,6 @@ from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM, LSTMState
 from seqkit.rnn.cells.mingru import MinGRU
 from seqkit.rnn.cells.regularise import LayerNorms
-from seqkit.rnn.decoding import Decoded
-from seqkit.rnn.matrix.deltanet import GatedDeltaNet
-from seqkit.rnn.matrix.layer import MatrixState
-from seqkit.rnn.matrix.mamba2 import Mamba2
-from seqkit.rnn.stacked import StackedRNN
 
 
 def _register(kind: type, rebuild: Callable[[], object] | None = None) -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 
 from seqkit.interop import weights
+from seqkit.layers.stacked import StackedRNN
 from seqkit.rnn.cells.base import Activation, Cell
 from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM
-from seqkit.rnn.stacked import StackedRNN
 
 if TYPE_CHECKING:
     from keras import Layer

@@ -9,11 +9,11 @@ from jax import Array
 
 from seqkit._base import checks
 from seqkit.interop import weights
+from seqkit.layers.stacked import StackedRNN
 from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.foreign import unwrapped
-from seqkit.rnn.stacked import StackedRNN
 
 _KEY = re.compile(r"(?:weight|bias)_(?:ih|hh)(?:_l(\d+)(_reverse)?)?")
 _FIXED = {

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqkit.interop import weights
-from seqkit.rnn.matrix.deltanet import GatedDeltaNet
-from seqkit.rnn.matrix.mamba2 import Mamba2
+from seqkit.layers.deltanet import GatedDeltaNet
+from seqkit.layers.mamba2 import Mamba2
 
 
 def from_transformers(module: Any) -> Mamba2 | GatedDeltaNet:

@@ -8,7 +8,7 @@ from jax import Array
 from seqkit._base import checks
 from seqkit._base.arrays import is_concrete
 from seqkit.ops.blocked_attention import attention
-from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_same_ids
+from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_same_ids
 from seqkit.ragged.sharding import by_rows, on_every_device
 
 
@@ -67,7 +67,7 @@ def _require_same_rows(queries: Ragged, keys: Ragged) -> None:
             )
 
 
-@by_rows
+@by_rows()
 def attend(
     queries: Ragged,
     keys: Ragged,
@@ -117,4 +117,4 @@ def attend(
     shape = (*q.shape[:-1], v.shape[-1])
     q, k, v = (a.reshape(*a.shape[:2], math.prod(a.shape[2:-1]), a.shape[-1]) for a in (q, k, v))
     mixed = attention(queries.with_values(q), keys.with_values(k), v, scale, bool(causal), window)
-    return marked(queries.with_values(mixed.reshape(shape)), queries, keys, values)
+    return poison_broken(queries.with_values(mixed.reshape(shape)), queries, keys, values)

@@ -2,17 +2,18 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import flatten_slots, multiply_dtype, put, select, take, wide
-from seqkit.ragged import Ragged, layout, marked, require_ragged
+from seqkit.ragged import Ragged, layout, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows
+@by_rows()
 def causal_conv(
     x: Ragged, kernel: ArrayLike, *, initial_state: ArrayLike | None = None
 ) -> tuple[Array, Ragged]:
@@ -44,13 +45,11 @@ def causal_conv(
         )
     dtype, initial = multiply_dtype(values, kernel), None
     if initial_state is not None:
-        initial = checks.array("initial_state", initial_state)
-        shape = x.num_segments, len(kernel) - 1, kernel.shape[1]
-        checks.shape("initial_state", initial, shape, "[num_segments, window - 1, channels]")
-        checks.castable("initial_state", initial, dtype)
-        initial = initial.astype(dtype)
+        like = jax.ShapeDtypeStruct((x.num_segments, len(kernel) - 1, kernel.shape[1]), dtype)
+        axes = "[num_segments, window - 1, channels]"
+        initial = checks.state("initial_state", initial_state, like, axes)
     state, y = _convolve(x.with_values(values.astype(dtype)), kernel, initial)
-    return marked((state, x.with_values(y)), x)
+    return poison_broken((state, x.with_values(y)), x)
 
 
 @compiling.jit

@@ -9,11 +9,11 @@ from jax import Array
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import at_most, is_concrete, poison, put
 from seqkit.ops.pooling import MODES, Mode, reduced
-from seqkit.ragged import Ragged, assemble, layout, marked, require_ragged
+from seqkit.ragged import Ragged, assemble, layout, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows
+@by_rows()
 def downsample(x: Ragged, stride: int, mode: Mode = "first", *, time: int | None = None) -> Ragged:
     """Pools each ``stride`` steps of a sequence into one, leaving ``ceil(length / stride)``.
 
@@ -44,7 +44,7 @@ def downsample(x: Ragged, stride: int, mode: Mode = "first", *, time: int | None
     y, needed = _downsample(x, stride, mode, checks.integer("time", time, minimum=0), own_rows)
     if is_concrete(needed) and int(needed) > time:
         raise ValueError(f"time is {time}, but a row of the result needs {needed}. Raise time.")
-    return marked(y, x)
+    return poison_broken(y, x)
 
 
 @functools.partial(compiling.jit, static_argnames=("stride", "mode", "time", "own_rows"))

@@ -8,11 +8,11 @@ from jax import Array
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import flatten, select
-from seqkit.ragged import Ragged, marked, require_ragged
+from seqkit.ragged import Ragged, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows
+@by_rows()
 def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
     """Zeroes each number with probability ``rate``, and scales the rest by ``1 / (1 - rate)``.
 
@@ -27,7 +27,7 @@ def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
     require_ragged("x", x)
     checks.rate("rate", rate)
     checks.floats("x.values", x.values)
-    return marked(x.with_values(_dropout(x, float(rate), key).values), x)
+    return poison_broken(x.with_values(_dropout(x, float(rate), key).values), x)
 
 
 @functools.partial(compiling.jit, static_argnames="rate")

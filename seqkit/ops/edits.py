@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base import checks, compiling, loops
-from seqkit._base.arrays import PyTree, common_dtype, is_marked, poison, take, varying_as
+from seqkit._base.arrays import common_dtype, is_poisoned, poison, take, varying_as
 from seqkit.ops.pooling import pool
-from seqkit.ragged import Ragged, layout, marked, require_same_ids
+from seqkit.ragged import Ragged, layout, poison_broken, require_same_ids
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows
+@by_rows()
 def edit_distance(a: Ragged, b: Ragged) -> Array:
     """The fewest insertions, deletions and substitutions that turn each sequence into the other's.
 
@@ -32,7 +32,7 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
     values = [checks.integers(f"{name}.values", x.values) for name, x in (("a", a), ("b", b))]
     for name, x, array in zip("ab", (a, b), values, strict=True):
         checks.shape(f"{name}.values", array, x.segment_ids.shape, "[rows, time]")
-    return marked(_distance(a.with_values(values[0]), b.with_values(values[1])), a, b)
+    return poison_broken(_distance(a.with_values(values[0]), b.with_values(values[1])), a, b)
 
 
 @compiling.jit
@@ -43,7 +43,7 @@ def _distance(a: Ragged, b: Ragged) -> Array:
     first, own_lengths = take((layout.bounds(a.segment_ids, segments)[0], lengths), b.segment_ids)
     done, opens = b.positions + 1, b.positions == 0
 
-    def least(earlier: PyTree, later: PyTree) -> PyTree:
+    def least(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
         return earlier[0] | later[0], jnp.where(
             later[0], later[1], jnp.minimum(earlier[1], later[1])
         )
@@ -58,5 +58,5 @@ def _distance(a: Ragged, b: Ragged) -> Array:
 
     table = lax.fori_loop(jnp.int32(0), lengths.max(initial=0), step, varying_as(done, (a, b)))
     last = layout.bounds(b.segment_ids, segments)[1]
-    faulty = [pool(x.with_values(is_marked(x.values)), "max") for x in (a, b)]
+    faulty = [pool(x.with_values(is_poisoned(x.values)), "max") for x in (a, b)]
     return poison(faulty[0] | faulty[1], jnp.where(last < 0, lengths, take(table.ravel(), last)))

@@ -6,12 +6,12 @@ from jax.typing import ArrayLike
 
 from seqkit._base import compiling
 from seqkit._base.arrays import flatten_slots, put, take
-from seqkit.ragged import Ragged, assemble, flags_like, layout, marked, require_ragged
-from seqkit.ragged.guards import broken_in
+from seqkit.ragged import Ragged, assemble, flags_like, layout, poison_broken, require_ragged
+from seqkit.ragged.base import broken_in
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows
+@by_rows(flags=("keep",))
 def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
     """Keeps the flagged steps of each sequence, and closes the gaps. The shape stays the same.
 
@@ -29,7 +29,7 @@ def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
     kept = keep.values
     if (broken := broken_in(x, keep)) is not None:
         kept |= layout.slots_of(broken, x.segment_ids)  # Or there would be nothing to mark.
-    return marked(_filter(x, kept), x, keep)
+    return poison_broken(_filter(x, kept), x, keep)
 
 
 @compiling.jit

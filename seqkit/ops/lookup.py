@@ -14,10 +14,10 @@ from seqkit._base.arrays import (
     flatten_slots,
     is_concrete,
     poison,
-    take_often,
+    take_with_repeats,
     widen,
 )
-from seqkit.ragged import Ragged, laid_out_like, marked, require_ragged, spoiled
+from seqkit.ragged import Ragged, laid_out_like, poison_broken, poison_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
 
@@ -44,8 +44,8 @@ def lookup(table: PyTree, ids: Ragged) -> Ragged:
     rows, bad = _lookup(table, ids)
     rows = ids.with_values(rows)
     if not is_concrete(ids.values) and not can_be_poisoned(table):
-        rows = spoiled(rows, bad)
-    return marked(rows, ids)
+        rows = poison_slots(rows, bad)
+    return poison_broken(rows, ids)
 
 
 def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
@@ -62,7 +62,7 @@ def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
     """The rows, and which slots hold a bad id."""
     index, bad = as_index(ids.values, len(jax.tree.leaves(table)[0]))
     real = align(ids.mask, index)
-    rows = poison(real & bad, take_often(table, jnp.where(real, index, -1)))
+    rows = poison(real & bad, take_with_repeats(table, jnp.where(real, index, -1)))
     return rows, (real & bad).any(axis=tuple(range(2, bad.ndim)))
 
 
@@ -92,7 +92,7 @@ def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
     require_ids("outer", outer, size, f"inner has {size} ids. Pass the level just above it.")
     checks.shape("outer.values", outer.values, outer.segment_ids.shape, "[rows, time]")
     results = laid_out_like("results", results, "outer", outer)
-    results = marked(results, results, outer)
+    results = poison_broken(results, results, outer)
     index, bad = as_index(outer.values, size)
     index = jnp.where(outer.mask, index, -1).ravel()
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad, batching
 
-from seqkit._base.arrays import PyTree, take, varying_as
+from seqkit._base.arrays import take, varying_as
 from seqkit._base.primitive import Axes, Leaves, Primitive, jvp, merge, pick
 from seqkit.ragged.blocks import owners
 
@@ -84,7 +84,7 @@ class _Rules(Primitive):
     def __init__(self, total: PairSum) -> None:
         self.total = total
 
-    def value(self, *arguments: PyTree) -> Leaves:
+    def value(self, *arguments: Pairs | Array) -> Leaves:
         loop: Callable[..., Leaves] = self.total.loop
         for _ in range(self.total.depth):
             loop = jax.vmap(loop)

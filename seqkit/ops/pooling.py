@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, select, take, widen
+from seqkit._base.numerics import logsumexp_by
 from seqkit.ops.filtering import filter
 from seqkit.ops.segments import segment_argmax, segment_spread, segment_sum
-from seqkit.ragged import Ragged, layout, marked, require_ragged
+from seqkit.ragged import Ragged, layout, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 Mode = Literal[
@@ -22,7 +23,7 @@ MODES: tuple[str, ...] = get_args(Mode)
 _FRACTIONAL = ("mean", "sqrt", "var", "std", "logsumexp")
 
 
-@by_rows
+@by_rows(flags=("where",))
 def pool(
     x: Ragged, mode: Mode, *, empty: ArrayLike = 0, where: Ragged | ArrayLike | None = None
 ) -> PyTree:
@@ -58,7 +59,7 @@ def pool(
     if where is not None:
         x = filter(x.with_values((x.values, x.positions)), where)
         x, positions = x.with_values(x.values[0]), x.values[1]
-    return marked(reduced(x, mode, jnp.asarray(empty), positions), x)
+    return poison_broken(reduced(x, mode, jnp.asarray(empty), positions), x)
 
 
 @functools.partial(compiling.jit, static_argnames="mode")
@@ -99,11 +100,11 @@ def _spread(x: Ragged, leaf: Array, mode: Mode) -> Array:
 
 def _logsumexp(x: Ragged, leaf: Array) -> Array:
     scores = select(x.mask, widen(leaf))
-    top = lax.stop_gradient(_picked(x, scores, "max"))
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    total = _summed(x, jnp.exp(scores - segment_spread(top, x.segment_ids)), "sum")
-    result = jnp.where(total == 0, -jnp.inf, top + jnp.log(jnp.where(total == 0, 1, total)))
-    return result.astype(leaf.dtype)
+
+    def total(shift: Array) -> Array:
+        return _summed(x, jnp.exp(scores - segment_spread(shift, x.segment_ids)), "sum")
+
+    return logsumexp_by(lax.stop_gradient(_picked(x, scores, "max")), total).astype(leaf.dtype)
 
 
 def _best_slots(x: Ragged, order: Array) -> Array:

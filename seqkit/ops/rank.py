@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, flatten_slots, select, take
-from seqkit.ragged import Ragged, assemble, layout, marked, require_ragged, spoiled
+from seqkit.ragged import Ragged, assemble, layout, poison_broken, poison_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
 
@@ -52,7 +52,7 @@ class RankTable(NamedTuple):
         checks.in_range("step", step, 2**31, "Pass a step of 0 or more.")
         alive = self.lengths > jnp.asarray(step, jnp.int32)
 
-        def keep(node: PyTree) -> PyTree:
+        def keep(node: Ragged | Array) -> Ragged | Array:
             if not isinstance(node, Ragged):
                 return select(alive, node)
             kept = layout.slots_of(alive, node.segment_ids)
@@ -88,7 +88,9 @@ class RankTable(NamedTuple):
         checks.in_range("like.lengths", like.lengths, time + 1, f"There are only {time} steps.")
         slots = like.positions * count + take(_inverse(self.index), like.segment_ids)
         values = take(flatten_slots(steps), jnp.where(like.mask, slots, -1))
-        return marked(spoiled(like.with_values(values), like.mask & (like.positions >= time)), like)
+        return poison_broken(
+            poison_slots(like.with_values(values), like.mask & (like.positions >= time)), like
+        )
 
 
 @on_every_device
@@ -119,7 +121,7 @@ def _inverse(permutation: Array) -> Array:
 
 
 def _permuted(states: PyTree, index: Array) -> PyTree:
-    def permute(node: PyTree) -> PyTree:
+    def permute(node: Ragged | Array) -> Ragged | Array:
         if not isinstance(node, Ragged):
             return take(node, index)
         own, fault = node.segment_ids & ~layout.FAULT, node.segment_ids & layout.FAULT
@@ -129,13 +131,17 @@ def _permuted(states: PyTree, index: Array) -> PyTree:
     return _for_each_state(permute, states, index.shape[0])
 
 
-def _for_each_state(function: Callable[[PyTree], PyTree], states: PyTree, count: int) -> PyTree:
+def _for_each_state(
+    function: Callable[[Ragged | Array], Ragged | Array], states: PyTree, count: int
+) -> PyTree:
     """Maps over the arrays and batches of a pytree, each of which must have ``count`` entries."""
 
-    def checked(node: PyTree) -> PyTree:
+    def checked(node: Ragged | Array) -> Ragged | Array:
         if isinstance(node, Ragged):
             require_ragged("states", node)
-        node = marked(node, node) if isinstance(node, Ragged) else checks.array("states", node)
+        node = (
+            poison_broken(node, node) if isinstance(node, Ragged) else checks.array("states", node)
+        )
         entries = node.segment_mask if isinstance(node, Ragged) else node
         checks.leading("states", entries, (count,), "num_segments")
         return function(node)

@@ -20,16 +20,16 @@ from seqkit._base.arrays import (
     put,
     select,
     take,
-    take_often,
+    take_with_repeats,
 )
 from seqkit.ragged import (
     Ragged,
     assemble,
     layout,
-    marked,
+    poison_broken,
+    poison_slots,
     require_ragged,
     require_same_ids,
-    spoiled,
     steps_at,
 )
 from seqkit.ragged.blocks import owners
@@ -68,7 +68,7 @@ def _slice(x: Ragged, first: Array, count: Array, bad: Array) -> Ragged:
     (first, count), bad = take((first, count), x.segment_ids), layout.slots_of(bad, x.segment_ids)
     kept = bad | (x.positions >= first) & (x.positions < first + count)
     ids = jnp.where(kept, x.segment_ids, -1)
-    return spoiled(assemble(select(kept, x.values), ids, x.segment_mask), bad)
+    return poison_slots(assemble(select(kept, x.values), ids, x.segment_mask), bad)
 
 
 @on_every_device
@@ -96,7 +96,7 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
         time = checks.integer("time", time, minimum=0)
         remedy = f"That is over time={time}. Raise time."
         checks.in_range("The joined lengths", _total_lengths(parts), time + 1, remedy)
-    return marked(_concatenate(parts, time), *parts)
+    return poison_broken(_concatenate(parts, time), *parts)
 
 
 @functools.partial(compiling.jit, static_argnames="time")
@@ -114,7 +114,7 @@ def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
         own = steps_at(part, ids, positions)
         values = own if values is None else select(positions >= 0, own, values)
         positions -= take(_total_lengths([part]), ids)
-    return spoiled(assemble(values, ids, in_use), take(lengths > ids.shape[1], ids))
+    return poison_slots(assemble(values, ids, in_use), take(lengths > ids.shape[1], ids))
 
 
 def _total_lengths(parts: Sequence[Ragged]) -> Array:
@@ -145,14 +145,11 @@ def _join(batches: Sequence[Ragged]) -> Ragged:
 
     parts, offset = [], 0
     for x in batches:
-        # An id that is out of range must stay so, or it would name another batch's sequence.
-        known = x.mask & (x.segment_ids & ~layout.FAULT < x.num_segments)
-        stray = jnp.where(x.segment_ids == -1, -1, -2)
-        ids = widened(jnp.where(known, x.segment_ids + offset, stray) + 1) - 1
+        ids = widened(layout.offset_ids(x.segment_ids, x.num_segments, offset) + 1) - 1
         parts.append((jax.tree.map(widened, select(x.mask, x.values)), ids, x.segment_mask))
         offset += x.num_segments
     joined = assemble(*jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts))
-    return marked(joined, joined)
+    return poison_broken(joined, joined)
 
 
 @on_every_device
@@ -187,10 +184,10 @@ def repeat(
 def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ragged:
     ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
     in_use = copies < ends.max(initial=0)
-    padded, lengths = take_often(rows, owners(ends, copies))
+    padded, lengths = take_with_repeats(rows, owners(ends, copies))
     ids = _own_rows(jnp.abs(lengths), time)
     bad = (each < 0).any() | (ends.max(initial=0) > size) | (lengths < 0) | (lengths > time)
-    return spoiled(assemble(padded, ids, in_use), take(bad, ids))
+    return poison_slots(assemble(padded, ids, in_use), take(bad, ids))
 
 
 def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragged) -> int:

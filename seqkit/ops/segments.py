@@ -84,7 +84,9 @@ def _gathered_sum(values: Array, ids: Array, num_segments: int) -> Array:
 
 
 @_gathered_sum.defjvp
-def _gathered_sum_jvp(num_segments: int, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+def _gathered_sum_jvp(
+    num_segments: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     """The transpose of this scatter is one gather, so a gradient scatters nothing."""
     values, ids = primals
     return _gathered_sum(values, ids, num_segments), _scattered_sum(tangents[0], ids, num_segments)

@@ -11,11 +11,11 @@ from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, select, take, widen
 from seqkit.ops.pooling import pool
 from seqkit.ops.segments import segment_spread
-from seqkit.ragged import Ragged, marked, require_ragged, steps_at
+from seqkit.ragged import Ragged, poison_broken, require_ragged, steps_at
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows
+@by_rows()
 def expand(values: PyTree, like: Ragged) -> Ragged:
     """Gives every step of sequence ``i`` the value ``values[i]``: a static input for an RNN.
 
@@ -30,7 +30,7 @@ def expand(values: PyTree, like: Ragged) -> Ragged:
     require_ragged("like", like)
     values = checks.arrays("values", values)
     checks.leading("values", values, (like.num_segments,), "num_segments")
-    return marked(like.with_values(_expand(values, like.segment_ids)), like)
+    return poison_broken(like.with_values(_expand(values, like.segment_ids)), like)
 
 
 @compiling.jit
@@ -45,7 +45,7 @@ def _expand(values: PyTree, ids: Array) -> PyTree:
     )
 
 
-@by_rows
+@by_rows()
 def softmax(x: Ragged) -> Ragged:
     """A softmax over the steps of each sequence, for each feature on its own.
 
@@ -57,7 +57,7 @@ def softmax(x: Ragged) -> Ragged:
     """
     require_ragged("x", x)
     checks.floats("x.values", x.values)
-    return marked(x.with_values(_softmax(x).values), x)
+    return poison_broken(x.with_values(_softmax(x).values), x)
 
 
 @compiling.jit
@@ -72,7 +72,7 @@ def _softmax(x: Ragged) -> Ragged:
     return x.with_values(jax.tree.map(normalise, x.values))
 
 
-@by_rows
+@by_rows()
 def reverse(x: Ragged) -> Ragged:
     """Reverses the steps within each sequence. The sequences stay where they are.
 
@@ -82,10 +82,10 @@ def reverse(x: Ragged) -> Ragged:
     """
     require_ragged("x", x)
     mirrored = take(x.lengths, x.segment_ids) - 1 - x.positions
-    return marked(x.with_values(steps_at(x, x.segment_ids, mirrored)), x)
+    return poison_broken(x.with_values(steps_at(x, x.segment_ids, mirrored)), x)
 
 
-@by_rows
+@by_rows()
 def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
     """Delays every sequence, as teacher forcing needs. Its last steps fall away.
 
@@ -110,10 +110,10 @@ def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
         filler = jnp.broadcast_to(jnp.asarray(fill).astype(leaf.dtype), leaf.shape)
         return select(outside, filler, _neighbour(x, leaf, -steps))
 
-    return marked(x.with_values(jax.tree.map(moved, x.values)), x)
+    return poison_broken(x.with_values(jax.tree.map(moved, x.values)), x)
 
 
-@by_rows
+@by_rows()
 def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> Ragged:
     """A convolution over time that never reads across the ends of a sequence.
 
@@ -144,7 +144,7 @@ def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> R
     dtype = multiply_dtype(values, kernel)
     windows = jnp.stack([_neighbour(x, values, start + k) for k in range(window)], axis=2)
     result = jnp.tensordot(windows.astype(dtype), jnp.asarray(kernel, dtype), axes=2)
-    return marked(x.with_values(select(x.mask, result)), x)
+    return poison_broken(x.with_values(select(x.mask, result)), x)
 
 
 @functools.partial(compiling.jit, static_argnames="offset")

@@ -52,7 +52,7 @@ def sparse_value_and_grad(
         ([2, 7, 9], [1.0, 2.0, 0.0])
     """
 
-    def value_and_grad(params: PyTree, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
+    def value_and_grad(params: PyTree, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         leaves, structure = flatten(params)
         names = _tables(params, sparse)
         closed, shapes = jax.make_jaxpr(lambda p: loss(p, *args, **kwargs), return_shape=True)(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
@@ -41,7 +41,9 @@ def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
 
     inner = optax.with_extra_args_support(optimizer)
 
-    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree) -> PyTree:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         nodes, structure = flatten(grads, is_sparse)
         tables = {i: node.checked() for i, node in enumerate(nodes) if is_sparse(node)}
         if not tables:

@@ -31,7 +31,7 @@ _BLIND_TO_ZEROS = {"reduce_sum", "reduce_or", "reduce_and"}
 
 
 def owners_of_state(
-    optimizer: Any, grads: PyTree, tables: list[int], extra: PyTree
+    optimizer: Any, grads: PyTree, tables: list[int], extra: dict[str, Any]
 ) -> list[int | None]:
     """For each leaf of the state, which of the ``tables`` it has the rows of, if any."""
     leaves, structure = flatten(grads)
@@ -40,7 +40,7 @@ def owners_of_state(
     params = structure.unflatten(map(jax.ShapeDtypeStruct, shapes, (a.dtype for a in leaves)))
     state, owner = jax.eval_shape(optimizer.init, params), {size: i for i, size in sizes.items()}
 
-    def require_element_wise(node: PyTree, holder: str) -> None:
+    def require_element_wise(node: object, holder: str) -> None:
         if isinstance(node, jax.ShapeDtypeStruct):
             if owner.keys() & node.shape and (
                 holder not in _ELEMENT_WISE or node.shape not in shapes

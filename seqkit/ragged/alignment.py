@@ -1,7 +1,5 @@
 """Moves the steps of one batch to where another keeps its own."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,14 +7,15 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, take
-from seqkit.ragged import core, guards, layout, sharding
+from seqkit.ragged import guards, layout, sharding
+from seqkit.ragged.base import RaggedBase, RaggedT
 
 
-def laid_out_like(name: str, x: core.Ragged, other_name: str, other: core.Ragged) -> core.Ragged:
+def laid_out_like(name: str, x: RaggedT, other_name: str, other: RaggedT) -> RaggedT:
     """Moves the steps of ``x`` to where ``other``, which has the same lengths, keeps its own.
 
     A sequence whose lengths differ is an error. Under ``jit`` it is broken in the result, which
-    should therefore be among the sources of ``marked``.
+    should therefore be among the sources of ``poison_broken``.
     """
     guards.require_same_ids(name, x, other_name, other)
     if x.segment_ids is other.segment_ids:
@@ -29,18 +28,18 @@ def laid_out_like(name: str, x: core.Ragged, other_name: str, other: core.Ragged
     if is_concrete(differ):
         return moved
     ids = layout.with_fault(other.segment_ids, take(differ, other.segment_ids))
-    return core.assemble(moved.values, ids, other.segment_mask)
+    return other._replace(values=moved.values, segment_ids=ids)
 
 
-@sharding.by_rows
-def _moved_to(other: core.Ragged, x: core.Ragged) -> core.Ragged:
+@sharding.by_rows()
+def _moved_to(other: RaggedT, x: RaggedT) -> RaggedT:
     return other.with_values(steps_at(x, other.segment_ids, other.positions))
 
 
-def flags_like(name: str, flags: core.Ragged | ArrayLike, x: core.Ragged) -> core.Ragged:
+def flags_like(name: str, flags: RaggedT | ArrayLike, x: RaggedT) -> RaggedT:
     """Booleans laid out like ``x``, from a batch in any layout or an array ``[rows, time]``."""
-    batch = laid_out_like(name, flags, "x", x) if isinstance(flags, core.Ragged) else x
-    values = checks.array(name, batch.values if isinstance(flags, core.Ragged) else flags)
+    batch = laid_out_like(name, flags, "x", x) if isinstance(flags, RaggedBase) else x
+    values = checks.array(name, batch.values if isinstance(flags, RaggedBase) else flags)
     checks.shape(name, values, x.segment_ids.shape, "one flag a step, [rows, time]")
     if values.dtype != bool and is_concrete((values, x.segment_ids)):
         values = np.where(np.asarray(x.segment_ids) >= 0, values, 0)  # Padding may hold anything.
@@ -48,7 +47,7 @@ def flags_like(name: str, flags: core.Ragged | ArrayLike, x: core.Ragged) -> cor
 
 
 @compiling.jit
-def steps_at(x: core.Ragged, ids: Array, positions: Array) -> PyTree:
+def steps_at(x: RaggedBase, ids: Array, positions: Array) -> PyTree:
     """Step ``positions`` of sequence ``ids``, elementwise, and zeros where there is none."""
     first, last = take(layout.bounds(x.segment_ids, x.num_segments), ids)
     known = (ids >= 0) & (ids < x.num_segments) & (first >= 0)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base.arrays import PyTree, is_symbolic, take
-from seqkit._base.moving import moved
+from seqkit._base.permuting import permute
 from seqkit.ragged import layout
 from seqkit.ragged.core import Ragged
 
@@ -71,11 +71,11 @@ class Blocks:
 
     def gather(self, tree: PyTree) -> PyTree:
         """From ``[rows, time, heads, width]`` to ``[blocks, heads, size, width]``, zero if idle."""
-        return jax.tree.map(lambda leaf: moved(leaf, *self._indices(leaf.shape[2])), tree)
+        return jax.tree.map(lambda leaf: permute(leaf, *self._indices(leaf.shape[2])), tree)
 
     def scatter(self, blocked: Array) -> Array:
         """The inverse of ``gather``, zero at padding."""
-        return moved(blocked, *self._indices(blocked.shape[1])[::-1])
+        return permute(blocked, *self._indices(blocked.shape[1])[::-1])
 
     def _indices(self, heads: int) -> tuple[Array, Array]:
         head = jnp.arange(heads, dtype=jnp.int32)[None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +25,14 @@ from seqkit._base.arrays import (
 )
 from seqkit._base.stand_ins import map_where
 from seqkit.ragged import alignment, cuts, display, formats, guards, layout
+from seqkit.ragged.base import RaggedBase
 from seqkit.ragged.sharding import on_every_device
 
 _FIELDS = ("values", "segment_ids", "segment_mask")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Ragged:
+class Ragged(RaggedBase):
     """Variable-length sequences in a fixed shape: a padded array plus segment ids.
 
     A row holds one sequence or several, each contiguous, with padding anywhere around them.
@@ -50,10 +52,6 @@ class Ragged:
           1: []
           2: [7]
     """
-
-    values: PyTree
-    segment_ids: Array
-    segment_mask: Array
 
     def __post_init__(self) -> None:
         ids = checks.integers("segment_ids", self.segment_ids)
@@ -161,37 +159,6 @@ class Ragged:
         )
         return _poisoned(values, ids, in_use, bad, source=offsets)
 
-    @property
-    def num_segments(self) -> int:
-        """How many ids the batch has room for, used or not."""
-        return self.segment_mask.shape[-1]
-
-    @property
-    def mask(self) -> Array:
-        """bool ``[rows, time]``: true at steps, false at padding."""
-        return jnp.asarray(self.segment_ids) >= 0
-
-    @property
-    def lengths(self) -> Array:
-        """int32 ``[num_segments]``: the steps in each sequence, zero for an unused id.
-
-        Under ``jit``, a sequence whose layout is broken has -1.
-        """
-        lengths = layout.lengths(self.segment_ids, self.num_segments)
-        broken = guards.broken_in(self)
-        return lengths if broken is None else jnp.where(broken, -1, lengths)
-
-    @property
-    def positions(self) -> Array:
-        """int32 ``[rows, time]``: each slot's step within its sequence, zero at padding."""
-        return layout.positions(self.segment_ids)
-
-    def with_values(self, values: PyTree) -> Ragged:
-        """The same layout around other values, ``[rows, time, ...]``."""
-        values = checks.arrays("values", values, 2)
-        checks.leading("values", values, self.segment_ids.shape, "rows, time")
-        return assemble(jax.tree.map(jnp.asarray, values), self.segment_ids, self.segment_mask)
-
     def map(self, function: Callable[..., PyTree], *others: Ragged) -> Ragged:
         """Applies a function to every step, with the same step of each of the other batches.
 
@@ -219,7 +186,7 @@ class Ragged:
         results = map_where(function, self.mask.ravel(), *steps)
         shape = self.segment_ids.shape
         values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
-        return guards.marked(self.with_values(values), self, *parts)
+        return guards.poison_broken(self.with_values(values), self, *parts)
 
     @on_every_device
     def to_row(self) -> Ragged:
@@ -261,7 +228,9 @@ class Ragged:
         """
         guards.require_ragged("x", self)
         count = jnp.cumsum(layout.starts(self.segment_ids), axis=1, dtype=jnp.int32)
-        return select(self.mask, guards.marked(self, self).values), jnp.where(self.mask, count, 0)
+        return select(self.mask, guards.poison_broken(self, self).values), jnp.where(
+            self.mask, count, 0
+        )
 
     @on_every_device
     def to_offsets(self) -> tuple[PyTree, np.ndarray]:
@@ -287,7 +256,7 @@ class Ragged:
         return jax.tree.map(lambda a: a.take(slots, axis=0), flatten_slots(self.values)), offsets
 
 
-def assemble(*fields: PyTree) -> Ragged:
+def assemble(*fields: Any) -> Ragged:
     """A ``Ragged`` with no checks, for fields known to be right and for JAX's placeholders."""
     x = object.__new__(Ragged)
     x.__dict__.update(zip(_FIELDS, fields, strict=True))
@@ -304,14 +273,15 @@ def _with_axes(name: str, values: PyTree, *axes: str) -> tuple[PyTree, tuple[int
     return jax.tree.map(jnp.asarray, values), shape[: len(axes)]
 
 
-def _poisoned(values: PyTree, ids: Array, in_use: Array, bad: Array, *, source: PyTree) -> Ragged:
+def _poisoned(values: PyTree, ids: Array, in_use: Array, bad: Array, *, source: object) -> Ragged:
     """Marks the bad rows, unless ``source`` was concrete and so has already been checked."""
     x = assemble(values, ids, in_use)
-    return x if is_concrete(source) else guards.spoiled(x, bad[:, None])
+    return x if is_concrete(source) else guards.poison_slots(x, bad[:, None])
 
 
-def _flatten(x: Ragged) -> tuple[tuple[PyTree, ...], cuts.Origin]:
-    return (x.values, x.segment_ids, x.segment_mask), cuts.Origin(x.segment_ids, x.segment_mask)
+def _flatten(x: Ragged) -> tuple[tuple[PyTree, Array, Array], cuts.Origin]:
+    origin = cuts.Origin(x.segment_ids, x.segment_mask, x._cut)
+    return (x.values, x.segment_ids, x.segment_mask), origin
 
 
 def _flatten_with_keys(x: Ragged) -> tuple[list[tuple[Hashable, PyTree]], cuts.Origin]:
@@ -320,8 +290,10 @@ def _flatten_with_keys(x: Ragged) -> tuple[list[tuple[Hashable, PyTree]], cuts.O
 
 
 def _unflatten(origin: cuts.Origin, fields: Iterable[PyTree]) -> Ragged:
-    values, ids, mask = fields
-    return assemble(values, cuts.guarded(origin, ids, mask), mask)
+    x = assemble(*fields)
+    if cut := origin.cut_into(x.segment_ids, x.segment_mask):
+        x.__dict__["_cut"] = cut
+    return x
 
 
 jax.tree_util.register_pytree_with_keys(Ragged, _flatten_with_keys, _unflatten, _flatten)

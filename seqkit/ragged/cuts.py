@@ -1,14 +1,17 @@
 """Notices when ``shard_map`` cuts a batch whose ids count across all of its rows.
 
 Such a batch reaches each device as a tree that is put together in a smaller shape than it was taken
-apart in. A batch made with ``num_shards`` has an axis more, and so never pays for the check.
+apart in. That only leaves a note on it, which operations read where they check its layout. A batch
+made with ``num_shards`` has an axis more, and so never pays for the check.
 """
+
+import enum
+import math
 
 import jax
 import numpy as np
 from jax import Array, lax
 
-from seqkit._base.arrays import PyTree
 from seqkit.ragged import layout
 
 _MESSAGE = (
@@ -18,40 +21,57 @@ _MESSAGE = (
 )
 
 
+class Cut(enum.IntEnum):
+    NONE = 0
+    ROWS = 1
+    """The rows were divided and ``segment_mask`` was not, which is always wrong."""
+    ROWS_AND_MASK = 2
+    """This is right for batches with ids of their own, laid end to end. Only the data can show."""
+
+
 class Origin:
-    """The shapes of a batch that was taken apart. All are equal, so they change no tree's type."""
+    """The static part of a batch's tree: the shapes that it was taken apart in, and its note."""
 
-    __slots__ = ("ids", "mask")
+    cut = Cut.NONE
 
-    def __init__(self, ids: PyTree = None, mask: PyTree = None) -> None:
-        self.ids, self.mask = getattr(ids, "shape", ()), getattr(mask, "shape", ())
+    def __init__(self, ids: object = None, mask: object = None, cut: Cut = Cut.NONE) -> None:
+        self.ids: tuple[int, ...] = getattr(ids, "shape", ())
+        self.mask: tuple[int, ...] = getattr(mask, "shape", ())
+        self.cut = cut
+
+    def cut_into(self, ids: object, mask: object) -> Cut:
+        """The note for a batch that is put together from these, which may be placeholders."""
+        mesh = jax.sharding.get_abstract_mesh()
+        if not mesh.manual_axes:
+            return Cut.NONE
+        if self.cut or not isinstance(ids, jax.core.Tracer) or not isinstance(mask, jax.Array):
+            return self.cut
+        form = ids.ndim, len(self.ids), mask.ndim, ids.dtype, mask.dtype
+        if form != (2, 2, 1, np.int32, bool) or ids.shape == self.ids:
+            return Cut.NONE
+        if not any(ids.size * n == math.prod(self.ids) for n in range(2, mesh.size + 1)):
+            return Cut.NONE
+        return Cut.ROWS if mask.shape == self.mask else Cut.ROWS_AND_MASK
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Origin)
+        """Only a batch that is sure to be wrong is another type of tree, which jit traces anew."""
+        return isinstance(other, Origin) and (self.cut == Cut.ROWS) == (other.cut == Cut.ROWS)
 
     def __hash__(self) -> int:
         return 0
 
     def __repr__(self) -> str:
-        return "None"
+        return "cut by shard_map" if self.cut == Cut.ROWS else "None"
 
 
-def guarded(origin: Origin, ids: PyTree, mask: PyTree) -> PyTree:
+def checked_ids(cut: Cut, ids: Array, mask: Array) -> Array:
     """The same ids. If they are one device's cut of a batch, they must make sense alone."""
-    if not isinstance(ids, jax.core.Tracer) or not isinstance(mask, jax.Array):
-        return ids
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.manual_axes or (ids.ndim, len(origin.ids), mask.ndim) != (2, 2, 1):
-        return ids
-    if ids.dtype != np.int32 or mask.dtype != bool or ids.shape == origin.ids:
-        return ids
-    if not any(ids.size * n == np.prod(origin.ids) for n in range(2, mesh.size + 1)):
-        return ids
-    if mask.shape == origin.mask:
+    if cut == Cut.ROWS:
         raise ValueError(_MESSAGE)
-    # Batches with ids of their own may have been laid end to end, which only the data can show.
+    if not cut or not (axes := jax.sharding.get_abstract_mesh().manual_axes):
+        return ids
     # Every device must stop, or the others would wait for it.
-    broken = lax.pmax(layout.broken(ids, mask).any().astype(np.int32), mesh.manual_axes)
+    broken = lax.pmax(layout.broken(ids, mask).any().astype(np.int32), axes)
     return ids + lax.cond(broken > 0, _stop, lambda zero: zero, broken)
 
 

@@ -1,19 +1,14 @@
 """How a ``Ragged`` looks: its sequences as text, and its rows as a picture in Jupyter."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from seqkit._base.arrays import PyTree
 from seqkit._base.summary import layer_repr, leaf_types
-
-if TYPE_CHECKING:
-    from seqkit.ragged.core import Ragged
+from seqkit.ragged.base import RaggedBase
 
 _PRINTED_SEQUENCES = 10
 _DRAWN_ROWS = 24
@@ -22,7 +17,7 @@ _DRAWN_RUNS = 64  # In a row.
 _WIDTH, _SLOT, _ROW = 760, 38, 24
 
 
-def as_text(x: Ragged) -> str:
+def as_text(x: RaggedBase) -> str:
     """A headline and the first sequences, or the fields' types where the data cannot be read."""
     if not _readable(x):
         return layer_repr(x)
@@ -40,7 +35,7 @@ def as_text(x: Ragged) -> str:
     return "\n".join(lines)
 
 
-def as_html(x: Ragged) -> str | None:
+def as_html(x: RaggedBase) -> str | None:
     """The first rows, with a colour for each sequence. None where the data cannot be read."""
     if not _readable(x):
         return None
@@ -64,7 +59,7 @@ def as_html(x: Ragged) -> str | None:
     )
 
 
-def _readable(x: Ragged) -> bool:
+def _readable(x: RaggedBase) -> bool:
     """False for tracers, JAX's placeholders, stacks of batches, and arrays that are not at hand."""
 
     def at_hand(leaf: object) -> bool:
@@ -81,7 +76,7 @@ def _readable(x: Ragged) -> bool:
     )
 
 
-def _headline(x: Ragged) -> str:
+def _headline(x: RaggedBase) -> str:
     ids, used = np.asarray(x.segment_ids), np.count_nonzero(np.asarray(x.segment_mask))
     fill = np.count_nonzero(ids >= 0) / max(ids.size, 1)
     spare = f" ({x.num_segments:,} ids)" if used < x.num_segments else ""

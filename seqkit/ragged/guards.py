@@ -1,25 +1,22 @@
 """How an operation refuses a broken batch or, under ``jit``, marks what that breaks."""
 
-from __future__ import annotations
-
-import functools
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, can_be_poisoned, is_concrete, poison
-from seqkit.ragged import core, layout
+from seqkit._base.arrays import can_be_poisoned, poison
+from seqkit.ragged import layout
+from seqkit.ragged.base import RaggedBase, RaggedT, broken_in, is_at_hand
 
 T = TypeVar("T")
 
 
 def require_ragged(name: str, x: object) -> None:
     """Checks a batch's shapes and, if it is concrete, its layout: JAX rebuilds trees unchecked."""
-    if not isinstance(x, core.Ragged):
+    if not isinstance(x, RaggedBase):
         raise TypeError(
             f"{name} is a {type(x).__name__}, not a Ragged. "
             "Make one with sk.pack or sk.Ragged.from_padded."
@@ -30,23 +27,11 @@ def require_ragged(name: str, x: object) -> None:
             "Use jax.vmap over a stack of batches."
         )
     checks.leading(f"{name}.values", x.values, x.segment_ids.shape, "rows, time")
-    if _is_at_hand(x):
+    if is_at_hand(x):
         layout.validate(np.asarray(x.segment_ids), np.asarray(x.segment_mask))
 
 
-def _is_at_hand(x: core.Ragged) -> bool:
-    fields = x.segment_ids, x.segment_mask
-    return is_concrete(fields) and all(getattr(a, "is_fully_addressable", True) for a in fields)
-
-
-def broken_in(*batches: core.Ragged) -> Array | None:
-    """``[num_segments]``: broken in any batch that ``require_ragged`` cannot read. None if none."""
-    unread = {(id(x.segment_ids), id(x.segment_mask)): x for x in batches if not _is_at_hand(x)}
-    flags = [layout.broken(x.segment_ids, x.segment_mask) for x in unread.values()]
-    return functools.reduce(jnp.logical_or, flags) if flags else None
-
-
-def marked(results: T, *sources: core.Ragged) -> T:
+def poison_broken(results: T, *sources: RaggedBase) -> T:
     """Poisons what belongs to a sequence whose layout is broken in any of the sources.
 
     Every operation ends with this. Results are batches, or arrays ``[num_segments, ...]``.
@@ -54,21 +39,21 @@ def marked(results: T, *sources: core.Ragged) -> T:
     if (broken := broken_in(*sources)) is None:
         return results
 
-    def mark(node: PyTree) -> PyTree:
-        if not isinstance(node, core.Ragged):
+    def poisoned(node: RaggedBase | Array) -> RaggedBase | Array:
+        if not isinstance(node, RaggedBase):
             return poison(broken, node)
-        return spoiled(node, layout.slots_of(broken, node.segment_ids))
+        return poison_slots(node, layout.slots_of(broken, node.segment_ids))
 
-    return jax.tree.map(mark, results, is_leaf=lambda node: isinstance(node, core.Ragged))
+    return jax.tree.map(poisoned, results, is_leaf=lambda node: isinstance(node, RaggedBase))
 
 
-def spoiled(x: core.Ragged, bad: Array) -> core.Ragged:
+def poison_slots(x: RaggedT, bad: Array) -> RaggedT:
     """Marks the ``bad`` slots, in their values or, where those have none to spare, in their ids."""
     ids = x.segment_ids if can_be_poisoned(x.values) else layout.with_fault(x.segment_ids, bad)
-    return core.assemble(poison(bad, x.values), ids, x.segment_mask)
+    return x._replace(values=poison(bad, x.values), segment_ids=ids)
 
 
-def require_same_ids(name: str, x: core.Ragged, other_name: str, other: core.Ragged) -> None:
+def require_same_ids(name: str, x: RaggedBase, other_name: str, other: RaggedBase) -> None:
     require_ragged(name, x)
     require_ragged(other_name, other)
     if x.num_segments != other.num_segments:

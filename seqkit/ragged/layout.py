@@ -35,31 +35,31 @@ def positions(ids: Array) -> Array:
     return jnp.where(ids >= 0, time - lax.cummax(jnp.where(starts(ids), time, 0), axis=1), 0)
 
 
-class _Survey(NamedTuple):
+class _Extents(NamedTuple):
     first: Array
     last: Array
     broken: Array
 
 
 @functools.partial(compiling.jit, static_argnums=1)
-def _survey(ids: Array, num_segments: int) -> _Survey:
+def _extents(ids: Array, num_segments: int) -> _Extents:
     """All that one scatter can tell, which spares a GPU kernels."""
     if (rows := meshes.sharding_of(ids)) is None:
-        found = _marks(ids, num_segments, 0, ids.size)
+        found = _scatter_bounds(ids, num_segments, 0, ids.size)
     else:
 
         def on_device(own: Array) -> Array:
             before = lax.axis_index(axes) * own.size
-            return lax.pmax(_marks(own, num_segments, before, ids.size), axes)
+            return lax.pmax(_scatter_bounds(own, num_segments, before, ids.size), axes)
 
         axes = next(part for part in rows.spec if part is not None)
         found = meshes.per_device(on_device, rows, PartitionSpec(axes), PartitionSpec())(ids)
     first, last, from_back = found[1:].T
     in_pieces = (first >= 0) & (first + from_back != ids.size - 1)
-    return _Survey(first, last, in_pieces | (found[0, 1] >= 0))
+    return _Extents(first, last, in_pieces | (found[0, 1] >= 0))
 
 
-def _marks(ids: Array, num_segments: int, before: Array | int, total: int) -> Array:
+def _scatter_bounds(ids: Array, num_segments: int, before: Array | int, total: int) -> Array:
     """For each id: its latest start, its latest end and, counted from the back, its earliest start.
 
     These are ``before`` slots into a batch of ``total``. Only broken ids collide in the scatter.
@@ -80,7 +80,7 @@ def bounds(ids: Array, num_segments: int) -> tuple[Array, Array]:
 
     Both are -1 for a sequence with no steps. Of one in several places, they are the last piece's.
     """
-    return _survey(ids, num_segments)[:2]
+    return _extents(ids, num_segments)[:2]
 
 
 @compiling.jit
@@ -89,14 +89,23 @@ def broken(ids: Array, in_use: Array) -> Array:
 
     An id out of range has taken steps from no one knows which sequence, so it breaks them all.
     """
-    survey = _survey(ids, in_use.shape[0])
-    return survey.broken | ((survey.first >= 0) & ~in_use)
+    extents = _extents(ids, in_use.shape[0])
+    return extents.broken | ((extents.first >= 0) & ~in_use)
 
 
 @compiling.jit
 def slots_of(chosen: Array, ids: Array) -> Array:
     """``[rows, time]``: the slots of the chosen sequences, and any that have no valid id."""
     return (ids != -1) & ~take(~chosen, ids)
+
+
+def offset_ids(ids: Array, num_segments: int, offset: Array | int) -> Array:
+    """A batch's ids, moved up to make room for ``offset`` others before them.
+
+    One that is out of range stays so, or it would name a sequence of another batch.
+    """
+    known = (ids >= 0) & (ids & ~FAULT < num_segments)
+    return jnp.where(known, ids + offset, jnp.where(ids == -1, ids, -2))
 
 
 def with_fault(ids: Array, bad: Array) -> Array:

@@ -4,12 +4,10 @@ A sequence lies in one row, so each device can run an operation on its own rows.
 for each sequence are then exchanged.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
-from collections.abc import Callable, Hashable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,25 +16,33 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from seqkit._base import meshes
 from seqkit._base.arrays import PyTree, Structure, flatten, select, varying_as
-from seqkit.ragged import core, guards, layout
+from seqkit.ragged import guards, layout
+from seqkit.ragged.base import RaggedBase, uncut
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_FLAGS = ("reset", "done", "keep", "where")
 
-
-def by_rows(operation: Callable[P, T]) -> Callable[P, T]:
+def by_rows(*, flags: Collection[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Has each device run an operation on its own rows of the first batch among the arguments.
 
     Its results must be arrays ``[num_segments, ...]``, or batches whose sequences keep their rows.
+
+    Args:
+        flags: The arguments that may be bare arrays ``[rows, time]``, and so are divided too.
     """
+    return functools.partial(_by_rows, flags)
+
+
+def _by_rows(flags: Collection[str], operation: Callable[P, T]) -> Callable[P, T]:
     signature = inspect.signature(operation)
 
     @functools.wraps(operation)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         nodes = jax.tree.leaves((args, kwargs), _is_opaque)
-        sharding = meshes.first_sharding([n for n in nodes if isinstance(n, core.Ragged | Array)])
+        if any(map(_is_cut, nodes)):
+            return _with_uncut(wrapped, args, kwargs)
+        sharding = meshes.first_sharding([n for n in nodes if isinstance(n, RaggedBase | Array)])
         if sharding is None:
             return operation(*args, **kwargs)
         given = signature.bind(*args, **kwargs)
@@ -48,11 +54,14 @@ def by_rows(operation: Callable[P, T]) -> Callable[P, T]:
             return on_every_device(operation)(*args, **kwargs)
         if any(map(callable, nodes)):  # It may close over arrays, which shard_map does not allow.
             return operation(*args, **kwargs)
-        for named in (given.arguments, given.arguments.get("options", {})):
-            for name in named.keys() & _FLAGS:
-                if named[name] is not None and not _is_batch(named[name]):
-                    named[name] = x.with_values(named[name])
-        nodes, structure = flatten((given.args, given.kwargs), _is_opaque)
+
+        def as_batch(name: str, value: object) -> object:
+            bare = name in flags and value is not None and not _is_batch(value)
+            return x.with_values(value) if bare else value
+
+        positional = tuple(map(as_batch, signature.parameters, given.args))
+        named = {name: as_batch(name, value) for name, value in given.kwargs.items()}
+        nodes, structure = flatten((positional, named), _is_opaque)
         return _divided(functools.partial(_call, operation, structure), nodes, x, rows)
 
     return wrapped
@@ -64,12 +73,14 @@ def on_every_device(operation: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(operation)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         def is_divided(node: object) -> bool:
-            return isinstance(node, core.Ragged | Array) and bool(meshes.first_sharding(node))
+            return isinstance(node, RaggedBase | Array) and bool(meshes.first_sharding(node))
 
         def whole(leaf: Array) -> Array:
             return meshes.placed(leaf, own) if (own := meshes.sharding_of(leaf)) else leaf
 
         nodes, structure = flatten((args, kwargs), _is_opaque)
+        if any(map(_is_cut, nodes)):
+            return _with_uncut(wrapped, args, kwargs)
         if not any(map(is_divided, nodes)):
             return operation(*args, **kwargs)
         nodes = [jax.tree.map(whole, node) if is_divided(node) else node for node in nodes]
@@ -78,13 +89,23 @@ def on_every_device(operation: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def _call(operation: Callable[..., T], structure: Structure, nodes: list[PyTree]) -> T:
+def _call(operation: Callable[..., T], structure: Structure, nodes: list[Any]) -> T:
     args, kwargs = structure.unflatten(nodes)
     return operation(*args, **kwargs)
 
 
+def _is_cut(node: object) -> bool:
+    return isinstance(node, RaggedBase) and bool(node._cut)
+
+
+def _with_uncut(operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """The operation works on the ids that were checked, so not even a gradient skips the check."""
+    nodes, structure = flatten((args, kwargs), _is_opaque)
+    return _call(operation, structure, [uncut(node) if _is_cut(node) else node for node in nodes])
+
+
 def _is_batch(node: object) -> bool:
-    return isinstance(node, core.Ragged)
+    return isinstance(node, RaggedBase)
 
 
 def _is_opaque(node: object) -> bool:
@@ -94,7 +115,7 @@ def _is_opaque(node: object) -> bool:
 
 
 def _divided(
-    operation: Callable[[list[PyTree]], T], nodes: list[PyTree], x: core.Ragged, rows: NamedSharding
+    operation: Callable[[list[Any]], T], nodes: list[Any], x: RaggedBase, rows: NamedSharding
 ) -> T:
     batches = list(filter(_is_batch, nodes))
     for batch in batches:
@@ -113,7 +134,7 @@ def _divided(
                 together, lambda: run(list(layouts.values())), lambda: run([x.segment_ids])
             )
 
-    return guards.marked(program(), *batches)
+    return guards.poison_broken(program(), *batches)
 
 
 def _has_steps(layouts: list[Array], num_segments: int) -> Array:
@@ -128,28 +149,29 @@ def _are_together(layouts: list[Array], num_segments: int, rows: NamedSharding) 
 
 
 def _on_each_device(
-    operation: Callable[[list[PyTree]], T],
-    nodes: list[PyTree],
-    x: core.Ragged,
+    operation: Callable[[list[Any]], T],
+    nodes: list[Any],
+    x: RaggedBase,
     rows: NamedSharding,
     divided: list[Array],
 ) -> T:
     """Batches whose ids are among ``divided`` are divided. Every other array is whole."""
-    axes, found = rows.spec[0], list[PyTree]()
+    axes, found = rows.spec[0], list[Any]()
     places = {id(ids): k for k, ids in enumerate(divided)}
     own = {i: n.values for i, n in enumerate(nodes) if _is_batch(n) and id(n.segment_ids) in places}
     shared = {
         i: nodes[i].segment_mask if i in own else n
         for i, n in enumerate(nodes)
-        if isinstance(n, core.Ragged | Array)
+        if isinstance(n, RaggedBase | Array)
     }
 
-    def local(split: tuple[list[Array], PyTree], shared: PyTree) -> PyTree:
+    def local(
+        split: tuple[list[Array], dict[int, PyTree]], shared: dict[int, Any]
+    ) -> tuple[list[Any], list[Array]]:
         (layouts, values), given = split, [shared.get(i, node) for i, node in enumerate(nodes)]
         for i in values:
-            given[i] = core.assemble(
-                values[i], layouts[places[id(nodes[i].segment_ids)]], shared[i]
-            )
+            ids = layouts[places[id(nodes[i].segment_ids)]]
+            given[i] = x._replace(values=values[i], segment_ids=ids, segment_mask=shared[i])
         results, structure = flatten(operation(given), _is_batch)
         found[:] = structure, list(map(_is_batch, results))
         # An empty sequence is on no device, so the first speaks for it.
@@ -168,8 +190,8 @@ def _on_each_device(
     specs = PartitionSpec(axes), PartitionSpec()
     steps, merged = map(iter, meshes.per_device(local, rows, specs, specs)((divided, own), shared))
 
-    def batch(values: PyTree, ids: Array | None) -> core.Ragged:
-        return core.assemble(values, x.segment_ids if ids is None else ids, x.segment_mask)
+    def batch(values: PyTree, ids: Array | None) -> RaggedBase:
+        return x._replace(values=values, segment_ids=x.segment_ids if ids is None else ids)
 
     return found[0].unflatten(batch(*next(steps)) if kind else next(merged) for kind in found[1])
 

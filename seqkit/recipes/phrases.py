@@ -15,7 +15,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def require_room(words: int, classes: int, longest: int) -> None:
-    """Refuses data whose ``leaning`` would take too much memory, before any is counted."""
+    """Refuses data whose ``log_ratios`` would take too much memory, before any is counted."""
     if (size := 2 * words * classes * longest / 1e9) > _MAX_GB:
         raise InputError(
             f"--ngrams {longest} needs {size:.0f} GB for {words:,} words and {classes:,} classes, "
@@ -36,7 +36,7 @@ def count(examples: Sequence[Example], classes: int, longest: int) -> np.ndarray
     return counts
 
 
-def leaning(ids: np.ndarray, counts: np.ndarray, longest: int) -> np.ndarray:
+def log_ratios(ids: np.ndarray, counts: np.ndarray, longest: int) -> np.ndarray:
     """``[words, longest * classes]``: how far the phrases that end at a word favour each class."""
     logs = np.log1p(counts[_hashed(ids, longest, len(counts))], dtype=np.float32)
     logs -= logs.mean(axis=-1, keepdims=True)
@@ -44,7 +44,7 @@ def leaning(ids: np.ndarray, counts: np.ndarray, longest: int) -> np.ndarray:
 
 
 def held_out(examples: Sequence[Example], counts: np.ndarray, longest: int) -> list[np.ndarray]:
-    """``leaning`` for the texts that were counted, each by the counts without its tenth of them.
+    """``log_ratios`` for the texts that were counted, each by the counts without its tenth of them.
 
     Leaving out only the text itself would show its label, as a dip in counts that the model knows.
     A tenth is a run of neighbours within each class, since they often share a subject.
@@ -53,7 +53,7 @@ def held_out(examples: Sequence[Example], counts: np.ndarray, longest: int) -> l
     runs = (np.array_split(np.flatnonzero(labels == k), _FOLDS) for k in range(counts.shape[1]))
     for fold in map(np.concatenate, zip(*runs, strict=True)):
         others = counts - count([examples[i] for i in fold], counts.shape[1], longest)
-        found |= {i: leaning(examples[i][0], others, longest) for i in fold}
+        found |= {i: log_ratios(examples[i][0], others, longest) for i in fold}
     return [found[i] for i in range(len(examples))]
 
 

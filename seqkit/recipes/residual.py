@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import seqkit as sk
+from seqkit._base.numerics import rms_norm
 
 LayerType = type[sk.Mamba2] | type[sk.GatedDeltaNet]
 LAYERS: dict[str, LayerType] = {"mamba2": sk.Mamba2, "deltanet": sk.GatedDeltaNet}
@@ -61,5 +62,4 @@ class ResidualStack:
 
 
 def _normalised(x: Array) -> Array:
-    power = jnp.square(x.astype(jnp.float32)).mean()
-    return x * jax.lax.rsqrt(power + 1e-6).astype(x.dtype)
+    return rms_norm(x.astype(jnp.float32), 1e-6).astype(x.dtype)

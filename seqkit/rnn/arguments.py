@@ -12,10 +12,10 @@ from seqkit.ragged import Ragged, assemble, require_ragged
 from seqkit.rnn import foreign
 from seqkit.rnn.backends import KERNELS
 from seqkit.rnn.backends.call import Call, Options
-from seqkit.rnn.cells.base import Cell, Step, compute_dtype, conform_state
+from seqkit.rnn.cells.base import Cell, Step, compute_dtype
 from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.cells.mingru import LinearCell
-from seqkit.rnn.flags import Flags, for_each_sequence, read_flags
+from seqkit.rnn.flags import Flags, read_flags
 
 _ZEROS = Cell.zero_state, LSTM.zero_state, LinearCell.zero_state
 
@@ -65,7 +65,7 @@ def checked(
         x, initial, restart = _for_cell(cell, x, initial_state, reset_to, flagged)
     else:
         initial = _for_function(cell, x, initial_state)
-        restart = None if reset_to is None else for_each_sequence("reset_to", reset_to, initial)
+        restart = None if reset_to is None else checks.state("reset_to", reset_to, initial)
     return Call(cell, x, initial, flags[0], flags[1], key, options, restart), sources
 
 
@@ -107,9 +107,9 @@ def _for_cell(
     checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
     zero = functools.partial(cell.zero_state, x.num_segments, dtype=dtype)
     if initial is not None:
-        initial = conform_state("initial_state", initial, zero())
+        initial = checks.state("initial_state", initial, zero(), "[num_segments, hidden]")
     if reset_to is not None:
-        reset_to = for_each_sequence("reset_to", reset_to, zero())
+        reset_to = checks.state("reset_to", reset_to, zero())
     # To a back end, None means zeros, which the user's own zero_state need not be.
     if type(cell).zero_state not in _ZEROS:
         initial = zero() if initial is None else initial
@@ -120,9 +120,12 @@ def _for_cell(
 def _spread(initial: PyTree, x: Ragged) -> PyTree:
     """A function's initial state as arrays ``[num_segments, ...]``."""
     initial = checks.arrays("initial_state", initial)
-    initial = jax.tree.map(lambda a: jnp.broadcast_to(a, a.shape or (x.num_segments,)), initial)
-    checks.leading("initial_state", initial, (x.num_segments,), "num_segments")
-    return initial
+
+    def like(leaf: Array) -> jax.ShapeDtypeStruct:
+        weak = getattr(leaf, "weak_type", False)
+        return jax.ShapeDtypeStruct((x.num_segments, *leaf.shape[1:]), leaf.dtype, weak_type=weak)
+
+    return checks.state("initial_state", initial, jax.tree.map(like, initial))
 
 
 def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:

@@ -5,15 +5,16 @@ import inspect
 from jax import Array
 
 from seqkit._base.arrays import PyTree
-from seqkit.ragged import Ragged, assemble, marked
+from seqkit.kernels.choice import KernelChoice
+from seqkit.ragged import Ragged, assemble, poison_broken
 from seqkit.ragged.sharding import by_rows
-from seqkit.rnn import arguments, backends
-from seqkit.rnn.backends import Kernel, KernelChoice
+from seqkit.rnn import arguments
+from seqkit.rnn.backends import BACKENDS, Kernel
 from seqkit.rnn.cells.base import Cell, Step
 from seqkit.rnn.flags import Flags
 
 
-@by_rows
+@by_rows(flags=("reset", "done"))
 def dynamic_rnn(
     cell: Cell | Step,
     x: Ragged,
@@ -96,8 +97,8 @@ def dynamic_rnn(
         recurrent_dropout=recurrent_dropout,
         key=key,
     )
-    finals, outputs = backends.load(backends.choose(call).kernel).run(call)
-    return marked((finals, assemble(outputs, x.segment_ids, x.segment_mask)), *sources)
+    finals, outputs = BACKENDS.run(call.options.kernel, call)
+    return poison_broken((finals, assemble(outputs, x.segment_ids, x.segment_mask)), *sources)
 
 
 def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoice:
@@ -115,4 +116,5 @@ def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoic
     """
     given = inspect.signature(dynamic_rnn).bind(cell, x, **options)
     given.apply_defaults()
-    return backends.choose(arguments.checked(**given.arguments)[0])
+    call, _ = arguments.checked(**given.arguments)
+    return BACKENDS.choose(call.options.kernel, call)

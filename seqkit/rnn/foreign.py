@@ -11,7 +11,7 @@ from jax import Array
 from seqkit._base.arrays import PyTree, zeros
 from seqkit.ragged import Ragged
 
-_Drawing: TypeAlias = Callable[[list[Array], PyTree, PyTree], PyTree]
+_Drawing: TypeAlias = Callable[[list[Array], PyTree, PyTree], tuple[PyTree, PyTree]]
 """A step that takes a key for each of the module's random streams, then its state and input."""
 
 
@@ -51,7 +51,7 @@ def _from_linen(cell: Any, x: Ragged, initial: PyTree, key: Array | None) -> tup
     if not names:
         return functools.partial(module.apply, variables), x
 
-    def step(keys: list[Array], state: PyTree, x: PyTree) -> PyTree:
+    def step(keys: list[Array], state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         return module.apply(variables, state, x, rngs=dict(zip(names, keys, strict=True)))
 
     keys = map(cell.make_rng, names) if key is None else jax.random.split(key, len(names))
@@ -68,7 +68,7 @@ def _from_nnx(
     if not own:
         return cell, x
 
-    def step(keys: list[Array], state: PyTree, x: PyTree) -> PyTree:
+    def step(keys: list[Array], state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         copy = nnx.clone(cell)  # It belongs to the present trace, and so may change.
         for stream, key in zip(streams(copy), keys, strict=True):
             stream.key.set_value(key)
@@ -106,7 +106,7 @@ def _from_nnx(
 def _with_fresh_keys(step: _Drawing, keys: list[Array], x: Ragged) -> tuple[Any, Ragged]:
     """Draws then depend on a sequence's id and on the step, but not on the layout."""
 
-    def cell(state: PyTree, inputs: tuple[PyTree, Array, Array]) -> PyTree:
+    def cell(state: PyTree, inputs: tuple[PyTree, Array, Array]) -> tuple[PyTree, PyTree]:
         x, segment, position = inputs
         own = [jax.random.fold_in(jax.random.fold_in(key, segment), position) for key in keys]
         return step(own, state, x)

@@ -6,13 +6,13 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import align, common_dtype, wide
-from seqkit.ragged import Ragged, laid_out_like, marked, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.backends import associative
-from seqkit.rnn.flags import Flags, for_each_sequence, read_flags
+from seqkit.rnn.flags import Flags, read_flags
 
 
-@by_rows
+@by_rows(flags=("reset", "done"))
 def linear_recurrence(
     a: Ragged | ArrayLike,
     b: Ragged,
@@ -59,9 +59,7 @@ def linear_recurrence(
     given = {name: checks.arrays(name, s) for name, s in states.items() if s is not None}
     dtype = common_dtype(decay, values, 1j if any(map(jnp.iscomplexobj, given.values())) else 1.0)
     like = jnp.zeros((b.num_segments, *values.shape[2:]), wide(dtype))
-    initial, restart = (
-        for_each_sequence(n, given[n], like) if n in given else None for n in states
-    )
+    initial, restart = (checks.state(n, given[n], like) if n in given else None for n in states)
     x = b.with_values((decay.astype(like.dtype), values.astype(like.dtype)))
     finals, steps = associative.recur(x, initial, reset, done, bool(reverse), restart)
-    return marked((finals, b.with_values(steps.astype(dtype))), a, *sources)
+    return poison_broken((finals, b.with_values(steps.astype(dtype))), a, *sources)

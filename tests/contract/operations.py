@@ -15,9 +15,8 @@ import numpy as np
 
 import seqkit as sk
 from seqkit._base.arrays import align, select, widen
-from seqkit.rnn.backends import KERNELS
 from tests import reference
-from tests.helpers import randomised
+from tests.helpers import has_native, randomised
 
 WIDTH, HIDDEN, SEGMENTS = 3, 2, 6
 KEY = jax.random.key(0)
@@ -38,16 +37,6 @@ def pooling(mode, reduce):
         return reduce(s) if len(s) else jnp.full(WIDTH, 7, s.dtype)
 
     return Operation(lambda _, x: sk.pool(x, mode, empty=7), plain)
-
-
-def runs_here(kernel, cell, options):
-    x = sk.Ragged.from_padded(jnp.zeros((1, 1, WIDTH)))
-    try:
-        more = {"done": x.mask, "reset_to": 1.0} if "reset_to" in options else {}
-        jax.jit(lambda: sk.dynamic_rnn(cell, x, kernel=kernel, **more)).lower()
-    except ValueError:
-        return False
-    return True
 
 
 def recurrent(cell, *, initial=True, flags=None, reset_to=False, kernel="auto", **options):
@@ -410,20 +399,22 @@ OPERATIONS = {
     "alternating": stacked(6, direction="alternating"),  # Wide enough for the native kernel.
 }
 
-# Each of these joins the suite once for every back end that can run it here.
+# Each of these joins the suite once for every back end that is listed, and test_backends.py fails
+# unless those are just the ones that take it. The fused kernel takes no float32.
+STANDARD, LINEAR = ("native", "scan"), ("associative", "scan")
 LAYERS = {
-    "lstm": (lstm(), {"initial": False}),
-    "lstm_done": (lstm(), {"flags": "done"}),
-    "lstm_done_reset_to": (lstm(), {"flags": "done", "reset_to": True}),
-    "min_gru_reset_to": (MIN_GRU, {"flags": "reset", "reset_to": True}),
-    "gru_reset": (gru(), {"flags": "reset"}),
-    "gru_paddle_reverse": (gru(reset_after=False, update="replace"), {"reverse": True}),
-    "min_gru_reverse": (MIN_GRU, {"reverse": True}),
-    "min_gru_done": (MIN_GRU, {"flags": "done"}),
+    "lstm": (lstm(), {"initial": False}, STANDARD),
+    "lstm_done": (lstm(), {"flags": "done"}, STANDARD),
+    "lstm_done_reset_to": (lstm(), {"flags": "done", "reset_to": True}, ("scan",)),
+    "min_gru_reset_to": (MIN_GRU, {"flags": "reset", "reset_to": True}, LINEAR),
+    "gru_reset": (gru(), {"flags": "reset"}, STANDARD),
+    "gru_paddle_reverse": (gru(reset_after=False, update="replace"), {"reverse": True}, STANDARD),
+    "min_gru_reverse": (MIN_GRU, {"reverse": True}, LINEAR),
+    "min_gru_done": (MIN_GRU, {"flags": "done"}, LINEAR),
 }
 OPERATIONS |= {
     f"{name}_{kernel}": recurrent(cell, kernel=kernel, **options)
-    for name, (cell, options) in LAYERS.items()
-    for kernel in KERNELS[1:]
-    if runs_here(kernel, cell, options)
+    for name, (cell, options, kernels) in LAYERS.items()
+    for kernel in kernels
+    if kernel != "native" or has_native()
 }

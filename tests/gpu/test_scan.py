@@ -25,7 +25,7 @@ pytestmark = [
 
 STEPS, HIDDEN = size((1024, 256), (9, 4))
 # The error allowed in a gradient's norm. TF32 rounds the factors of a product as float16 does.
-TOLERANCE = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
+TOLERANCE = {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2, "full float32": 2e-5}
 
 
 def real_size(kind, dtype):
@@ -36,14 +36,15 @@ def real_size(kind, dtype):
     x = sk.pack(data, rows=16, time=STEPS)
 
     def loss(cell, x):
-        _, y = sk.dynamic_rnn(cell, x.with_values(x.values.astype(dtype)))
+        _, y = sk.dynamic_rnn(cell, x.with_values(x.values.astype(dtype.split()[-1])))
         return jnp.sin(sk.pool(y.with_values(y.values.astype(jnp.float32)), "mean") + 1).sum()
 
     gradient = jax.jit(jax.value_and_grad(loss), compiler_options=sk.compiler_options())
-    return functools.partial(gradient, cell, x), cell, data
+    with jax.default_matmul_precision("float32" if dtype == "full float32" else None):
+        return functools.partial(gradient.lower(cell, x).compile(), cell, x), cell, data
 
 
-@pytest.mark.parametrize("dtype", size([*TOLERANCE], ["float32"]))
+@pytest.mark.parametrize("dtype", size([*TOLERANCE], ["full float32"]))
 @pytest.mark.parametrize("kind", size([sk.LSTM, sk.GRU], [sk.GRU]))
 def test_a_layer_of_real_size_is_right_and_gives_the_same_bits_again(kind, dtype):
     run, cell, data = real_size(kind, dtype)
@@ -95,3 +96,12 @@ def test_a_deterministic_recipe_learns_and_resumes_to_the_same_bits(tmp_path, mo
 @pytest.mark.parametrize("name", size([n for n in OPERATIONS if OPERATIONS[n].plain], ["pool_max"]))
 def test_every_operation(name):
     assert_right(name, sk.compiler_options(), 2 * TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize(
+    "name", size([n for n in OPERATIONS if OPERATIONS[n].plain], ["lstm_scan"])
+)
+def test_every_operation_in_full_float32_is_as_exact_as_on_a_cpu(name):
+    """Without TF32, a real fault has no rounding to hide behind."""
+    with jax.default_matmul_precision("float32"):
+        assert_right(name, sk.compiler_options())

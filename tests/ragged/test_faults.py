@@ -98,13 +98,61 @@ def test_rows_cut_across_devices(compiled, check_vma):
             compiled(on_two_devices(total, specs, check_vma=check_vma))(x).block_until_ready()
 
 
+def test_putting_a_cut_batch_together_does_nothing():
+    x = sk.pack([[1.0], [2.0], [3.0], [4.0]], rows=2)
+    for specs in (ROWS, jax.tree.map(lambda a: ROWS if a.ndim == 2 else PartitionSpec(), x)):
+        traced = jax.make_jaxpr(
+            on_two_devices(lambda x: jax.tree.map(lambda a: a, x).values, specs)
+        )
+        assert [e.primitive.name for e, _ in equations(traced(x))] == ["shard_map"]
+
+
+DOORS = {
+    "lengths": lambda x: x.lengths,
+    "to_row": lambda x: sums(x.to_row()),
+    "rank_table": lambda x: sk.rank_table(x).lengths,
+    "join": lambda x: sums(sk.join([x])),
+    "slice": lambda x: sk.slice(x, 0).values,
+    "lookup": lambda x: sk.lookup(jnp.arange(9.0), x.with_values(x.values.astype(int))).values,
+    "to_packed": lambda x: x.to_packed()[0],
+    "map": lambda x: x.map(jnp.sin).values,
+    "with_values": lambda x: sums(x.with_values(2 * x.values)),
+    "tree_map": lambda x: sums(jax.tree.map(lambda a: a, x)),
+    "jit": jax.jit(sums),
+    "grad": lambda x: jax.grad(lambda v: sums(x.with_values(v)).sum())(x.values),
+    "vmap": lambda x: jax.vmap(lambda v: sums(x.with_values(v)))(x.values[None]),
+}
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_cut_is_found_at_any_door_and_sound_batches_pass_it(door):
+    x = sk.pack([[1.0], [2.0], [3.0], [4.0]], rows=2)
+    for specs in (ROWS, jax.tree.map(lambda a: ROWS if a.ndim == 2 else PartitionSpec(), x)):
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="num_shards"):
+            jax.jit(on_two_devices(DOORS[door], specs))(x).block_until_ready()
+    parts = sk.pack([[1.0], [2.0]], rows=1), sk.pack([[3.0, 4.0], []], rows=1)
+    end_to_end = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+    got = jax.jit(on_two_devices(DOORS[door]))(end_to_end)
+    assert_close(got, jnp.concatenate([DOORS[door](part) for part in parts]))
+
+
+def test_a_function_that_was_compiled_for_shards_still_refuses_a_cut():
+    inner, data = jax.jit(sums), [[1.0], [2.0], [3.0], [4.0]]
+    shards, _ = next(sk.batches(data, rows=2, time=2, num_segments=4, num_shards=2))
+    on_two_devices(lambda x: inner(jax.tree.map(lambda a: a[0], x)), check_vma=False)(shards)
+    x = sk.pack(data, rows=2, time=2)
+    specs = jax.tree.map(lambda a: ROWS if a.ndim == 2 else PartitionSpec(), x)
+    with pytest.raises(ValueError, match="num_shards"):
+        on_two_devices(inner, specs, check_vma=False)(x)
+
+
 def test_batches_with_ids_of_their_own_may_be_cut_and_shards_pay_nothing():
     parts = sk.pack([[1.0], [2.0]], rows=1), sk.pack([[3.0, 4.0], []], rows=1)
     end_to_end = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
     assert jax.jit(on_two_devices(sums))(end_to_end).tolist() == [1, 2, 7, 0]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
     traced = jax.make_jaxpr(on_two_devices(lambda x: sums(jax.tree.map(lambda a: a[0], x))))
-    assert "pure_callback" not in {e.primitive.name for e, _ in equations(traced(stacked))}
+    assert not {"pmax", "pure_callback"} & {e.primitive.name for e, _ in equations(traced(stacked))}
 
 
 FAULTS = {

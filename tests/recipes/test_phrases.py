@@ -21,7 +21,7 @@ def ending_at(ids, end, length):
     return tuple([None] * LONGEST + ids[: end + 1].tolist())[-length:]
 
 
-def plain_leaning(ids, counted):
+def plain_ratios(ids, counted):
     counts = Counter(
         (phrase, label)
         for text, label in counted
@@ -34,17 +34,17 @@ def plain_leaning(ids, counted):
 
 
 @pytest.mark.parametrize("ids", [[], [0], [4, 4, 4, 4], [1, 9, 2, 3, 0, 1]])
-def test_a_text_leans_as_its_phrases_were_counted(examples, ids):
+def test_a_text_gets_the_ratios_of_its_counted_phrases(examples, ids):
     ids = np.array(ids, np.int32)
-    found = phrases.leaning(ids, phrases.count(examples, CLASSES, LONGEST), LONGEST)
-    np.testing.assert_allclose(found, plain_leaning(ids, examples), atol=1e-3)
+    found = phrases.log_ratios(ids, phrases.count(examples, CLASSES, LONGEST), LONGEST)
+    np.testing.assert_allclose(found, plain_ratios(ids, examples), atol=1e-3)
 
 
-def test_a_training_text_leans_without_its_own_tenth(examples):
+def test_a_training_text_gets_its_ratios_without_its_own_tenth(examples):
     found = phrases.held_out(examples, phrases.count(examples, CLASSES, LONGEST), LONGEST)
     for i, (ids, _) in enumerate(examples):
         others = [example for j, example in enumerate(examples) if j // 6 != i // 6]
-        np.testing.assert_allclose(found[i], plain_leaning(ids, others), atol=1e-3)
+        np.testing.assert_allclose(found[i], plain_ratios(ids, others), atol=1e-3)
 
 
 def test_more_evidence_than_fits_in_memory_is_refused(save, with_optax):

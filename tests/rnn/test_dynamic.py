@@ -11,7 +11,15 @@ from jax.tree_util import Partial
 
 import seqkit as sk
 from tests import reference
-from tests.helpers import assert_close, equations, lists, randomised, sum_cell, temp_bytes
+from tests.helpers import (
+    assert_close,
+    equations,
+    has_native,
+    lists,
+    randomised,
+    sum_cell,
+    temp_bytes,
+)
 
 KEY = jax.random.key(0)
 CELLS = {
@@ -128,11 +136,15 @@ def test_every_state_on_request():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("options", [{"unroll": 3}, {"remat": 1}, {"remat": 5}, {"shrink": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"unroll": 3}, {"remat": 1}, {"remat": 5}, {"shrink": True}]
+)
 def test_options_change_no_result(options):
-    cell = randomised(CELLS["lstm"](3, 2))
+    cell = randomised(CELLS["lstm"](3, 6))
     x = random_batch([70, 3, 0, 40, 9, 1], rows=6)
-    got, want = (jax.jit(gradient(**o))(cell, x.values, x) for o in (options, {}))
+    got, want = (jax.jit(gradient(**o))(cell, x.values, x) for o in (options, {"kernel": "scan"}))
+    if not options and has_native():  # Or "auto" would be the scan, and be compared with itself.
+        assert sk.which_kernel(cell, x).kernel == "native"
     assert_close(got, want)
 
 

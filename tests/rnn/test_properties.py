@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqkit as sk
-from tests.helpers import assert_close, randomised
+from tests.helpers import assert_close, has_native, randomised
 
 pytestmark = pytest.mark.core
 
@@ -89,4 +89,6 @@ def test_any_layout_of_any_size_gives_what_a_loop_does(
     for ids, flags in data.draw(st.lists(layouts(rows, time), min_size=8, max_size=8)):
         values = np.where(ids[..., None] < 0, np.nan, rng.normal(size=(rows, time, inputs)))
         x = sk.Ragged(values.astype(np.float32), ids, np.ones(rows * time, bool))
+        if not options and has_native():
+            assert sk.which_kernel(cell, x).kernel == "native"
         assert_close(run(cell, x, initial, flags), by_loop(cell, values, ids, initial, mode, flags))

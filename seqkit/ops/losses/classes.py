@@ -11,18 +11,18 @@ from jax import Array, lax
 
 from seqkit._base import compiling, hardware
 from seqkit._base.arrays import (
-    PyTree,
     is_symbolic,
-    logsumexp,
     multiply_dtype,
     varying_as,
     wide,
     widen,
 )
+from seqkit._base.numerics import logsumexp
 
 # How many logits a block has. A CPU needs its cache, and an accelerator few turns.
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**21, 2**27
 _FEWEST_CLASSES = 256
+_Summary = tuple[Array, ...]
 
 
 class Layer(NamedTuple):
@@ -49,7 +49,7 @@ def softmax_losses(layer: Layer, inputs: tuple[Array, ...], labels: Array) -> Ar
         own = (labels - first)[..., None] == _along_classes(logits)
         return logsumexp(logits, -1), jnp.where(own, logits, 0).sum(axis=-1)
 
-    def merged(a: PyTree, b: PyTree) -> tuple[Array, Array]:
+    def merged(a: _Summary, b: _Summary) -> tuple[Array, Array]:
         return logsumexp(jnp.stack([a[0], b[0]]), 0), a[1] + b[1]
 
     total, own = _fold(layer, inputs, summary, merged)
@@ -65,7 +65,7 @@ def best_classes(
         best, classes = lax.top_k(scores, min(k, scores.shape[-1]))
         return logsumexp(scores, -1), best, classes + first
 
-    def merged(a: PyTree, b: PyTree) -> tuple[Array, Array, Array]:
+    def merged(a: _Summary, b: _Summary) -> tuple[Array, Array, Array]:
         best, places = lax.top_k(jnp.concatenate([a[1], b[1]], axis=-1), k)
         classes = jnp.take_along_axis(jnp.concatenate([a[2], b[2]], axis=-1), places, axis=-1)
         return logsumexp(jnp.stack([a[0], b[0]]), 0), best, classes
@@ -81,10 +81,10 @@ def _along_classes(logits: Array) -> Array:
 def _fold(
     layer: Layer,
     inputs: tuple[Array, ...],
-    summary: Callable[[Array, Array], PyTree],
-    merged: Callable[[PyTree, PyTree], PyTree],
+    summary: Callable[[Array, Array], _Summary],
+    merged: Callable[[_Summary, _Summary], _Summary],
     fewest: int = 1,
-) -> PyTree:
+) -> _Summary:
     """Merges the summaries of each block's logits, which the backward pass makes again."""
     classes, examples = len(layer.weights[0]), math.prod(inputs[0].shape[:-1])
     examples = 1024 if is_symbolic(examples) else max(examples, 1)
@@ -97,7 +97,7 @@ def _fold(
     layer, widened = varying_as((layer, widen(inputs)), (layer, inputs))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def summarised(block: Layer, first: Array) -> PyTree:
+    def summarised(block: Layer, first: Array) -> _Summary:
         return summary(block.logits(tuple(map(jnp.astype, widened, dtypes))), first)
 
     # The first block takes the classes that are left over.

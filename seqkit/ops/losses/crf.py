@@ -13,14 +13,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import as_index, common_dtype, logsumexp, poison, select, take, wide
+from seqkit._base.arrays import as_index, common_dtype, poison, select, take, wide
+from seqkit._base.numerics import logsumexp
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
-from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows
+@by_rows()
 def crf_loss(
     emissions: Ragged,
     labels: Ragged,
@@ -54,10 +55,10 @@ def crf_loss(
     require_ids("labels", labels, tags, f"There are {tags} tags.")
     checks.shape("labels.values", labels.values, labels.segment_ids.shape, "[rows, time]")
     labels = laid_out_like("labels", labels, "emissions", emissions)
-    return marked(_loss(emissions, labels.values, model), emissions, labels)
+    return poison_broken(_loss(emissions, labels.values, model), emissions, labels)
 
 
-@by_rows
+@by_rows()
 def crf_decode(
     emissions: Ragged,
     *,
@@ -79,7 +80,7 @@ def crf_decode(
     return _decode(emissions, _model(emissions, transitions, start, end))
 
 
-@by_rows
+@by_rows()
 def crf_marginals(
     emissions: Ragged,
     *,
@@ -93,7 +94,9 @@ def crf_marginals(
         >>> sk.crf_marginals(sk.pack([[[0.0, 0.0]]]), transitions=jnp.eye(2)).values.tolist()
         [[[0.5, 0.5]]]
     """
-    return marked(_marginals(emissions, _model(emissions, transitions, start, end)), emissions)
+    return poison_broken(
+        _marginals(emissions, _model(emissions, transitions, start, end)), emissions
+    )
 
 
 class _Model(NamedTuple):

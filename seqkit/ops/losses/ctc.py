@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import (
-    PyTree,
     as_index,
     flatten_slots,
     is_concrete,
@@ -23,14 +22,22 @@ from seqkit.ops.filtering import filter
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
 from seqkit.ops.stepwise import shift
-from seqkit.ragged import Ragged, layout, marked, require_ragged, require_same_ids, spoiled
+from seqkit.ragged import (
+    Ragged,
+    layout,
+    poison_broken,
+    poison_slots,
+    require_ragged,
+    require_same_ids,
+)
 from seqkit.ragged.sharding import by_rows
 
+_Triple = tuple[Array, Array, Array]
 _NEVER = -1e30
 """The log of zero. Unlike ``-inf``, it has finite differences."""
 
 
-@by_rows
+@by_rows()
 def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
     """The negative log-probability of each sequence's labels, over all their alignments.
 
@@ -64,10 +71,10 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
             (values == blank) & (np.asarray(labels.segment_ids) >= 0),
             remedy,
         )
-    return marked(_loss(logits, labels, blank), logits, labels)
+    return poison_broken(_loss(logits, labels, blank), logits, labels)
 
 
-@by_rows
+@by_rows()
 def ctc_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
     """The likeliest class at each step, with repeats merged and then blanks removed.
 
@@ -80,7 +87,7 @@ def ctc_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
         [1, 1, 2]
     """
     require_ragged("logits", logits)
-    return marked(_decode(logits, _classes_and_blank(logits, blank)[1]), logits)
+    return poison_broken(_decode(logits, _classes_and_blank(logits, blank)[1]), logits)
 
 
 def _classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
@@ -97,7 +104,7 @@ def _classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
 @functools.partial(compiling.jit, static_argnames="blank")
 def _decode(logits: Ragged, blank: int) -> Ragged:
     lost = jnp.isnan(logits.values).any(axis=-1)
-    best = spoiled(logits.with_values(logits.values.argmax(axis=-1).astype(jnp.int32)), lost)
+    best = poison_slots(logits.with_values(logits.values.argmax(axis=-1).astype(jnp.int32)), lost)
     return filter(best, (best.values != blank) & (best.values != shift(best, fill=blank).values))
 
 
@@ -125,7 +132,7 @@ def _loss(logits: Ragged, labels: Ragged, blank: int) -> Array:
         wanted, own_first
     )
 
-    def step(scores: PyTree, now: PyTree) -> tuple[PyTree, None]:
+    def step(scores: _Triple, now: _Triple) -> tuple[_Triple, None]:
         """The paths that are still before the first label, at each label, and in the gap after."""
         (before, at, after), (t, label, gap) = scores, now
         running = t < own_lengths
@@ -154,7 +161,9 @@ def _log_add(a: Array, b: Array) -> Array:
 
 
 @_log_add.defjvp
-def _log_add_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+def _log_add_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     a, b = primals
     smaller = jnp.exp(jnp.where(a > b, b - a, a - b))
     share = jnp.where(a > b, 1, smaller) / (1 + smaller)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
+from seqkit._base.numerics import logsumexp
 from seqkit.ops.losses.candidates import Arrays, Candidates, Request, gather, request
 
 Score = Literal["exp", "sigmoid"]
@@ -139,5 +140,5 @@ def _softmax(request: Request) -> Array:
     hit = (found.noise.ids[..., None] == found.true.ids[..., None, :]).any(axis=-1)
     # A finite floor keeps the gradient finite where all the noise is hits.
     floor = jnp.finfo(noise.dtype).min / 2
-    rivals = jax.nn.logsumexp(jnp.where(hit, floor, noise), axis=-1, keepdims=True)
+    rivals = logsumexp(jnp.where(hit, floor, noise), -1)[..., None]
     return found.losses(jax.nn.softplus(rivals - true).sum(axis=-1, where=found.counted))

@@ -17,7 +17,7 @@ from seqkit._base.arrays import as_index, poison, take
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
 from seqkit.ops.spans.schemes import OUTSIDE, Tag, find_spans, parsed
-from seqkit.ragged import Ragged, laid_out_like, layout, marked
+from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken
 from seqkit.ragged.sharding import by_rows
 
 
@@ -82,7 +82,7 @@ def span_f1(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -
     return _scores(counts)
 
 
-@by_rows
+@by_rows()
 def span_counts(true: Ragged, predicted: Ragged, *, tags: Sequence[str]) -> Array:
     """Counts spans on the device. ``SpanScores.from_counts`` turns any sum of these into scores.
 
@@ -107,7 +107,7 @@ def span_counts(true: Ragged, predicted: Ragged, *, tags: Sequence[str]) -> Arra
         require_ids(name, x, len(known), f"There are {len(known)} tags.")
         checks.shape(f"{name}.values", x.values, x.segment_ids.shape, "[rows, time]")
     predicted = laid_out_like("predicted", predicted, "true", true)
-    return marked(_counts(true, predicted.values, known), true, predicted)
+    return poison_broken(_counts(true, predicted.values, known), true, predicted)
 
 
 @functools.partial(compiling.jit, static_argnames="tags")

@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -58,7 +59,7 @@ def for_predicting(examples: list[Example], word_len: int) -> Shape:
     }
 
 
-def batches(examples: list[Example], shape: Shape, **more: PyTree) -> sk.Epoch[PyTree]:
+def batches(examples: list[Example], shape: Shape, **more: Any) -> sk.Epoch[PyTree]:
     """``sk.batches``. Sentences too long for the shape come last, in shapes that fit them."""
     groups, (time, letters) = collections.defaultdict(list), shape["time"]["characters"]
     for i, example in enumerate(examples):

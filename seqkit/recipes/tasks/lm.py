@@ -159,7 +159,7 @@ def run(options: Options) -> training.Result:
     noise = sk.UnigramNoise.from_counts(counts, power=0.75)
     params = init(jax.random.key(options.seed), unigram, options)
 
-    def chunks(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
+    def chunks(split: str, seed: int | None, **shares: int) -> sk.Epoch[sk.Ragged]:
         pairs = streams[split][:-1], streams[split][1:]
         return sk.chunks(pairs, rows=options.batch_size, time=options.seq_len, **shares)
 
@@ -220,7 +220,7 @@ def _loss(
     state: PyTree,
     chunk: sk.Ragged,
     key: Array,
-) -> PyTree:
+) -> tuple[training.Tally, PyTree]:
     tokens, targets = chunk.values
     dropping, drawing = jax.random.split(key)
     state, y = features(params, state, chunk.with_values(tokens), options, dropping)
@@ -236,7 +236,9 @@ def _loss(
     return training.Tally(total, count, count), state
 
 
-def _exact_loss(options: Options, params: Params, state: PyTree, chunk: sk.Ragged) -> PyTree:
+def _exact_loss(
+    options: Options, params: Params, state: PyTree, chunk: sk.Ragged
+) -> tuple[training.Tally, PyTree]:
     tokens, targets = chunk.values
     state, y = features(params, state, chunk.with_values(tokens), options)
     losses = params["head"].tie(params["embedding"]).softmax_loss(y, targets, where=chunk.mask)

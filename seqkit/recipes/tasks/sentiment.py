@@ -91,7 +91,7 @@ class Params(TypedDict):
     rnn: sk.StackedRNN
     kernel: Array
     bias: Array
-    leaning: NotRequired[Array]
+    leaning: NotRequired[Array]  # It weighs the log-count ratios. Checkpoints hold this name.
 
 
 def init(key: Array, words: int, classes: int, options: Options) -> Params:
@@ -122,12 +122,12 @@ def logits(
     tokens: sk.Ragged,
     options: Options,
     key: Array | None = None,
-    leaning: sk.Ragged | None = None,
+    ratios: sk.Ragged | None = None,
 ) -> Array:
     """Class scores ``[num_segments, classes]``. A key turns dropout on."""
     x = sk.lookup(params["embedding"], tokens)
-    if leaning is not None:  # Fields with equal lengths and sizes share a layout.
-        x = x.with_values(x.values + leaning.values.astype(jnp.float32) @ params["leaning"])
+    if ratios is not None:  # Fields with equal lengths and sizes share a layout.
+        x = x.with_values(x.values + ratios.values.astype(jnp.float32) @ params["leaning"])
     if key is not None:
         words, units = jax.random.split(key)
         kept = sk.dropout(
@@ -169,7 +169,7 @@ class Classifier:
         found = np.zeros((len(texts), len(self.classes)))
         time = min(limit, bucket_size(max(map(len, ids), default=0)))
         shape = {"rows": min(bucket_size(len(ids), 1), 16), "time": time, "num_segments": 128}
-        inputs = [(text, *_leaning(text, self.phrase_counts, self.options)) for text in ids]
+        inputs = [(text, *_log_ratios(text, self.phrase_counts, self.options)) for text in ids]
         for x, index in sk.batches(inputs, **shape, too_long="truncate") if ids else ():
             chances = np.asarray(_probabilities(self.params, x, self.options))
             found[index[index >= 0]] = chances[index >= 0]
@@ -186,9 +186,9 @@ def _probabilities(params: Params, x: tuple[sk.Ragged, ...], options: Options) -
     return jax.nn.softmax(logits(params, x[0], options, None, *x[1:]))
 
 
-def _leaning(ids: np.ndarray, counts: np.ndarray | None, options: Options) -> list[np.ndarray]:
+def _log_ratios(ids: np.ndarray, counts: np.ndarray | None, options: Options) -> list[np.ndarray]:
     """The field that ``ngrams`` adds to a text that was not counted."""
-    return [] if counts is None else [phrases.leaning(ids, counts, options.ngrams)]
+    return [] if counts is None else [phrases.log_ratios(ids, counts, options.ngrams)]
 
 
 def restore(saved: sk.Checkpoint, options: Options) -> Classifier:
@@ -248,31 +248,35 @@ def run(options: Options) -> training.Result:
 def _with_phrases(
     data: dict[str, list[Example]], classes: int, options: Options
 ) -> tuple[dict[str, list[PyTree]], np.ndarray]:
-    """The examples, each with how its phrases lean as a third field, and the counts behind that."""
+    """The examples, each with its log-count ratios as a third field, and the counts behind that."""
     words = sum(len(ids) for examples in data.values() for ids, _ in examples)
     phrases.require_room(words, classes, options.ngrams)
     counts = phrases.count(data["train"], classes, options.ngrams)
-    leanings = {
+    ratios = {
         name: phrases.held_out(examples, counts, options.ngrams)
         if name == "train"
-        else [phrases.leaning(ids, counts, options.ngrams) for ids, _ in examples]
+        else [phrases.log_ratios(ids, counts, options.ngrams) for ids, _ in examples]
         for name, examples in data.items()
     }
     return {
-        name: [(*example, more) for example, more in zip(data[name], leanings[name], strict=True)]
+        name: [(*example, more) for example, more in zip(data[name], ratios[name], strict=True)]
         for name in data
     }, counts
 
 
-def loss(options: Options, params: Params, carry: None, batch: PyTree, key: Array) -> PyTree:
-    (tokens, labels, *leaning), _ = batch
-    scores = logits(params, tokens, options, key, *leaning)
+def loss(
+    options: Options, params: Params, carry: None, batch: PyTree, key: Array
+) -> tuple[training.Tally, None]:
+    (tokens, labels, *ratios), _ = batch
+    scores = logits(params, tokens, options, key, *ratios)
     return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens), carry
 
 
-def _hits(options: Options, params: Params, carry: None, batch: PyTree) -> PyTree:
-    (tokens, labels, *leaning), _ = batch
-    scores = logits(params, tokens, options, None, *leaning)
+def _hits(
+    options: Options, params: Params, carry: None, batch: PyTree
+) -> tuple[training.Tally, None]:
+    (tokens, labels, *ratios), _ = batch
+    scores = logits(params, tokens, options, None, *ratios)
     right = scores.argmax(axis=-1).astype(labels.dtype) == labels
     return _tally(jnp.where(jnp.isfinite(scores).all(axis=-1), right, jnp.nan), tokens), carry
 

@@ -254,12 +254,12 @@ def _task(
     def epoch(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
         return batches.batches(data[split], shape, seed=seed, **shares)
 
-    def loss(params: Params, carry: None, batch: PyTree, key: Array) -> PyTree:
+    def loss(params: Params, carry: None, batch: PyTree, key: Array) -> tuple[training.Tally, None]:
         scores, true = emissions(params, batch[0], options, key), batch[0]["tags"]
         total = sk.crf_loss(scores, true, **_crf(params, rules)).sum()
         return training.Tally(total, true.mask.sum(), true.mask.sum()), carry
 
-    def score(params: Params, carry: None, batch: PyTree) -> PyTree:
+    def score(params: Params, carry: None, batch: PyTree) -> tuple[training.Tally, None]:
         scores, true = emissions(params, batch[0], options), batch[0]["tags"]
         path = sk.crf_decode(scores, **_crf(params, rules))
         right = jnp.where(jnp.isfinite(scores.values).all(-1), path.values == true.values, jnp.nan)

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from seqkit._base.arrays import PyTree
+from seqkit.kernels.choice import Unsupported
 from seqkit.ragged import Ragged
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import CELLS, CellType, RunOptions
 from seqkit.recipes.training import report
 from seqkit.rnn.backends import Kernel, fused, native
-from seqkit.rnn.backends.call import Unsupported
+from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
 
 _DTYPES = {"fused": fused.DTYPES, "native": native.DTYPES}
@@ -55,5 +56,5 @@ def refusal(kernel: Kernel, kind: CellType, hidden: int, dtype: str) -> Unsuppor
     return None
 
 
-def _layer(kind: CellType, hidden: int, dtype: str) -> tuple[PyTree, Ragged]:
+def _layer(kind: CellType, hidden: int, dtype: str) -> tuple[Cell, Ragged]:
     return kind.init(jax.random.key(0), 1, hidden), Ragged.from_padded(jnp.zeros((1, 1, 1), dtype))

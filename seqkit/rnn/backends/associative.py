@@ -5,10 +5,11 @@ import functools
 from jax import Array
 
 from seqkit._base import compiling, hardware, loops
-from seqkit._base.arrays import PyTree, flatten_slots, select, take, widen
+from seqkit._base.arrays import flatten_slots, select, take, widen
+from seqkit.kernels.choice import Refusal
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends import schedule
-from seqkit.rnn.backends.call import Call, Refusal, Result
+from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.cells.mingru import LinearCell
 
 
@@ -50,7 +51,7 @@ def recur(
     if (start := schedule.starting(slots, initial, reset_to)) is not None:
         b += select(slots.fresh, a) * start
 
-    def join(earlier: PyTree, later: PyTree) -> PyTree:
+    def join(earlier: tuple[Array, ...], later: tuple[Array, ...]) -> tuple[Array, ...]:
         # Selecting before multiplying keeps a NaN out of the gradients too.
         a, b = select(~later[0], earlier[1:])
         through = select(~later[0], later[1])

@@ -1,4 +1,4 @@
-"""What a back end is given, and how it says no."""
+"""What a back end is given."""
 
 import dataclasses
 from typing import Any, NamedTuple, TypeAlias
@@ -49,25 +49,3 @@ class Call(NamedTuple):
     options: Options
     reset_to: PyTree = None
     """The states after a flag, ``[num_segments, ...]``. None stands for zeros."""
-
-
-class Refusal(NamedTuple):
-    problem: str
-    """It completes a sentence that begins with the back end's name."""
-    remedy: str = ""
-
-
-class Unsupported(ValueError):
-    """The back end that was asked for cannot run a call that the scan can."""
-
-    def __init__(self, kernel: str, refusal: Refusal) -> None:
-        super().__init__(kernel, refusal)
-
-    def __str__(self) -> str:
-        return self.worded('kernel="{}"')
-
-    def worded(self, choice: str) -> str:
-        """The message, for a user who picks a kernel by writing ``choice.format(name)``."""
-        kernel, (problem, remedy) = self.args
-        either = f"{remedy}, or pass" if remedy else "Pass"
-        return f"{choice.format(kernel)} {problem}. {either} {choice.format('scan')}."

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._base.arrays import PyTree, put, select, take, take_often, zeros
+from seqkit._base.arrays import PyTree, put, select, take, take_with_repeats, zeros
 from seqkit.ragged import Ragged, layout
 
 
@@ -90,7 +90,7 @@ def starting(slots: Slots, initial: PyTree, reset_to: PyTree) -> PyTree:
     start = take(initial, slots.load, distinct=True)
     if reset_to is None:
         return start
-    return select(slots.restart >= 0, take_often(reset_to, slots.restart), start)
+    return select(slots.restart >= 0, take_with_repeats(reset_to, slots.restart), start)
 
 
 def finals(
@@ -112,4 +112,8 @@ def completed(x: Ragged, slots: Slots, last: PyTree, initial: PyTree, reset_to: 
 
 def after_flags(x: Ragged, states: PyTree, done: Array | None, reset_to: PyTree) -> PyTree:
     """Each step's new state ``[rows, time, ...]``, as ``done`` leaves it."""
-    return states if done is None else select(~done, states, take_often(reset_to, x.segment_ids))
+    return (
+        states
+        if done is None
+        else select(~done, states, take_with_repeats(reset_to, x.segment_ids))
+    )

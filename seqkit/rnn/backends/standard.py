@@ -1,9 +1,14 @@
-"""The calls that a hand-written kernel can hope to take."""
+"""The calls that a hand-written kernel can hope to take, and how it runs them."""
 
-from seqkit.rnn.backends.call import Call, Refusal
+from seqkit._base.arrays import widen
+from seqkit.kernels import wrapper
+from seqkit.kernels.choice import Refusal
+from seqkit.rnn.backends import scan
+from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM
 
+_SCAN = wrapper.Definition("scan", scan.run, weights=("cell",))
 _EXTRAS = ("peepholes", "layer_norm")
 _ACTIVATIONS = {"gate_activation": "sigmoid", "activation": "tanh", "cell_activation": "tanh"}
 
@@ -25,3 +30,8 @@ def unless_standard(call: Call) -> Refusal | None:
     if call.reset_to is not None:
         return Refusal("does not do reset_to", "Leave that out")
     return None
+
+
+def run_kernel(passes: wrapper.Passes, call: Call) -> Result:
+    # Gradients add up in the dtype that the weights have here.
+    return wrapper.run(_SCAN, passes, call.options.kernel, call._replace(cell=widen(call.cell)))

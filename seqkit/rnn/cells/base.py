@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks, hardware
-from seqkit._base.arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
+from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, wide, widen
 from seqkit._base.summary import layer_repr
 
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
@@ -94,7 +94,9 @@ class Cell(abc.ABC):
         x = checks.array("x", x)
         dtype = compute_dtype(self, x, "x")
         checks.shape("x", x, (self.input_size,), "one example (vmap maps a batch), [input_size]")
-        state = conform_state("state", state, self.zero_state(dtype=dtype))
+        state = checks.state(
+            "state", state, self.zero_state(dtype=dtype), "one example's, [hidden]"
+        )
         return plain_step(self, state, jnp.asarray(x, dtype))
 
 
@@ -116,7 +118,7 @@ def product_with(kernel: Array) -> Product:
     return product
 
 
-def compute_dtype(cell: Cell, x: PyTree, name: str) -> np.dtype:
+def compute_dtype(cell: Cell, x: Array, name: str) -> np.dtype:
     """Checks a cell and its input, and returns the dtype to multiply in."""
     cell.check()
     if not hasattr(x, "dtype"):
@@ -130,22 +132,6 @@ def compute_dtype(cell: Cell, x: PyTree, name: str) -> np.dtype:
             "Embed token ids with sk.lookup, or cast the values."
         )
     return multiply_dtype(x, cell.input_kernel)
-
-
-def conform_state(name: str, state: PyTree, zero: PyTree) -> PyTree:
-    """Checks a state against the zero state that it should resemble, and casts it alike."""
-    state = checks.arrays(name, state)
-    if flatten(state)[1] != flatten(zero)[1]:
-        wanted = f"sk.{type(zero).__name__}" if isinstance(zero, tuple) else "one array"
-        raise TypeError(
-            f"{name} is a {type(state).__name__}. Pass {wanted}, as cell.zero_state returns."
-        )
-    leaves = jax.tree.leaves_with_path(state)
-    for (path, leaf), like in zip(leaves, jax.tree.leaves(zero), strict=True):
-        axes = {1: "[hidden]", 2: "[num_segments, hidden]"}.get(like.ndim, "what zero_state gives")
-        checks.shape(name + jax.tree_util.keystr(path), leaf, like.shape, axes)
-        checks.castable(name + jax.tree_util.keystr(path), leaf, like.dtype)
-    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, zero)
 
 
 def activation_named(name: str, activation: Activation) -> Callable[[Array], Array]:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, widen
+from seqkit._base.arrays import widen
 from seqkit.rnn.cells.base import Cell, Product, activate, init_kernels
 
 
@@ -26,7 +26,9 @@ class LinearCell(Cell):
     def recurrent_kernels(self) -> tuple[Array, ...]:
         return ()
 
-    def step(self, state: Array, projected: PyTree, *products: Product) -> tuple[Array, Array]:
+    def step(
+        self, state: Array, projected: tuple[Array, Array], *products: Product
+    ) -> tuple[Array, Array]:
         a, b = projected
         h = widen(a) * state + widen(b)
         return h, h.astype(b.dtype)

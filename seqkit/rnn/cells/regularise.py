@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, wide
+from seqkit._base.numerics import rms_norm
 from seqkit.ops.stepwise import expand
 from seqkit.ragged import Ragged
 from seqkit.rnn.cells.base import Cell, Product, product_with
@@ -34,19 +35,7 @@ class LayerNorms(NamedTuple):
 
 
 def normalised(z: Array, gain: Array) -> Array:
-    return unit_scaled(z - z.mean(), _EPSILON) * gain.astype(z.dtype)
-
-
-def unit_scaled(z: Array, epsilon: float) -> Array:
-    """``z`` over its root mean square along the last axis, with a sane derivative at zero.
-
-    There the true slope is ``epsilon ** -0.5``, and it compounds over every step of a silence. So
-    where the result is below a thousandth, the slope is taken as 1, as at an ordinary scale.
-    """
-    power = jnp.square(z).mean(axis=-1, keepdims=True)
-    scaled = z * lax.rsqrt(power + epsilon)
-    gentle = lax.stop_gradient(scaled) + (z - lax.stop_gradient(z))
-    return jnp.where(power < 1e-6 * epsilon, gentle, scaled)
+    return rms_norm(z - z.mean(), _EPSILON) * gain.astype(z.dtype)
 
 
 def project_normalised(cell: Cell, x: Array, gain: Array, split: Sequence[int] = ()) -> Array:

@@ -10,15 +10,15 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import common_dtype, poison, select, take, wide
-from seqkit.ragged import Ragged, laid_out_like, layout, marked, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.backends import associative
-from seqkit.rnn.flags import Flags, for_each_sequence, read_flags
+from seqkit.rnn.flags import Flags, read_flags
 from seqkit.rnn.matrix import chunks, decay
 from seqkit.rnn.matrix.chunks import Steps
 
 
-@by_rows
+@by_rows(flags=("reset", "done"))
 def linear_attention(
     queries: Ragged,
     keys: Ragged,
@@ -75,10 +75,10 @@ def linear_attention(
     if initial_state is not None:
         shape = queries.num_segments, heads, width, steps.values.shape[-1]
         like = jax.ShapeDtypeStruct(shape, wide(common_dtype(*steps[:3])))
-        initial = for_each_sequence("initial_state", initial_state, like)
+        initial = checks.state("initial_state", initial_state, like)
     scale = max(width, 1) ** -0.5 if scale is None else scale
     results = _run(queries.with_values(steps), initial, scale, reset, done, bool(reverse))
-    return marked((results[0], queries.with_values(results[1])), *sources, *batches.values())
+    return poison_broken((results[0], queries.with_values(results[1])), *sources, *batches.values())
 
 
 def _checked(arrays: dict[str, Array]) -> Steps:

@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from seqkit._base import hardware
 from seqkit._base.arrays import (
-    PyTree,
     at_most,
     flatten_slots,
     is_symbolic,
@@ -25,6 +24,7 @@ from seqkit.rnn.matrix import decay
 from seqkit.rnn.matrix.decay import product
 
 _CHUNK = 64
+_States = tuple[Array, Array, Array | None]
 
 
 class Steps(NamedTuple):
@@ -47,8 +47,9 @@ class _Update(NamedTuple):
     total: Array
     values: Array
     keys: Array | None = None
-    erasers: Array | None = None
-    mixer: Array | None = None
+    read_keys: Array | None = None
+    """The keys, decayed from the chunk's start, with which the delta rule reads the state."""
+    ut_transform: Array | None = None
     """Turns the errors of the state that enters into what each step writes."""
 
 
@@ -70,8 +71,8 @@ def run(x: Ragged, initial: Array | None, reverse: bool, dtype: np.dtype) -> tup
     if beta is None:
         updates = _Update(fresh, start, total, product("ik,iv->kv", keys, v, dtype))
     else:
-        mixer = _inverse(beta * scores[1]) * beta.mT
-        updates = _Update(fresh, start, total, v, keys, readers[1], mixer)
+        ut_transform = _inverse(beta * scores[1]) * beta.mT
+        updates = _Update(fresh, start, total, v, keys, readers[1], ut_transform)
     before, after, written = _carry(updates, blocks, x, dtype)
     y = product("ik,kv->iv", readers[0], before, dtype)
     y += product("ij,jv->iv", scores[0], v if written is None else written, dtype)
@@ -108,7 +109,7 @@ def _inverse(lower: Array) -> Array:
 
 
 @_inverse.defjvp
-def _inverse_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _inverse(*primals)
     return inverse, -inverse @ jnp.tril(tangents[0], -1) @ inverse
 
@@ -121,15 +122,15 @@ def _times(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> PyTree:
+def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> _States:
     """The state before and after each chunk, and what the delta rule writes in place of values."""
 
-    def advance(state: Array, update: _Update) -> tuple[Array, PyTree]:
-        fresh, start, total, gain, keys, erasers, mixer = update
+    def advance(state: Array, update: _Update) -> tuple[Array, _States]:
+        fresh, start, total, gain, keys, read_keys, ut_transform = update
         before, written = select(~fresh, state, start), None
-        if keys is not None and erasers is not None and mixer is not None:
-            errors = gain - product("ik,kv->iv", erasers, before, dtype)
-            written = product("ij,jv->iv", mixer, errors, dtype)
+        if keys is not None and read_keys is not None and ut_transform is not None:
+            errors = gain - product("ik,kv->iv", read_keys, before, dtype)
+            written = product("ij,jv->iv", ut_transform, errors, dtype)
             gain = product("ik,iv->kv", keys, written, dtype)
         after = total * before + gain
         return after, (before, after, written)

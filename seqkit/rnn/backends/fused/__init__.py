@@ -4,10 +4,11 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from seqkit.rnn.backends import wrapper
-from seqkit.rnn.backends.call import Call, Refusal, Result
+from seqkit.kernels import wrapper
+from seqkit.kernels.choice import Refusal
+from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.fused import layer
-from seqkit.rnn.backends.standard import unless_standard
+from seqkit.rnn.backends.standard import run_kernel, unless_standard
 
 HIDDEN_SIZES = (64, 128, 256, 512)
 DTYPES = ("bfloat16", "float16")
@@ -36,7 +37,7 @@ def declines(call: Call) -> Refusal | None:
 
 
 def run(call: Call) -> Result:
-    return wrapper.run(wrapper.Passes(layer.forward, layer.backward, cannot_lower), call)
+    return run_kernel(wrapper.Passes(layer.forward, layer.backward, cannot_lower), call)
 
 
 def cannot_lower(context: mlir.LoweringRuleContext) -> Refusal | None:

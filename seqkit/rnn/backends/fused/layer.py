@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqkit._base.arrays import flatten_slots, take
-from seqkit.rnn.backends import schedule, wrapper
+from seqkit.kernels import wrapper
+from seqkit.rnn.backends import schedule
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.fused import steps
 from seqkit.rnn.backends.fused.recurrence import plus_products, recur, replay

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from seqkit._base.arrays import PyTree, select, varying_as, widen
+from seqkit._base.arrays import select, varying_as, widen
 from seqkit.rnn.backends.fused import steps
 from seqkit.rnn.backends.fused.steps import Form
 
@@ -39,12 +39,14 @@ def replay(
     return kept
 
 
-def _forward(form: Form, *primals: PyTree) -> tuple[list[Array], PyTree]:
+def _forward(form: Form, *primals: Any) -> tuple[list[Array], tuple[Any, ...]]:
     arguments = custom_vjp_primal_tree_values(primals)
     return arguments[-1], arguments
 
 
-def _backward(form: Form, arguments: PyTree, d_states: list[Any]) -> tuple[Array | None, ...]:
+def _backward(
+    form: Form, arguments: tuple[Any, ...], d_states: list[Any]
+) -> tuple[Array | None, ...]:
     kernel, x, fresh, start, states = arguments
     d_states = [None if isinstance(d, SymbolicZero) else d for d in d_states]
     h = select(~fresh, jnp.roll(states[0], 1, axis=0))

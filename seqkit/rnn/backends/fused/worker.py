@@ -15,7 +15,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import llvm
 
-from seqkit._base.arrays import PyTree
 from seqkit.rnn.backends.fused.steps import ROWS, UNITS, Planes, Step
 
 Index: TypeAlias = int | Array
@@ -101,7 +100,7 @@ class Worker:
             plgpu.barrier_wait(self._inputs_barrier(i))
         plgpu.wait_smem_to_gmem(0)
 
-    def _turn(self, i: Array, state: PyTree) -> PyTree:
+    def _turn(self, i: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         """Takes a step, and readies the next. Copies overlap with the products."""
         carry, flags, inputs, products = state
         next_flags = self._flags(i + 1)

@@ -1,7 +1,6 @@
-"""The kernel's two passes as XLA calls. Their arrays are in the order of native/ffi.cc."""
+"""The kernel's two passes, whose arrays are in the order of native/rnn/operation.cc."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 
 import jax
@@ -9,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit._base.arrays import PyTree, varying_as
+from seqkit._base.arrays import PyTree
+from seqkit.kernels import native
+from seqkit.kernels.library import Direction, Library
 from seqkit.ragged import assemble
 from seqkit.rnn.backends.call import Call, Result
-from seqkit.rnn.backends.native import library
 from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM, LSTMState
 
+LIBRARY = Library("rnn", interface=2)
 _WEIGHTS = ("input_kernel", "recurrent_kernel", "bias", "recurrent_bias")
-_RECORD_PLANES = 5  # As kRecordPlanes in native/layer.h.
+_RECORD_PLANES = 5  # As kRecordPlanes in native/rnn/layer.h.
 
 Type = jax.ShapeDtypeStruct
 
@@ -54,47 +55,29 @@ def backward(wanted: Call, call: Call, result: Result, record: Array, d: Result)
 
 
 def _run(
-    direction: str, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
+    direction: Direction, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
 ) -> list[Array | None]:
-    """XLA has no optional arrays, so one that is None travels as an empty one."""
     cell, x, initial, reset, done, _, options, _ = call
     arrays = [x.segment_ids, reset, done, x.values]
     arrays += [*_in_float32([*_weights(cell), *_h_and_c(initial)]), *more]
     kind = 0 if isinstance(cell, LSTM) else 1 if cell.reset_after else 2
     half = x.values.dtype == jnp.bfloat16
-    shape = kind, half, *x.segment_ids.shape, x.num_segments, cell.input_size, cell.hidden_size
-    workspace = Type((library.workspace_bytes(direction, *shape, _cores()),), np.uint8)
-
-    empty = jnp.zeros(0, np.uint8)
-    types = [*(each or Type(empty.shape, empty.dtype) for each in results), workspace]
-    # Each call already uses every core, so vmap loses little by making them one after another.
-    kernel = jax.ffi.ffi_call(library.target(direction), types, vmap_method="sequential")
-    *made, _ = kernel(
-        *varying_as([empty if array is None else array for array in arrays], arrays),
-        cell=np.int64(kind),
-        segments=np.int64(x.num_segments),
-        cores=np.int64(_cores()),
-        reverse=options.reverse,
-        replace=isinstance(cell, GRU) and cell.update == "replace",
-    )
-    pairs = zip(varying_as(made, arrays), results, strict=True)
-    return [None if each is None else array for array, each in pairs]
-
-
-def _cores() -> int:
-    """As many as XLA gives its pool threads for."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    replace = isinstance(cell, GRU) and cell.update == "replace"
+    # The fields of Shape in native/rnn/layer.h.
+    sizes = *x.segment_ids.shape, x.num_segments, cell.input_size, cell.hidden_size
+    shape = kind, half, *sizes, native.cores(), options.reverse, replace
+    return native.run_pass(LIBRARY, direction, shape, arrays, results)
 
 
 def _weights(cell: LSTM | GRU) -> list[Array | None]:
     return [getattr(cell, name, None) for name in _WEIGHTS]
 
 
-def _h_and_c(state: PyTree) -> list[Array | None]:
+def _h_and_c(state: LSTMState | Array | None) -> list[Array | None]:
     return list(state) if isinstance(state, LSTMState) else [state, None]
 
 
-def _state(h: Array | None, c: Array | None) -> PyTree:
+def _state(h: Array | None, c: Array | None) -> LSTMState | Array | None:
     return h if h is None or c is None else LSTMState(h, c)
 
 

@@ -24,11 +24,17 @@ from seqkit._base.arrays import (
     widen,
     zeros,
 )
-from seqkit._base.stand_ins import call_frozen_unless, filled, first_true, frozen_unless, stand_in
+from seqkit._base.stand_ins import (
+    filled,
+    first_true,
+    stand_in,
+    stop_closure_gradient_unless,
+    stop_gradient_unless,
+)
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.scan import divided, tuning
 from seqkit.rnn.backends.scan.loop import Steps, entering, scan_cell, scan_steps
-from seqkit.rnn.backends.scan.shrink import skipping_idle_rows
+from seqkit.rnn.backends.scan.shrink import Carry, skipping_idle_rows
 from seqkit.rnn.backends.schedule import Slots, after_flags, completed, schedule, starting
 from seqkit.rnn.cells.base import Cell, input_dtype, plain_step
 from seqkit.rnn.cells.gru import GRU
@@ -46,7 +52,7 @@ def run(call: Call) -> Result:
     if isinstance(call.cell, Cell):
         return _run_cell(call)
     has_steps = call.x.mask.any()
-    finals, outputs = call_frozen_unless(has_steps, lambda: _run(call))
+    finals, outputs = stop_closure_gradient_unless(has_steps, lambda: _run(call))
     return select(has_steps, finals, call.initial), outputs
 
 
@@ -87,7 +93,7 @@ def _run(call: Call) -> Result:
             xs, start = filled(slots.at >= 0, (xs, start), (substitute.x, substitute.start))
         return Steps(xs, slots.fresh, start)
 
-    def advance(carry: PyTree, slots: Slots, xs: PyTree) -> tuple[PyTree, PyTree]:
+    def advance(carry: Carry, slots: Slots, xs: PyTree) -> tuple[Carry, PyTree]:
         state, finals = carry
         steps = steps_at(slots, xs)
         if isinstance(cell, Cell):
@@ -109,12 +115,12 @@ def _run(call: Call) -> Result:
     inputs, initial, reset_to = varying_as((inputs, initial, reset_to), state)
     if isinstance(cell, Cell):
         cell = varying_as(cell, state)
-        cell = cell if substitute is None else frozen_unless(x.mask.any(), cell)
+        cell = cell if substitute is None else stop_gradient_unless(x.mask.any(), cell)
     output = (y, state) if options.with_states else y
     shrinks = options.shrink and not is_symbolic(rows)
     inner = skipping_idle_rows(advance, output) if shrinks else advance
 
-    def block(carry: PyTree, slots: Slots) -> tuple[PyTree, None]:
+    def block(carry: tuple[Carry, PyTree], slots: Slots) -> tuple[tuple[Carry, PyTree], None]:
         """Reads and writes the batch in place, so that it never needs a time-major copy."""
         states, outputs = inner(carry[0], slots, take(inputs, slots.at, distinct=True))
         return (states, _write(carry[1], slots.at, outputs)), None

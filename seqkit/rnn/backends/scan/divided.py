@@ -30,7 +30,7 @@ def run(step: Step, call: Call) -> Result:
     return finals, (ys, states) if options.with_states else ys
 
 
-@by_rows
+@by_rows()
 def _last(states: Ragged, initial: PyTree, reverse: bool) -> PyTree:
     slot: Array = layout.bounds(states.segment_ids, states.num_segments)[0 if reverse else 1]
     return select(slot >= 0, take(flatten_slots(states.values), slot), initial)

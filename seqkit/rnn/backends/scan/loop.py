@@ -23,6 +23,7 @@ from seqkit.rnn.backends.scan.tuning import Tuning
 from seqkit.rnn.cells.base import Cell, Product, Step, input_dtype, product_with
 
 Kernels = tuple[Array, ...]
+_Arguments = tuple[Cell, Kernels, PyTree, "Steps"]
 
 
 class Steps(NamedTuple):
@@ -84,7 +85,9 @@ class _InState:
     leaf: int
 
 
-def _step(cell: Cell, state: PyTree, x: PyTree, products: Iterable[Product]) -> PyTree:
+def _step(
+    cell: Cell, state: PyTree, x: PyTree, products: Iterable[Product]
+) -> tuple[PyTree, PyTree]:
     state, y = cell.step(state, x, *products)
     return state, next((_InState(i) for i, a in enumerate(jax.tree.leaves(state)) if a is y), y)
 
@@ -98,7 +101,7 @@ def _scan(
 
 
 @_scan.defjvp
-def _scan_jvp(tuning: Tuning, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+def _scan_jvp(tuning: Tuning, primals: _Arguments, tangents: _Arguments) -> tuple[PyTree, PyTree]:
     cell, kernels, state, steps = primals
     d_cell, d_kernels, d_state, d_steps = tangents
 
@@ -125,7 +128,7 @@ def _scan_jvp(tuning: Tuning, primals: PyTree, tangents: PyTree) -> tuple[PyTree
 
     def replay(
         results: list[Array], cell: Cell, state: PyTree, x: PyTree, direct: list[Array]
-    ) -> PyTree:
+    ) -> tuple[PyTree, PyTree]:
         return _step(
             cell, state, x, map(functools.partial(_replayed, x), transposed, results, direct)
         )

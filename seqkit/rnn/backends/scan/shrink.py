@@ -13,7 +13,9 @@ from seqkit.ops.rank import rank_table
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends.schedule import Slots
 
-Block: TypeAlias = Callable[[PyTree, Slots, PyTree], tuple[PyTree, PyTree]]
+Carry: TypeAlias = tuple[PyTree, PyTree]
+"""Each row's state, and each sequence's final state."""
+Block: TypeAlias = Callable[[Carry, Slots, PyTree], tuple[Carry, PyTree]]
 
 _HALVINGS = 4
 _FEWEST_ROWS = 4  # Fewer are hardly faster, and each size takes time to compile.
@@ -26,7 +28,9 @@ def skipping_idle_rows(advance: Block, output: PyTree) -> Block:
     and the number of live rows picks among those. ``output`` is shaped as one step's output.
     """
 
-    def on_rows(count: int, order: Array, carry: PyTree, slots: Slots, xs: PyTree) -> PyTree:
+    def on_rows(
+        count: int, order: Array, carry: Carry, slots: Slots, xs: PyTree
+    ) -> tuple[Carry, PyTree]:
         if count == len(order):
             return advance(carry, slots, xs)
         outputs = zeros(slots.at.shape, output)
@@ -41,7 +45,7 @@ def skipping_idle_rows(advance: Block, output: PyTree) -> Block:
         )
         return (put(state, chosen, fewer), finals), outputs
 
-    def block(carry: PyTree, slots: Slots, xs: PyTree) -> tuple[PyTree, PyTree]:
+    def block(carry: Carry, slots: Slots, xs: PyTree) -> tuple[Carry, PyTree]:
         real = slots.at.T >= 0
         rows = len(real)
         halved = (-(-rows // 2**k) for k in range(_HALVINGS + 1))

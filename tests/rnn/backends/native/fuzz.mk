@@ -3,7 +3,7 @@
 SEED ?= 0
 TRIALS ?= 100
 BUILD := build/fuzz
-SOURCES := native/layer.cc native/plan.cc tests/rnn/backends/native/fuzz.cc
+SOURCES := $(wildcard native/rnn/*.cc) tests/rnn/backends/native/fuzz.cc
 FLAGS := -std=c++17 -Wall -Wextra -Wshadow -Werror -Inative
 JAXLIB = $(shell $(PYTHON) -c 'import jaxlib; print(jaxlib.__path__[0])')
 # Each build tests the instructions that this CPU has, unless its own flags take some away.
@@ -20,16 +20,18 @@ neon: RUN := qemu-aarch64
 # Older thread sanitisers fail at once under the wide address randomisation of newer Linux.
 thread: RUN := setarch -R
 
-RUNS := address address-portable thread $(if $(HERE),address-avx2 neon)
-.PHONY: all ffi $(RUNS)
+SANITISED := address address-portable thread $(if $(HERE),address-avx2)
+RUNS := $(SANITISED) $(if $(HERE),neon)
+.PHONY: all sanitisers ffi $(RUNS)
 all: ffi $(RUNS)
+sanitisers: ffi $(SANITISED)
 
 ffi:
-	$(CXX) $(FLAGS) -isystem $(JAXLIB)/include -fsyntax-only native/ffi.cc
+	$(CXX) $(FLAGS) -isystem $(JAXLIB)/include -fsyntax-only native/core/ffi.cc
 
 $(RUNS): %: $(BUILD)/%
 	$(RUN) $< $(SEED) $(TRIALS)
 
-$(BUILD)/%: $(SOURCES) $(wildcard native/*.h tests/rnn/backends/native/*.h)
+$(BUILD)/%: $(SOURCES) $(wildcard native/*/*.h tests/rnn/backends/native/*.h)
 	@mkdir -p $(BUILD)
 	$(CXX) $(FLAGS) $(flags_$*) $(SOURCES) -pthread -o $@

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "layer.h"
+#include "rnn/layer.h"
 
 namespace seqkit::test {
 

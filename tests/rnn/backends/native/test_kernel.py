@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -14,10 +12,12 @@ import numpy as np
 import pytest
 
 import seqkit as sk
+from seqkit.kernels import wrapper
+from seqkit.kernels.native import run_pass
 from seqkit.ragged import assemble
-from seqkit.rnn.backends import native, wrapper
+from seqkit.rnn.backends import native
 from seqkit.rnn.backends.call import Call, Options
-from seqkit.rnn.backends.native import library
+from seqkit.rnn.backends.native.passes import LIBRARY
 from tests.helpers import (
     LAYOUTS,
     assert_close,
@@ -59,6 +59,8 @@ CASES = [
     Case("lstm", 128, 128, mode="reverse", rows=16, time=90),  # Several blocks, on two threads.
     Case("lstm", 1, 1, mode="done", rows=300, time=4),  # More sequences than lanes.
     Case("lstm", 300, 272, rows=1, time=3),
+    Case("lstm", 50, 50),  # Rows that begin at no multiple of a vector.
+    Case("lstm", 100, 100, mode="reverse"),
     Case("gru", 7, 33, mode="reset"),
     Case("replacing", 20, 64, mode="done"),
     Case("paddle", 17, 270, mode="reverse", rows=2),
@@ -105,11 +107,9 @@ def by_the_scan(case):
 
 
 @pytest.fixture
-def retraced():
+def retraced(monkeypatch):
     """The instruction set is read while tracing."""
-    wrapper.run.clear_cache()
-    yield
-    wrapper.run.clear_cache()
+    monkeypatch.setattr(wrapper, "run", wrapper.run.__wrapped__)
 
 
 @pytest.mark.usefixtures("retraced")
@@ -201,39 +201,20 @@ def test_it_needs_no_more_memory_than_the_scan(cell):
     assert ours <= scan
 
 
-def test_arrays_that_do_not_fit_are_refused_by_the_kernel_itself():
-    zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
-    none, out = zeros(0), jax.ShapeDtypeStruct((1,), jnp.float32)
-    call = jax.ffi.ffi_call(library.target("forward"), [out] * 5)
-    arrays = jnp.zeros((2, 3), jnp.int32), none, none, zeros(5), zeros((1, 4)), zeros((1, 4))
-    sizes = {"cell": np.int64(0), "segments": np.int64(1), "cores": np.int64(1)}
+@pytest.mark.parametrize(
+    ("attributes", "count"),
+    [((0, 0, 2, 3, 1, 1, 1, 1, 0, 0), 6), ((0, 0, 2, 3, 1, 1, 1, 1, 0, 0), 1), ((0, 0, 2), 6)],
+    ids=["a short array", "too few arrays", "too few attributes"],
+)
+def test_arrays_that_do_not_fit_are_refused_by_the_kernel_itself(attributes, count):
+    weights = jnp.zeros((1, 4))
+    arrays = [jnp.zeros((2, 3), jnp.int32), None, None, jnp.zeros(5), weights, weights][:count]
+    results = [jax.ShapeDtypeStruct((1,), jnp.float32)]
     with pytest.raises(jax.errors.JaxRuntimeError, match="do not fit together"):
-        jax.block_until_ready(call(*arrays, **sizes, reverse=False, replace=False))
+        jax.block_until_ready(run_pass(LIBRARY, "forward", attributes, arrays, results))
 
 
 def test_an_unknown_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv("SEQKIT_ISA", "mmx")
     with pytest.raises(ValueError, match=r"SEQKIT_ISA is 'mmx'.*'portable'"):
         sk.dynamic_rnn(sk.GRU.init(KEY, 1, 1), sk.pack([[[1.0]]]))
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("library._path = lambda name: None", "was not built.*Install a C++17 compiler"),
-        ("library._path = lambda name: library.__file__", "cannot be loaded"),
-        ("library._INTERFACE = 0", "was built from other sources. Install seqkit again"),
-    ],
-)
-def test_without_a_usable_build_auto_is_the_scan_and_native_says_what_is_missing(fault, message):
-    program = f"""
-import jax, seqkit as sk
-from seqkit.rnn.backends.native import library
-{fault}
-cell, x = sk.GRU.init(jax.random.key(0), 1, 1), sk.pack([[[1.0]]])
-print(sk.which_kernel(cell, x).kernel, sk.dynamic_rnn(cell, x)[0].shape)
-sk.dynamic_rnn(cell, x, kernel="native")
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout == "scan (1, 1)\n"
-    assert all(part in done.stderr for part in message.split(".*"))

@@ -1,0 +1,122 @@
+// Views of rows and matrices, and the workspace that they are cut from.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "core/range.h"
+#include "core/simd.h"
+
+namespace seqkit {
+
+// A column at which a whole vector is known to lie within the row.
+enum Whole : Index {};
+
+// Calls visit(column) for each vector of the columns. All but a last, partial one are Whole.
+template <class Visit>
+[[gnu::always_inline]] inline void ForVectors(Range columns, Visit visit) {
+  Index column = columns.begin;
+  for (; column + kLanes <= columns.end; column += kLanes) visit(Whole{column});
+  if (column < columns.end) visit(column);
+}
+
+// A row that reads as zeros past its end, and ignores what is written there. So a size need not
+// be a multiple of anything, and an array that the caller left out is a row of width 0.
+template <class T>
+struct Row {
+  T* data = nullptr;
+  Index width = 0;
+
+  Vec operator[](Whole column) const { return Load(data + column); }
+  Vec operator[](Index column) const {
+    if (column + kLanes <= width) return Load(data + column);
+    return column < width ? LoadFirst(data + column, width - column) : Vec{};
+  }
+
+  void Set(Whole column, Vec v) const { Store(data + column, v); }
+  void Set(Index column, Vec v) const {
+    if (column + kLanes <= width) return Store(data + column, v);
+    if (column < width) StoreFirst(data + column, width - column, v);
+  }
+
+  template <class From>
+  [[gnu::noinline]] void Copy(Row<From> from, Range columns) const {
+    for (Index column = columns.begin; column < columns.end; column += kLanes) {
+      Set(column, from[column]);
+    }
+  }
+
+  template <class From>
+  void Copy(Row<From> from) const {
+    Copy(from, {0, width});
+  }
+
+  void Clear() const { std::fill_n(data, width, T{}); }
+};
+
+// Rows of one width that lie side by side.
+template <class T>
+struct Planes {
+  T* data;
+  Index stride, width;
+
+  Row<T> operator[](Index i) const { return {data + i * stride, width}; }
+};
+
+// A matrix's column, which reads as a Row does.
+struct Column {
+  const float* data;
+  Index height, stride;
+
+  Vec operator[](Index row) const {
+    Vec v{};
+    for (Index i = 0; i < kLanes && row + i < height; ++i) v[i] = data[(row + i) * stride];
+    return v;
+  }
+};
+
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  Index width = 0, stride = width;
+
+  // A negative index, like a null matrix, gives an empty row.
+  Row<T> operator[](Index row) const {
+    return data && row >= 0 ? Row<T>{data + row * stride, width} : Row<T>{};
+  }
+
+  Matrix From(Index row) const { return {data ? data + row * stride : data, width, stride}; }
+  Matrix Columns(Index first, Index count) const {
+    return {data ? data + first : data, count, stride};
+  }
+};
+
+// Deals out a workspace. With none to deal from, it only adds up how much is needed.
+class Arena {
+ public:
+  explicit Arena(std::byte* memory) : memory_(memory) {
+    used_ = memory ? -reinterpret_cast<std::uintptr_t>(memory) % kLine : kLine;
+  }
+
+  std::size_t used() const { return used_; }
+
+  template <class T>
+  T* Take(Index count) {
+    T* taken = memory_ ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
+    used_ += RoundUp(count * sizeof(T), kLine);
+    return taken;
+  }
+
+  // Rows are an odd number of cache lines apart, so that a column spreads over the whole cache.
+  template <class T>
+  Matrix<T> Take(Index rows, Index width) {
+    const Index stride = (DivideUp(width * sizeof(T), kLine) | 1) * kLine / sizeof(T);
+    return {Take<T>(rows * stride), width, stride};
+  }
+
+ private:
+  std::byte* memory_;
+  std::size_t used_;
+};
+
+}  // namespace seqkit

@@ -1,0 +1,69 @@
+// How the factors of a product lie in memory.
+#pragma once
+
+#include <type_traits>
+
+#include "core/matrix.h"
+
+namespace seqkit {
+
+// Factors are floats, or bfloat16s where the CPU multiplies those. Either way they are read in
+// words of 32 bits, which for bfloat16 hold two neighbours along the depth of the product.
+template <class Real>
+using FactorFor = std::conditional_t<kHasBfloatProducts, Real, float>;
+
+template <class Factor>
+inline constexpr Index kPerWord = 4 / sizeof(Factor);
+
+// A left factor, [rows, depth]. Strides count words.
+struct Left {
+  template <class Factor>
+  Left(Matrix<Factor> matrix)
+      : Left(reinterpret_cast<const float*>(matrix.data), matrix.stride / kPerWord<Factor>, 1) {}
+  Left(const float* first, Index between_rows, Index between_words)
+      : words(first), row_stride(between_rows), word_stride(between_words) {}
+
+  const float* words;
+  Index row_stride, word_stride;
+};
+
+// A right factor, [depth, columns], stored panel by panel so that a tile reads it in order.
+template <class Factor>
+struct Panels {
+  float* words = nullptr;
+  Index depth = 0;
+  Index panel_stride = DivideUp(depth, kPerWord<Factor>) * kPanel;
+  Index word_stride = kPanel;
+
+  static Panels Take(Arena& arena, Index depth, Index columns) {
+    const Index stride = (DivideUp(depth, kPerWord<Factor>) | 1) * kPanel;
+    return {arena.Take<float>(stride * DivideUp(columns, kPanel)), depth, stride};
+  }
+
+  Panels WithDepth(Index rows) const { return {words, rows, panel_stride, word_stride}; }
+  Panels FromColumn(Index column) const {
+    return {words + column / kPanel * panel_stride, depth, panel_stride, word_stride};
+  }
+
+  // The panel at `column`, transposed: a left factor of kPanel rows.
+  Left Transposed(Index column) const { return {FromColumn(column).words, 1, word_stride}; }
+
+  // Fills the panels of `columns` from the rows row_at(k), rounded to Real. The `rows` must begin
+  // at a word.
+  template <class Real = float, class RowAt>
+  [[gnu::noinline]] void Fill(Range rows, Range columns, RowAt row_at) const {
+    for (Index k = rows.begin; k < rows.end; k += kPerWord<Factor>) {
+      const auto row = row_at(k);
+      const auto next = kPerWord<Factor> == 2 && k + 1 < depth ? row_at(k + 1) : decltype(row){};
+      float* to = FromColumn(columns.begin).words + k / kPerWord<Factor> * kPanel;
+      for (Index panel = columns.begin; panel < columns.end; panel += kPanel, to += panel_stride) {
+        for (Index i = 0; i < kPanel; i += kLanes) {
+          const Vec v = row[panel + i];
+          Store(to + i, kPerWord<Factor> == 2 ? Pairs(v, next[panel + i]) : Rounded<Real>(v));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace seqkit

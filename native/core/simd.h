@@ -1,0 +1,215 @@
+// Vectors of floats. This is the only file that knows one instruction set from another.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace seqkit {
+
+// kLanes floats make a vector. A tile of a product has up to kTileRows rows, and keeps up to
+// kTileSums vectors in registers.
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16, kTileRows = 6, kTileSums = 24;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kTileRows = 6, kTileSums = 12;
+#elif defined(__aarch64__) && !defined(SEQKIT_PORTABLE)
+inline constexpr int kLanes = 4, kTileRows = 5, kTileSums = 20;
+#else
+inline constexpr int kLanes = 4, kTileRows = 2, kTileSums = 8;
+#endif
+
+#if defined(__AVX512BF16__)
+inline constexpr bool kHasBfloatProducts = true;
+#else
+inline constexpr bool kHasBfloatProducts = false;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// The upper half of a float.
+enum class Bfloat : std::uint16_t {};
+
+template <class T>
+inline T Read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline Vec Splat(float value) { return value - Vec{}; }
+
+// Rounds to the nearest bfloat16, ties to even.
+inline Halves Narrow(Vec v) {
+#if defined(__AVX512BF16__)
+  return (Halves)_mm512_cvtneps_pbh(v);
+#else
+  const Words bits = (Words)v, rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector((v == v ? rounded : bits | 0x400000) >> 16, Halves);
+#endif
+}
+
+inline Words Widen(Halves halves) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+inline Vec Load(const float* from) { return Read<Vec>(from); }
+inline Vec Load(const Bfloat* from) { return (Vec)(Widen(Read<Halves>(from)) << 16); }
+
+inline void Store(float* to, Vec v) {
+  // Clang ignores a lower alignment on `using`. Unlike memcpy, this store can alias only floats.
+  typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = v;
+}
+inline void Store(Bfloat* to, Vec v) {
+  const Halves halves = Narrow(v);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// The same for fewer than kLanes numbers. The rest read as zeros, and are not written.
+template <class T>
+[[gnu::noinline]] Vec LoadFirst(const T* from, int count) {
+  T whole[kLanes] = {};
+  std::memcpy(whole, from, count * sizeof(T));
+  return Load(whole);
+}
+
+template <class T>
+[[gnu::noinline]] void StoreFirst(T* to, int count, Vec v) {
+  T whole[kLanes];
+  Store(whole, v);
+  std::memcpy(to, whole, count * sizeof(T));
+}
+
+#if defined(__AVX512F__)
+inline __mmask16 First(int count) { return (1u << count) - 1; }
+inline Vec LoadFirst(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(First(count), from);
+}
+inline Vec LoadFirst(const Bfloat* from, int count) {
+  return (Vec)(Widen((Halves)_mm256_maskz_loadu_epi16(First(count), from)) << 16);
+}
+inline void StoreFirst(float* to, int count, Vec v) { _mm512_mask_storeu_ps(to, First(count), v); }
+inline void StoreFirst(Bfloat* to, int count, Vec v) {
+  _mm256_mask_storeu_epi16(to, First(count), (__m256i)Narrow(v));
+}
+#elif defined(__AVX2__)
+inline __m256i First(int count) {
+  return (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} < unsigned(count));
+}
+inline Vec LoadFirst(const float* from, int count) {
+  return _mm256_maskload_ps(from, First(count));
+}
+inline void StoreFirst(float* to, int count, Vec v) { _mm256_maskstore_ps(to, First(count), v); }
+#endif
+
+// Words that each hold a bfloat16 of `low` and one of `high`.
+inline Vec Pairs(Vec low, Vec high) {
+  return (Vec)(Widen(Narrow(low)) | Widen(Narrow(high)) << 16);
+}
+
+// The value that `v` would have after a stay in an array of Real.
+template <class Real>
+inline Vec Rounded(Vec v) {
+  return sizeof(Real) == 2 ? Pairs(Vec{}, v) : v;
+}
+
+// sum + a * b. Naming the instruction makes tiles of every shape round alike.
+inline Vec MultiplyAdd(Vec a, Vec b, Vec sum) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__) && !defined(SEQKIT_PORTABLE)
+  return vfmaq_f32(sum, a, b);
+#else
+  return sum + a * b;
+#endif
+}
+
+// The same for words that each hold two bfloat16s. Both products are added to the sum.
+inline Vec MultiplyAdd(Words a, Words b, Vec sum) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum = MultiplyAdd((Vec)(a & 0xffff0000), (Vec)(b & 0xffff0000), sum);
+  return MultiplyAdd((Vec)(a << 16), (Vec)(b << 16), sum);
+#endif
+}
+
+// Limits `v` to [-limit, limit]. A NaN stays one.
+inline Vec Clamp(Vec v, float limit) {
+  const Vec high = Splat(limit), low = Splat(-limit);
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(-1, low, _mm512_maskz_min_ps(-1, high, v));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(low, _mm256_min_ps(high, v));
+#else
+  v = high < v ? high : v;
+  return low > v ? low : v;
+#endif
+}
+
+// A minimax ratio of polynomials on [0, 9]. Its relative error is below 4e-7, and it is exactly
+// 1 from 9.4 up, so what it multiplies neither leaks nor grows.
+[[gnu::always_inline]] inline Vec Tanh(Vec x) {
+  x = Clamp(x, 10);
+  const Vec s = x * x;
+  const Vec p = (((1.34198261e-8f * s + 2.06612658e-5f) * s + 3.49899614e-3f) * s + 0.133839801f);
+  const Vec q = (((7.80473101e-7f * s + 3.29103874e-4f) * s + 2.58902069e-2f) * s + 0.46717301f);
+  return Clamp(x * (p * s + 1.0f) / (q * s + 1.0f), 1);
+}
+
+[[gnu::always_inline]] inline Vec Sigmoid(Vec x) { return 0.5f * Tanh(0.5f * x) + 0.5f; }
+
+// Tells the core that this thread is waiting for another.
+inline void Pause() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// While one of these lives, its thread takes denormal numbers for zeros, as XLA does. Fading
+// gradients are full of them, and results must not depend on which thread ran a task.
+class FlushDenormals {
+ public:
+  FlushDenormals() { Set(saved_ | kFlush); }
+  ~FlushDenormals() { Set(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr std::uint64_t kFlush = 0x8040;
+  static std::uint64_t Get() { return _mm_getcsr(); }
+  static void Set(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+  static constexpr std::uint64_t kFlush = 1 << 24;
+  static std::uint64_t Get() {
+    std::uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void Set(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+  static constexpr std::uint64_t kFlush = 0;
+  static std::uint64_t Get() { return 0; }
+  static void Set(std::uint64_t) {}
+#endif
+  const std::uint64_t saved_ = Get();
+};
+
+}  // namespace seqkit

@@ -1,0 +1,112 @@
+// Threads that work through the stages of one pass together.
+//
+// Every worker runs the same program, in which each ForEach is a stage. A worker waits for a
+// stage's *tasks* to be finished, never for other workers to arrive, and it takes any task that no
+// one has begun. So it only ever waits for work that is running on another thread. The pass ends
+// even if no helper ever starts, as when all of the pool's threads are inside other such passes.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "core/operation.h"
+#include "core/simd.h"
+
+namespace seqkit {
+
+struct alignas(64) Counter {
+  std::atomic<Index> value{0};
+};
+
+struct Team {
+  explicit Team(Index size) : next(size) {}
+
+  // A stage's tasks are split into a share for each worker, so that a worker meets the same data
+  // again. Each share has a cursor: the stage in the upper bits, and the next task in the lower.
+  std::vector<Counter> next;
+  Counter finished;  // Tasks, over all stages.
+};
+
+class Worker {
+ public:
+  Worker(Team& team, Index me) : team_(team), me_(me) {}
+
+  Index team_size() const { return team_.next.size(); }
+
+  // Returns once task(i) has been run, by some worker, for each i below `count`.
+  template <class Task>
+  void ForEach(Index count, Task task) {
+    RunStage(count, std::ref(task));
+  }
+
+  // The same, for tasks so small that they are best run in a few stretches.
+  template <class Task>
+  void ForMany(Index count, Task task) {
+    const Index parts = std::min(count, 4 * team_size());
+    ForEach(parts, [&](Index part) {
+      const Range own = Range{0, count}.Part(part, parts);
+      for (Index i = own.begin; i < own.end; ++i) task(i);
+    });
+  }
+
+ private:
+  static constexpr Index kStage = 1 << 24;
+  static constexpr int kBriefly = 32, kPatiently = 256;
+
+  [[gnu::noinline]] void RunStage(Index count, const std::function<void(Index)>& task) {
+    if (team_size() == 1) {
+      for (Index i = 0; i < count; ++i) task(i);
+      return;
+    }
+    stage_ += kStage, due_ += count;
+    for (Index i = 0; i < team_size() && !IsFinished(); ++i) {
+      const Index share = (me_ + i) % team_size();
+      const Range tasks = Range{0, count}.Part(share, team_size());
+      Index ran = 0;
+      for (Index k; (k = Claim(team_.next[share], tasks.size())) >= 0; ++ran) task(tasks.begin + k);
+      if (ran) team_.finished.value.fetch_add(ran, std::memory_order_acq_rel);
+      // The others are most often about to finish, and a look at their cursors would slow them.
+      if (i == 0) Spin(kBriefly);
+    }
+    while (!Spin(kPatiently)) std::this_thread::yield();
+  }
+
+  bool IsFinished() const { return team_.finished.value.load(std::memory_order_acquire) >= due_; }
+
+  bool Spin(int times) const {
+    for (; times > 0 && !IsFinished(); --times) Pause();
+    return times > 0;
+  }
+
+  // The next of a share's `count` tasks, or -1 if all are taken.
+  Index Claim(Counter& cursor, Index count) const {
+    Index seen = cursor.value.load(std::memory_order_relaxed);
+    for (Index k; (k = std::max<Index>(seen - stage_, 0)) < count;) {
+      if (cursor.value.compare_exchange_weak(seen, stage_ + k + 1, std::memory_order_relaxed)) {
+        return k;
+      }
+    }
+    return -1;
+  }
+
+  Team& team_;
+  const Index me_;
+  Index stage_ = 0, due_ = 0;
+};
+
+// Has `size` workers, this thread among them, each call pass->Run(worker). A helper that starts
+// after this has returned finds no task left, and so touches nothing but the pass itself.
+template <class Pass>
+void RunTogether(std::shared_ptr<const Pass> pass, Index size, const Resources& resources) {
+  const auto work = [pass, team = std::make_shared<Team>(size)](Index me) {
+    const FlushDenormals flushing;
+    Worker worker(*team, me);
+    pass->Run(worker);
+  };
+  for (Index me = 1; me < size; ++me) resources.schedule([work, me] { work(me); });
+  work(0);
+}
+
+}  // namespace seqkit

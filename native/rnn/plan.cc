@@ -1,0 +1,138 @@
+#include "rnn/plan.h"
+
+#include <numeric>
+#include <queue>
+
+namespace seqkit {
+namespace {
+
+struct Run {
+  Index begin, length;  // In slots.
+  std::int32_t load, store;
+  Index lane = 0, step = 0;  // Where it starts.
+};
+
+bool Flagged(const std::uint8_t* flags, Index slot) { return flags && flags[slot]; }
+
+// Cuts one sequence's slots at its resets. `id` is -1 if the sequence has no states of its own.
+void AddRuns(const Layer& layer, Range slots, std::int32_t id, std::vector<Run>& runs) {
+  Index begin = slots.begin;
+  for (Index end = begin + 1; end <= slots.end; ++end) {
+    if (end < slots.end && !Flagged(layer.reset, end) && !Flagged(layer.done, end - 1)) continue;
+    const bool loads = begin == slots.begin && !Flagged(layer.reset, begin);
+    const bool stores = end == slots.end && !Flagged(layer.done, end - 1);
+    runs.push_back({begin, end - begin, loads ? id : -1, stores ? id : -1});
+    begin = end;
+  }
+}
+
+std::vector<Run> FindRuns(const Layer& layer, std::vector<bool>& has_steps) {
+  std::vector<Run> runs;
+  for (Index begin = 0, end; begin < layer.slots(); begin = end) {
+    const std::int32_t id = layer.ids[begin];
+    const Index row_end = RoundUp(begin + 1, layer.time);
+    for (end = begin + 1; end < row_end && layer.ids[end] == id;) ++end;
+    if (id < 0) continue;
+    const bool valid = id < layer.segments && !has_steps[id];
+    if (valid) has_steps[id] = true;
+    AddRuns(layer, {begin, end}, valid ? id : -1, runs);
+  }
+  return runs;
+}
+
+Index TokensOf(const std::vector<Run>& runs) {
+  return std::accumulate(runs.begin(), runs.end(), Index{0},
+                         [](Index sum, const Run& run) { return sum + run.length; });
+}
+
+// About as many lanes as can be kept busy for as long as the longest run, which comes first.
+Index LanesFor(const std::vector<Run>& runs) {
+  if (runs.empty()) return 0;
+  const Index busy = (2 * TokensOf(runs) + runs[0].length) / (2 * runs[0].length);
+  return std::min({busy, kMostLanes, static_cast<Index>(runs.size())});
+}
+
+// Puts each run, longest first, on the lane that is shortest so far. Returns the lanes' lengths.
+std::vector<Index> DealRuns(std::vector<Run>& runs, Index lanes) {
+  std::vector<Index> lengths(lanes);
+  using Entry = std::pair<Index, Index>;  // A length, and its lane.
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> shortest;
+  for (Index lane = 0; lane < lanes; ++lane) shortest.emplace(0, lane);
+  for (Run& run : runs) {
+    std::tie(run.step, run.lane) = shortest.top();
+    shortest.pop();
+    shortest.emplace(lengths[run.lane] += run.length, run.lane);
+  }
+  return lengths;
+}
+
+// Renumbers the lanes from the longest down, so that those in use are always the first ones.
+void SortLanes(std::vector<Index>& lengths, std::vector<Run>& runs) {
+  std::vector<Index> order(lengths.size()), rank(lengths.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(),
+                   [&](Index a, Index b) { return lengths[a] > lengths[b]; });
+  for (std::size_t i = 0; i < order.size(); ++i) rank[order[i]] = i;
+  for (Run& run : runs) run.lane = rank[run.lane];
+  std::sort(lengths.begin(), lengths.end(), std::greater<>());
+}
+
+Route RouteThrough(std::vector<Run> runs, bool reverse, Index block_tokens, Index recorded) {
+  std::vector<Index> lengths = DealRuns(runs, LanesFor(runs));
+  SortLanes(lengths, runs);
+
+  Route route{{}, {0}, {}, recorded};
+  auto& [tokens, firsts, blocks, first_record] = route;
+  for (Index step = 0; !lengths.empty(); ++step) {
+    firsts.push_back(firsts.back() + lengths.size());
+    if (blocks.empty() || firsts.back() - firsts[blocks.back().begin] > block_tokens) {
+      blocks.push_back({step, step});
+    }
+    ++blocks.back().end;
+    while (!lengths.empty() && lengths.back() == step + 1) lengths.pop_back();
+  }
+  firsts.push_back(firsts.back());
+
+  tokens.resize(firsts.back());
+  for (const Run& run : runs) {
+    for (Index i = 0; i < run.length; ++i) {
+      const bool first = i == 0, last = i == run.length - 1;
+      const std::int32_t slot = run.begin + (reverse ? run.length - 1 - i : i);
+      tokens[firsts[run.step + i] + run.lane] = {slot, first ? run.load : -1, last ? run.store : -1,
+                                                 first, last};
+    }
+  }
+  return route;
+}
+
+// A share of the runs for each core, or all in one if the cores would do better together.
+std::vector<std::vector<Run>> ShareRuns(const Sizes& sizes, std::vector<Run> runs) {
+  const Index count = sizes.most_routes, tokens = TokensOf(runs);
+  // A thin product waits for its weights, and goes faster if each core holds only some of them.
+  const bool thin = LanesFor(runs) < kFewestRows * count;
+  if (count == 1 || (thin && sizes.hidden * sizes.gates() * sizes.hidden > kCachedFloats)) {
+    return {runs};
+  }
+  const std::vector<Index> lengths = DealRuns(runs, count);
+  if (*std::max_element(lengths.begin(), lengths.end()) * count > tokens * 5 / 4) return {runs};
+  std::vector<std::vector<Run>> shares(count);
+  for (const Run& run : runs) shares[run.lane].push_back(run);
+  return shares;
+}
+
+}  // namespace
+
+Plan::Plan(const Layer& layer) : has_steps(layer.segments) {
+  std::vector<Run> runs = FindRuns(layer, has_steps);
+  std::stable_sort(runs.begin(), runs.end(),
+                   [](const Run& a, const Run& b) { return a.length > b.length; });
+  const Sizes sizes(layer);
+  std::vector<std::vector<Run>> shares = ShareRuns(sizes, std::move(runs));
+  for (std::vector<Run>& share : shares) {
+    if (share.empty()) continue;
+    routes.push_back(RouteThrough(std::move(share), layer.reverse, sizes.most_tokens, tokens));
+    tokens += routes.back().tokens.size();
+  }
+}
+
+}  // namespace seqkit

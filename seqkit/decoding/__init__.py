@@ -1,0 +1,1 @@
+"""Searches over tokens, for any step function."""

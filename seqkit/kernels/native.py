@@ -1,0 +1,68 @@
+"""What all C++ kernels share: where they cannot run, and how a pass becomes a call from XLA."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.interpreters import mlir
+from jax.sharding import AxisType
+
+from seqkit._base.arrays import PyTree, is_symbolic, varying_as
+from seqkit.kernels.choice import Refusal
+from seqkit.kernels.library import Direction, Library
+
+_DIVIDED = Refusal("cannot be divided among devices by jit", "Call it inside jax.shard_map")
+
+
+def cannot_trace(library: Library, call: PyTree) -> Refusal | None:
+    """Why no C++ can take these arrays, whatever it computes."""
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(call)]
+    if any(is_symbolic(*each.shape) for each in types):
+        return Refusal("needs fixed shapes, but these are symbolic")
+    for mesh in {each.sharding.mesh for each in types}:
+        axes = zip(mesh.axis_sizes, mesh.axis_types, strict=True)
+        if any(kind == AxisType.Explicit or (kind == AxisType.Auto and n > 1) for n, kind in axes):
+            return _DIVIDED
+    return library.unavailable()
+
+
+def cannot_lower(context: mlir.LoweringRuleContext) -> Refusal | None:
+    module = context.module_context
+    if others := [platform for platform in module.platforms if platform != "cpu"]:
+        return Refusal(f"runs only on a CPU, but this is compiled for {others[0]!r}")
+    if module.lowering_parameters.for_export:
+        return Refusal("cannot be exported, since the program must run without seqkit")
+    # Inside shard_map the context has a mesh in place of this count, and each device runs its own.
+    if getattr(module.axis_context, "num_devices", 1) > 1:
+        return _DIVIDED
+    return None
+
+
+def run_pass(
+    library: Library,
+    direction: Direction,
+    attributes: Sequence[int],
+    arguments: Sequence[Array | None],
+    results: Sequence[ShapeDtypeStruct | None],
+) -> list[Array | None]:
+    """Calls ``operation::Run``. XLA has no optional arrays, so a None travels as an empty one."""
+    empty = jnp.zeros(0, np.uint8)
+    workspace = ShapeDtypeStruct((library.workspace_bytes(direction, attributes),), np.uint8)
+    nothing = ShapeDtypeStruct(empty.shape, empty.dtype)
+    types = [*(nothing if each is None else each for each in results), workspace]
+    # Each call already uses every core, so vmap loses little by making them one after another.
+    kernel = jax.ffi.ffi_call(library.target(direction), types, vmap_method="sequential")
+    *made, _ = kernel(
+        *varying_as([empty if array is None else array for array in arguments], arguments),
+        attributes=np.array(attributes, np.int64),
+    )
+    pairs = zip(varying_as(made, arguments), results, strict=True)
+    return [None if each is None else array for array, each in pairs]
+
+
+def cores() -> int:
+    """As many as XLA gives its pool threads for."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

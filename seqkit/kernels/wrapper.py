@@ -1,0 +1,215 @@
+"""Gives a kernel, which has only a forward and a backward pass, every transform of its operation.
+
+    A value               The kernel's forward pass
+    Reverse mode          Its backward pass, which is the transpose of ``_Tangent``
+    Forward mode          The definition's, which is the value of ``_Tangent``
+    Higher derivatives    The definition's, which are the derivatives of either ``_Pass``
+    vmap                  One larger batch if the weights are shared, or else a mapped kernel
+
+The definition is traced only if one of those needs it, or if the program is lowered for a place
+where the kernel cannot run.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad, batching, mlir
+
+from seqkit._base import compiling
+from seqkit._base.arrays import PyTree, flatten, flatten_slots, varying_as
+from seqkit._base.primitive import Axes, Leaves, Primitive, jvp, merge, pick, types_of
+from seqkit.kernels.choice import Refusal, Unsupported
+from seqkit.ragged import Ragged, assemble, layout
+
+Call: TypeAlias = Any
+"""An operation's arguments, as a named tuple and a pytree. Its options must be static."""
+Result: TypeAlias = PyTree
+
+
+class Definition(NamedTuple):
+    """What an operation brings.
+
+    Attributes:
+        name: What a user passes as ``kernel`` to get it.
+        run: ``call -> result``, in plain JAX.
+        weights: The fields of a call that all sequences share. Every other array, of the call
+            and of the result, must begin with ``rows`` or ``num_segments``.
+    """
+
+    name: str
+    run: Callable[[Call], Result]
+    weights: tuple[str, ...]
+
+
+class Passes(NamedTuple):
+    """What a kernel brings.
+
+    Attributes:
+        forward: ``(keep, call) -> (result, residuals)``. Residuals are needed only if ``keep``.
+        backward: ``(wanted, call, result, residuals, cotangents) -> gradients``. ``wanted`` is
+            the call with a bool for each array, and ``gradients`` the call with a gradient for
+            each that is wanted. A cotangent of zero is None.
+        cannot_lower: Why it cannot be a part of the program that is being lowered.
+    """
+
+    forward: Callable[[bool, Call], tuple[Result, PyTree]]
+    backward: Callable[[Call, Call, Result, PyTree, Result], Call]
+    cannot_lower: Callable[[mlir.LoweringRuleContext], Refusal | None]
+
+
+@functools.partial(compiling.jit, static_argnames=("definition", "passes", "asked"))
+def run(definition: Definition, passes: Passes, asked: str, call: Call) -> Result:
+    """Runs a call on a kernel. ``asked`` is the kernel's name if the user gave that, or "auto"."""
+    # The gradients of shared weights add up over devices at this place.
+    return _Kernel(definition, passes, asked)(varying_as(call, call))
+
+
+def pull_back(function: Callable[[Call], Result], wanted: Call, call: Call, d: Result) -> Call:
+    """``jax.vjp``, with the arguments and the result of a backward pass."""
+    leaves, structure = flatten(call)
+    chosen = jax.tree.leaves(wanted)
+
+    def used(*own: Array) -> Result:
+        result = function(structure.unflatten(merge(chosen, own, leaves)))
+        return jax.tree.map(lambda leaf, twin: None if twin is None else leaf, result, d)
+
+    return structure.unflatten(merge(chosen, jax.vjp(used, *pick(chosen, leaves))[1](d)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """A kernel's passes and the definition, mapped over ``depth`` leading axes of every array."""
+
+    definition: Definition
+    passes: Passes
+    asked: str
+    depth: int = 0
+
+    def __call__(self, call: Call) -> Result:
+        forward = self._mapped(self.passes.forward, False)
+        return _Whole(self).bind_like(lambda call: forward(call)[0], call)
+
+    def plain(self, call: Call) -> Result:
+        return self._mapped(self.definition.run)(call)
+
+    def forward(self, keep: bool, call: Call) -> tuple[Result, PyTree]:
+        own = self._mapped(self.passes.forward, keep)
+
+        def plain(call: Call) -> tuple[Result, PyTree]:
+            # The backward pass will be the definition's too, so nothing reads the residuals.
+            blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), types_of(own, call)[1])
+            return self.plain(call), varying_as(blank, call)
+
+        return _Pass(self, own, plain)(call)
+
+    def backward(self, wanted: Call, *arguments: PyTree) -> Call:
+        def own(*arguments: PyTree) -> Call:
+            gradients = self.passes.backward(wanted, *arguments)
+            return jax.tree.map(lambda asked, leaf: leaf if asked else None, wanted, gradients)
+
+        def plain(call: Call, result: Result, residuals: PyTree, d: Result) -> Call:
+            return pull_back(self.plain, wanted, call, d)
+
+        return _Pass(self, self._mapped(own), plain)(*arguments)
+
+    def _mapped(self, function: Callable[..., PyTree], *static: bool) -> Callable[..., PyTree]:
+        function = functools.partial(function, *static)
+        for _ in range(self.depth):
+            function = jax.vmap(function)
+        return function
+
+
+class _Whole(Primitive):
+    """The whole of a call."""
+
+    def __init__(self, kernel: _Kernel) -> None:
+        self.kernel = kernel
+
+    def value(self, *arguments: Call) -> Result:
+        return self.kernel.forward(False, *arguments)[0]
+
+    def jvp(self, leaves: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        (call,) = self.arguments.unflatten(leaves)
+        result, residuals = self.kernel.forward(True, call)
+        d = _Tangent(self.kernel).bind(self.types, call, result, residuals, tangents)
+        return jax.tree.leaves(result), d
+
+    def batch(self, size: int, leaves: Leaves, axes: Axes) -> Result:
+        (call,), (call_axes,) = self.arguments.unflatten(leaves), self.arguments.unflatten(axes)
+        calls = jax.tree.map(lambda a, axis: batching.bdim_at_front(a, axis, size), call, call_axes)
+        weights = {name: getattr(call, name) for name in self.kernel.definition.weights}
+        if self.kernel.depth or jax.tree.leaves([getattr(call_axes, name) for name in weights]):
+            return dataclasses.replace(self.kernel, depth=self.kernel.depth + 1)(calls)
+        stacked = calls._replace(**dict.fromkeys(weights))
+        joined = jax.tree.map(_joined, stacked, is_leaf=lambda node: isinstance(node, Ragged))
+        flat = jax.tree.leaves(self.kernel(joined._replace(**weights)))
+        return self.result.unflatten(
+            a.reshape(size, *like.shape) for a, like in zip(flat, self.types, strict=True)
+        )
+
+
+class _Tangent(Primitive):
+    """``(call, result, residuals, tangents)``: the result's tangents, linear in the call's."""
+
+    def __init__(self, kernel: _Kernel) -> None:
+        self.kernel = kernel
+
+    def value(self, *arguments: PyTree) -> Leaves:
+        call, _, _, tangents = arguments
+        leaves, structure = flatten(call)
+        return jvp(
+            lambda *own: jax.tree.leaves(self.kernel.plain(structure.unflatten(own))),
+            leaves,
+            tangents,
+        )[1]
+
+    def transpose(self, cotangents: Leaves, leaves: Leaves) -> Leaves:
+        call, result, residuals, tangents = self.arguments.unflatten(leaves)
+        wanted = flatten(call)[1].unflatten(map(ad.is_undefined_primal, tangents))
+        d = flatten(result)[1].unflatten(cotangents)
+        gradients = self.kernel.backward(wanted, call, result, residuals, d)
+        return merge(list(map(ad.is_undefined_primal, leaves)), jax.tree.leaves(gradients))
+
+
+class _Pass(Primitive):
+    """One pass of the kernel, beside the definition's way to the same."""
+
+    def __init__(
+        self, kernel: _Kernel, own: Callable[..., PyTree], plain: Callable[..., PyTree]
+    ) -> None:
+        self.kernel, self.own, self.plain = kernel, own, plain
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        return self.bind_like(self.own, *arguments)
+
+    def value(self, *arguments: PyTree) -> PyTree:
+        return self.own(*arguments)
+
+    def compiled_as(self, context: mlir.LoweringRuleContext) -> Callable[..., PyTree]:
+        refusal = self.kernel.passes.cannot_lower(context)
+        if refusal and self.kernel.asked != "auto":
+            raise Unsupported(self.kernel.asked, refusal, self.kernel.definition.name)
+        return self.plain if refusal else self.own
+
+    def jvp(self, leaves: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        again = _Pass(self.kernel, self.flat(self.own), self.flat(self.plain))
+        return again(*leaves), jvp(self.flat(self.plain), leaves, tangents)[1]
+
+    def batch(self, size: int, leaves: Leaves, axes: Axes) -> Leaves:
+        own, plain = (jax.vmap(self.flat(f), tuple(axes)) for f in (self.own, self.plain))
+        return _Pass(self.kernel, own, plain)(*leaves)
+
+
+def _joined(stack: Ragged | Array) -> Ragged | Array:
+    """Merges the mapped axis into the rows or the ids, as ``sk.join`` would."""
+    if isinstance(stack, Ragged):
+        count, each = stack.segment_mask.shape
+        offsets = each * jnp.arange(count, dtype=jnp.int32)[:, None, None]
+        ids = layout.offset_ids(stack.segment_ids, each, offsets)
+        stack = assemble(stack.values, ids, stack.segment_mask)
+    return flatten_slots(stack)

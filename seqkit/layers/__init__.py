@@ -1,0 +1,1 @@
+"""Layers: whole models, or parts of them, that run along sequences."""

@@ -1,0 +1,85 @@
+"""The three fields of a ``Ragged``, and what follows from them alone.
+
+Guards, alignment and sharding build on this much, and the rest of ``Ragged`` builds on them.
+"""
+
+import dataclasses
+import functools
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, is_concrete
+from seqkit.ragged import cuts, layout
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RaggedBase:
+    values: PyTree
+    segment_ids: Array
+    segment_mask: Array
+
+    _cut = cuts.Cut.NONE
+
+    @property
+    def num_segments(self) -> int:
+        """How many ids the batch has room for, used or not."""
+        return self.segment_mask.shape[-1]
+
+    @property
+    def mask(self) -> Array:
+        """bool ``[rows, time]``: true at steps, false at padding."""
+        return jnp.asarray(self.segment_ids) >= 0
+
+    @property
+    def lengths(self) -> Array:
+        """int32 ``[num_segments]``: the steps in each sequence, zero for an unused id.
+
+        Under ``jit``, a sequence whose layout is broken has -1.
+        """
+        lengths = layout.lengths(self.segment_ids, self.num_segments)
+        broken = broken_in(self)
+        return lengths if broken is None else jnp.where(broken, -1, lengths)
+
+    @property
+    def positions(self) -> Array:
+        """int32 ``[rows, time]``: each slot's step within its sequence, zero at padding."""
+        return layout.positions(self.segment_ids)
+
+    def with_values(self, values: PyTree) -> Self:
+        """The same layout around other values, ``[rows, time, ...]``."""
+        values = checks.arrays("values", values, 2)
+        checks.leading("values", values, self.segment_ids.shape, "rows, time")
+        return self._replace(values=jax.tree.map(jnp.asarray, values))
+
+    def _replace(self, **fields: PyTree) -> Self:
+        """A copy with other fields, and no checks."""
+        x = object.__new__(type(self))
+        x.__dict__.update(self.__dict__, **fields)
+        return x
+
+
+RaggedT = TypeVar("RaggedT", bound=RaggedBase)
+
+
+def is_at_hand(x: RaggedBase) -> bool:
+    fields = x.segment_ids, x.segment_mask
+    return is_concrete(fields) and all(getattr(a, "is_fully_addressable", True) for a in fields)
+
+
+def uncut(x: RaggedT) -> RaggedT:
+    """The same batch, or an error if ``shard_map`` has cut it out of one whose ids go further."""
+    if not x._cut:
+        return x
+    ids = cuts.checked_ids(x._cut, x.segment_ids, x.segment_mask)
+    return x._replace(segment_ids=ids, _cut=cuts.Cut.NONE)
+
+
+def broken_in(*batches: RaggedBase) -> Array | None:
+    """``[num_segments]``: broken in any batch that ``require_ragged`` cannot read. None if none."""
+    unread = {(id(x.segment_ids), id(x.segment_mask)): x for x in batches if not is_at_hand(x)}
+    flags = [layout.broken(x.segment_ids, x.segment_mask) for x in map(uncut, unread.values())]
+    return functools.reduce(jnp.logical_or, flags) if flags else None
