@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import collections
 import gc
 import os
 from pathlib import Path
@@ -38,6 +39,16 @@ def pytest_configure(config):
     if config.option.markexpr == "gpu_check":
         # Each block of an interpreted kernel holds one of XLA's threads while it waits for others.
         os.environ.setdefault("PJRT_NPROC", "64")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if variants := item.get_closest_marker("variants"):
+            seen[item.function] += 1
+            if seen[item.function] > variants.args[0]:
+                item.add_marker("exhaustive")
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,17 @@ from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
 from seqkit.kernels.choice import KernelChoice
+from seqkit.layers.attention import Attention
+from seqkit.layers.cache import KVCache
+from seqkit.layers.checker import check_layer
+from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.deltanet import GatedDeltaNet
+from seqkit.layers.language import CausalLM, generate
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.matrix import MatrixState
+from seqkit.layers.protocol import Layer
 from seqkit.layers.stacked import StackedRNN
+from seqkit.layers.stateless import MLP, RMSNorm, Stepwise
 from seqkit.ops.attention import attend, attention_mask
 from seqkit.ops.check import check
 from seqkit.ops.convolution import causal_conv
@@ -63,27 +70,36 @@ if TYPE_CHECKING:
 __all__ = [
     "GRU",
     "LSTM",
+    "MLP",
+    "Attention",
     "Batch",
+    "CausalLM",
     "Cell",
     "Checkpoint",
     "CheckpointError",
     "Decoded",
     "Epoch",
     "GatedDeltaNet",
+    "KVCache",
     "KernelChoice",
     "LSTMState",
+    "Layer",
     "LayerNorms",
     "LogUniformNoise",
     "Mamba2",
     "MatrixState",
     "MinGRU",
     "OutputHead",
+    "RMSNorm",
     "Ragged",
     "RankTable",
+    "Residual",
+    "Sequential",
     "Span",
     "SpanScores",
     "SparseRows",
     "StackedRNN",
+    "Stepwise",
     "UniformNoise",
     "UnigramNoise",
     "allowed_transitions",
@@ -94,6 +110,7 @@ __all__ = [
     "beam_search",
     "causal_conv",
     "check",
+    "check_layer",
     "chunks",
     "compiler_options",
     "concatenate",
@@ -112,6 +129,7 @@ __all__ = [
     "filter",
     "find_spans",
     "from_table",
+    "generate",
     "greedy_decode",
     "interop",
     "join",

@@ -95,22 +95,78 @@ def stack(rnn, xs):
 
 
 def linear_attention(
-    state, queries, keys, values, log_decay=None, beta=None, reverse=False, reset=None, done=None
+    state,
+    queries,
+    keys,
+    values,
+    log_decay=None,
+    beta=None,
+    reverse=False,
+    reset=None,
+    done=None,
+    reset_to=0,
 ):
     """For one sequence. In reverse, an episode is entered at its ``done``."""
     before, after = (done, reset) if reverse else (reset, done)
 
     def step(s, now):
         q, k, v, log_decay, beta, before, after = now
-        s = s if before is None else jnp.where(before, 0, s)
+        s = s if before is None else jnp.where(before, reset_to, s)
         s = s if log_decay is None else jnp.exp(log_decay).reshape(len(s), -1, 1) * s
         u = v if beta is None else beta[:, None] * (v - jnp.einsum("hkv,hk->hv", s, k))
         s = s + k[:, :, None] * u[:, None]
         y = jnp.einsum("hkv,hk->hv", s, q) / q.shape[-1] ** 0.5
-        return s if after is None else jnp.where(after, 0, s), y
+        return s if after is None else jnp.where(after, reset_to, s), y
 
     steps = queries, keys, values, log_decay, beta, before, after
     return jax.lax.scan(step, state, steps, reverse=reverse)
+
+
+def rms_norm(z, gain, epsilon=1e-6):
+    return z / jnp.sqrt(jnp.square(z).mean(-1, keepdims=True) + epsilon) * gain[None]
+
+
+def product(layer, name, xs):
+    bias = getattr(layer, f"{name}_bias")
+    return xs @ getattr(layer, f"{name}_kernel") + (0 if bias is None else bias[None])
+
+
+def mlp(layer, xs):
+    gate = product(layer, "gate", xs)
+    return product(layer, "output", gate / (1 + jnp.exp(-gate)) * product(layer, "input", xs))
+
+
+def attention(layer, xs, reset=None):
+    """One sequence from its start, head by head, with positions as complex rotations."""
+    steps, size = jnp.arange(len(xs)), layer.head_size
+    first = 0 * steps if reset is None else jax.lax.cummax(jnp.where(reset, steps, 0))
+    seen = (steps[None] <= steps[:, None]) & (steps[None] >= first[:, None])
+    seen &= steps[:, None] - steps[None] < (layer.window or 10**6)
+    pairs = 0 if layer.rope is None else (layer.rope_size or size) // 2
+    rates = np.array([layer.rope ** (-k / pairs) for k in range(pairs)], xs.dtype)
+    turns = jnp.exp(
+        jax.lax.complex(
+            *[a * (steps - first)[:, None].astype(xs.dtype) * rates[None] for a in (0, 1)]
+        )
+    )
+
+    def head(name, h):
+        z = product(layer, name, xs)[:, h * size : (h + 1) * size]
+        if name == "value":
+            return z
+        gain = getattr(layer, f"{name}_gain")
+        z = z if gain is None else rms_norm(z, gain)
+        turned = jax.lax.complex(z[:, :pairs], z[:, pairs : 2 * pairs]) * turns
+        return jnp.hstack([turned.real, turned.imag, z[:, 2 * pairs :]])
+
+    ys = []
+    for h in range(layer.heads):
+        k, v = (head(name, h * layer.key_heads // layer.heads) for name in ("key", "value"))
+        scores = head("query", h) @ k.T * (layer.scale or size**-0.5)
+        ys.append(jax.nn.softmax(scores, where=seen) @ v if len(xs) else v)
+    y = jnp.hstack(ys)
+    y = y if layer.gate_kernel is None else y * jax.nn.sigmoid(product(layer, "gate", xs))
+    return product(layer, "output", y)
 
 
 def edit_distance(a, b):

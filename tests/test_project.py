@@ -22,6 +22,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.usefixtures("with_optax")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_on_a_page_run_and_their_assertions_hold(page):
@@ -74,6 +75,7 @@ assert "jax.experimental.pallas" not in sys.modules
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("with_optax")
 def test_the_encoder_and_decoder_example_learns_to_reverse_short_sequences(monkeypatch):
     monkeypatch.setattr(reverse, "LONGEST", 4)
@@ -81,6 +83,7 @@ def test_the_encoder_and_decoder_example_learns_to_reverse_short_sequences(monke
         assert reverse.main(train=8000, test=100, epochs=3) > 0.9
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("with_optax")
 def test_short_runs_of_the_examples_on_sensors_and_speech():
     with jax.numpy_rank_promotion("allow"):

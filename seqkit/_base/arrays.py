@@ -35,6 +35,11 @@ def flatten(
     return jax.tree.flatten(tree, is_leaf)
 
 
+def is_flax(node: object) -> bool:
+    """Whether it is a Flax module, which must stay itself: a copy would keep its changes."""
+    return any(kind.__module__.startswith("flax.") for kind in type(node).__mro__)
+
+
 def is_floating(array: AnyArray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 

@@ -98,6 +98,14 @@ def shape(name: str, value: AnyArray, expected: tuple[int, ...], axes: str) -> N
         raise ValueError(f"{name} has shape {value.shape}. Pass {axes}, which is {expected}.")
 
 
+def one_or_each(name: str, value: AnyArray, count: int, axis: str = "num_segments") -> Any:
+    """Returns ``[count]``, from that or from one value for all. Concrete data stays concrete."""
+    if value.ndim:
+        shape(name, value, (count,), f"one for all, or [{axis}]")
+    on_host = isinstance(value, np.ndarray) and not is_symbolic(count)
+    return (np if on_host else jnp).broadcast_to(value, (count,))
+
+
 def leading(name: str, tree: PyTree, expected: tuple[int, ...], axes: str) -> None:
     """Checks the first axes of every leaf."""
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -150,7 +158,7 @@ def state(name: str, value: PyTree, like: PyTree, axes: str = "[num_segments, ..
     except ValueError:
         count = f" of {len(value)}" if type(value) is tuple else ""
         raise (ValueError if type(like) is tuple else TypeError)(
-            f"{name} is a {type(value).__name__}{count}. Pass a scalar, or {_described(like)}."
+            f"{name} is a {type(value).__name__}{count}. Pass {_described(like)}, or a scalar."
         ) from None
 
     def conformed(path: jax.tree_util.KeyPath, twin: Array | None, part: PyTree) -> PyTree:
@@ -175,7 +183,9 @@ def state(name: str, value: PyTree, like: PyTree, axes: str = "[num_segments, ..
 def _described(like: PyTree) -> str:
     if type(like) is tuple:
         return f"a tuple of {len(like)} states"
-    return f"a {type(like).__name__} like {flatten(like)[1]}"
+    if type(like).__module__.startswith("seqkit."):
+        return f"sk.{type(like).__name__}, as zero_state returns"
+    return "one array" if hasattr(like, "shape") else f"a state like {flatten(like)[1]}"
 
 
 def table(name: str, tree: PyTree, axis: str) -> tuple[PyTree, int]:

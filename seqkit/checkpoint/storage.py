@@ -22,10 +22,12 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 import jax
 import numpy as np
 
+from seqkit.checkpoint.migrations import renamed
+
 if TYPE_CHECKING:
     import orbax.checkpoint as ocp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The older save is kept for a reader that has already opened it, and in case the newer is damaged.
 _KEPT_SAVES = 2
@@ -149,7 +151,11 @@ def _read_manifest(save: Path) -> Contents:
         )
     if not whole:
         raise _damaged(save, "its manifest fails its checksum")
-    return manifest["body"]
+    body = manifest["body"]
+    saved_as = manifest["format_version"], body["metadata"]
+    body["options"] = {renamed(path, *saved_as): text for path, text in body["options"].items()}
+    body["arrays"] = [{**a, "name": renamed(a["name"], *saved_as)} for a in body["arrays"]]
+    return body
 
 
 def _read_arrays(save: Path, listed: list[_Listed]) -> dict[str, np.ndarray]:

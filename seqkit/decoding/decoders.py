@@ -2,26 +2,22 @@
 
 A step function is ``(state, token) -> (state, logits)`` for one example, with any pytree as its
 state. A search stops once its result is settled. Under ``grad`` it takes all ``max_length`` steps.
+If the step is a pytree's method, such as ``model.step``, a repeated call compiles nothing.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import (
-    PyTree,
-    flatten_slots,
-    is_concrete,
-    select,
-    varying_axes,
-)
-from seqkit.decoding import search
-from seqkit.decoding.search import TokenStep
+from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, poison, select
+from seqkit.decoding import beams, sampling
+from seqkit.decoding.problem import Ends, Hypotheses, TokenStep, checked, solved
 from seqkit.ragged import Ragged
 from seqkit.ragged.sharding import on_every_device
 
@@ -38,11 +34,12 @@ class Decoded(_Found):
 
     Attributes:
         tokens: int32, one sequence a row, without the start token or the end token.
-        scores: Each sequence's log-probability, its end token included. NaN if its logits were.
-        finished: Whether each ended with the end token, as opposed to reaching ``max_length``.
+        scores: Each sequence's log-probability, its end token included. If it is NaN, so that
+            the tokens mean nothing, they hold a value that no vocabulary has.
+        finished: Whether each ended with an end token, as opposed to reaching ``max_length``.
         state: With ``with_state=True``, each sequence's state, which has read all but ``last``.
-        last: Likewise, its last token, which may be the end token. To go on, pass the two as the
-            ``state`` and the ``start`` of another search.
+        last: Likewise, its last token, which may be an end token. To go on, give another search
+            the two as its ``state`` and ``start``, and ``finished`` too.
     """
 
     state: PyTree = None
@@ -51,6 +48,12 @@ class Decoded(_Found):
     def _with(self, state: PyTree, last: Array | None) -> "Decoded":
         self.state, self.last = state, last
         return self
+
+    def _replace(self, **fields: Any) -> "Decoded":  # type: ignore[override]
+        resume = fields.pop("state", self.state), fields.pop("last", self.last)
+        return Decoded(*super()._replace(**fields))._with(*resume)
+
+    __replace__ = _replace  # type: ignore[assignment]
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], None]:
         names = *self._fields, "state", "last"
@@ -68,8 +71,9 @@ def greedy_decode(
     start: ArrayLike,
     *,
     max_length: int,
-    end: int | None = None,
+    end: Ends = None,
     with_state: bool = False,
+    finished: ArrayLike | None = None,
 ) -> Decoded:
     """Takes the likeliest token at each step.
 
@@ -78,8 +82,9 @@ def greedy_decode(
         state: ``[batch, ...]``, each example's state before its first step.
         start: The first token to feed: one for all, or ``[batch]``.
         max_length: The most steps to take. The end token counts as one.
-        end: The token that ends a sequence, or None for none.
+        end: The token that ends a sequence, or several, or None for none.
         with_state: Also gives the ``state`` and the ``last`` token, from which to go on.
+        finished: ``[batch]``, from an earlier search. Those get no tokens, and keep their state.
 
     Examples:
         >>> def count(state, token):
@@ -88,8 +93,8 @@ def greedy_decode(
         >>> [s.tolist() for s in sk.unpack(found.tokens)]
         [[1, 2, 3], [3]]
     """
-    problem = search.checked(step, state, start, max_length, end, with_state)
-    return _decoded(*search.stepwise(problem, lambda example, t, log_probs: log_probs.argmax()))
+    problem = checked(step, state, start, max_length, end, finished, with_state)
+    return _decoded(*solved(sampling.extend, problem))
 
 
 @on_every_device
@@ -100,11 +105,12 @@ def sample_decode(
     *,
     key: Array,
     max_length: int,
-    end: int | None = None,
-    temperature: float = 1.0,
+    end: Ends = None,
+    temperature: ArrayLike = 1.0,
     top_k: int | None = None,
-    top_p: float | None = None,
+    top_p: ArrayLike | None = None,
     with_state: bool = False,
+    finished: ArrayLike | None = None,
 ) -> Decoded:
     """Draws each token from the model. Other arguments are as in ``greedy_decode``.
 
@@ -113,32 +119,24 @@ def sample_decode(
     Args:
         key: Each example's draws depend on this and on its place in the batch. Devices of a
             ``shard_map`` that share a key count places across the whole batch.
-        temperature: Divides the logits. Below 1 sharpens the distribution.
+        temperature: Divides the logits. Below 1 sharpens the distribution, and 0 is greedy. It
+            may be ``[batch]``.
         top_k: Draws only among this many likeliest tokens.
-        top_p: Then only among the fewest likeliest whose probabilities add up to this much.
+        top_p: Then only among the fewest likeliest whose probabilities add up to this much. It
+            may be ``[batch]``.
     """
-    problem = search.checked(step, state, start, max_length, end, with_state)
-    if top_p is not None and is_concrete(top_p) and not 0 < top_p <= 1:
-        raise ValueError(f"top_p is {top_p}. Pass a probability above 0, and at most 1.")
-    if is_concrete(temperature) and not 0 < temperature < jnp.inf:
-        raise ValueError(f"temperature is {temperature}. Pass one above 0, or use greedy_decode.")
+    problem = checked(step, state, start, max_length, end, finished, with_state)
+    batch = problem.start.shape[0]
+    temperature = _for_each("temperature", temperature, batch)
+    if is_concrete(temperature):
+        bad = ~(np.isfinite(temperature) & (np.asarray(temperature) >= 0))
+        checks.refuse("temperature", np.asarray(temperature), bad, "Pass 0 to be greedy, or more.")
+    if top_p is not None and is_concrete(top_p := _for_each("top_p", top_p, batch)):
+        bad = ~((np.asarray(top_p) > 0) & (np.asarray(top_p) <= 1))
+        checks.refuse("top_p", np.asarray(top_p), bad, "Pass a probability above 0, and at most 1.")
+    each = jax.tree.map(lambda a: jnp.broadcast_to(a, (batch,)), (temperature, top_p))
     count = None if top_k is None else min(checks.integer("top_k", top_k), problem.vocabulary)
-
-    sharing = tuple(axis for axis in varying_axes(problem.zero) if axis not in varying_axes(key))
-    first = lax.axis_index(sharing) * len(problem.start) if sharing else 0
-
-    def draw(example: Array, t: Array, log_probs: Array) -> Array:
-        own = jax.random.fold_in(jax.random.fold_in(key, first + example), t)
-        if count is None and top_p is None:
-            return jax.random.categorical(own, log_probs / temperature)
-        best, tokens = lax.top_k(log_probs, count or problem.vocabulary)
-        best /= temperature
-        if top_p is not None:
-            probs = jax.nn.softmax(best)
-            best = jnp.where((jnp.cumsum(probs) - probs < top_p) | (top_p >= 1), best, -jnp.inf)
-        return tokens[jax.random.categorical(own, best)]
-
-    return _decoded(*search.stepwise(problem, draw))
+    return _decoded(*solved(sampling.extend, problem, sampling.Sampling(key, *each), top_k=count))
 
 
 @on_every_device
@@ -149,10 +147,11 @@ def beam_search(
     *,
     beam_size: int,
     max_length: int,
-    end: int | None = None,
+    end: Ends = None,
     length_penalty: float = 0.0,
     num_results: int = 1,
     with_state: bool = False,
+    finished: ArrayLike | None = None,
 ) -> Decoded:
     """Keeps the likeliest prefixes at each step. Other arguments are as in ``greedy_decode``.
 
@@ -164,25 +163,30 @@ def beam_search(
         num_results: How many to return, up to ``beam_size``. Example ``i``'s ``k``-th best has the
             id ``i * num_results + k``, which is unused if fewer sequences are possible.
     """
-    problem = search.checked(step, state, start, max_length, end, with_state)
+    problem = checked(step, state, start, max_length, end, finished, with_state)
     size, wanted = (
         checks.integer("beam_size", beam_size),
         checks.integer("num_results", num_results),
     )
     if wanted > size:
         raise ValueError(f"num_results is {wanted}. Pass at most beam_size={size}.")
-    best = flatten_slots(search.beams(problem, size, wanted, length_penalty))
+    best = flatten_slots(solved(beams.search, problem, length_penalty, size=size, wanted=wanted))
     found = best.scores != -jnp.inf
-    tokens = _as_ragged(best.tokens, jnp.where(found, best.lengths, 0), found)
-    finished = found & (best.lengths < problem.max_length)
-    return Decoded(tokens, best.scores, finished)._with(*best.resume)
+    best = best._replace(lengths=jnp.where(found, best.lengths, 0))
+    return _decoded(best, found & (best.lengths < problem.max_length), found)
 
 
-def _decoded(found: search.Hypotheses, finished: Array) -> Decoded:
-    tokens = _as_ragged(found.tokens, found.lengths, jnp.ones_like(finished))
+def _for_each(name: str, value: ArrayLike, batch: int) -> Array:
+    """A number or ``[batch]``, as floats."""
+    numbers = checks.array(name, value).astype(np.float32)
+    if numbers.ndim:
+        checks.shape(name, numbers, (batch,), "one for all, or [batch]")
+    return numbers
+
+
+def _decoded(found: Hypotheses, finished: Array, in_use: Array | None = None) -> Decoded:
+    x = Ragged.from_padded(poison(jnp.isnan(found.scores), found.tokens), found.lengths)
+    tokens = Ragged(
+        select(x.mask, x.values), x.segment_ids, x.segment_mask if in_use is None else in_use
+    )
     return Decoded(tokens, found.scores, finished)._with(*found.resume)
-
-
-def _as_ragged(tokens: Array, lengths: Array, in_use: Array) -> Ragged:
-    x = Ragged.from_padded(tokens, lengths)
-    return Ragged(select(x.mask, tokens), x.segment_ids, in_use)

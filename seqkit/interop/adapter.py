@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from seqkit._base.arrays import PyTree, flatten, is_floating
+from seqkit.layers.combinators import Residual
 from seqkit.layers.stacked import StackedRNN
 from seqkit.rnn.cells.base import Cell, Step
 
@@ -31,9 +32,7 @@ class Adapter(nnx.Module):
         )
         self.order = tuple(arrays)
         self.structure = nnx.static(flatten(layer)[1])
-        self.drops = isinstance(layer, StackedRNN) and bool(
-            layer.dropout or layer.recurrent_dropout
-        )
+        self.drops = _has_dropout(layer)
         self.deterministic = False
         self.rngs = nnx.data(rngs["dropout"].fork() if self.drops and rngs is not None else None)
 
@@ -81,6 +80,15 @@ class Adapter(nnx.Module):
         if name.startswith("_") or name == "layer" or "structure" not in vars(self):
             raise AttributeError(name)
         return getattr(self.layer, name)
+
+
+def _has_dropout(node: object) -> bool:
+    if isinstance(node, StackedRNN):
+        return bool(node.dropout or node.recurrent_dropout)
+    if isinstance(node, Residual) and node.dropout:
+        return True
+    children = jax.tree.leaves(node, is_leaf=lambda other: other is not node)
+    return any(child is not node and _has_dropout(child) for child in children)
 
 
 def _batched(cell: Cell) -> Step:

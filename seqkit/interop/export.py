@@ -7,10 +7,15 @@ from collections.abc import Callable
 import jax
 
 from seqkit.decoding.decoders import Decoded
+from seqkit.layers.attention import Attention
+from seqkit.layers.cache import KVCache
+from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.deltanet import GatedDeltaNet
+from seqkit.layers.language import CausalLM
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.matrix import MatrixState
 from seqkit.layers.stacked import StackedRNN
+from seqkit.layers.stateless import MLP, Function, RMSNorm, Stepwise
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.rank import RankTable
@@ -56,6 +61,7 @@ _register(Decoded, lambda: None)
 for _kind in (
     *(LSTM, GRU, MinGRU, StackedRNN, Mamba2, GatedDeltaNet, OutputHead),
     *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
+    *(Attention, KVCache, MLP, RMSNorm, Stepwise, Function, Sequential, Residual, CausalLM),
     *(UniformNoise, LogUniformNoise, UnigramNoise),
 ):
     _register(_kind)

@@ -77,7 +77,7 @@ def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
 
     Args:
         layer: A pytree of weights.
-        rngs: For a ``StackedRNN`` with dropout. Each call then draws a key from its "dropout"
+        rngs: For a layer with dropout. Each call then draws a key from its "dropout"
             stream, until ``module.eval()``.
 
     Examples:

@@ -13,7 +13,8 @@ from seqkit._base import checks
 from seqkit._base.arrays import widen
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
-from seqkit.layers.matrix import Heads, MatrixLayer, init_weights, require_multiple
+from seqkit.layers.dense import require_multiple
+from seqkit.layers.matrix import Heads, MatrixLayer, init_weights
 
 _LENGTH_EPSILON = 1e-6
 

@@ -2,7 +2,6 @@
 
 import abc
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,11 +10,19 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, multiply_dtype, select, wide, widen
+from seqkit._base.arrays import select, wide, widen
+from seqkit.layers.dense import (
+    check_weights,
+    checked_input,
+    init_kernel,
+    over_slots,
+    project,
+    require_floating,
+)
 from seqkit.ops.convolution import causal_conv
 from seqkit.ragged import Ragged, poison_broken, require_ragged
+from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
-from seqkit.rnn.cells.base import product_with
 from seqkit.rnn.matrix.attention import linear_attention
 
 
@@ -74,34 +81,43 @@ class MatrixLayer(abc.ABC):
     def _output(self, y: Array, convolved: Array, gates: Array) -> Array:
         """What goes into the output kernel, from the attention's result ``[heads, V]``."""
 
-    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> MatrixState:
+    def zero_state(
+        self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
+    ) -> MatrixState:
         """Zeros ``[*batch, ...]``, for inputs of ``dtype`` (by default the weights')."""
         dtype = self.input_kernel.dtype if dtype is None else dtype
         window, channels = self.conv_kernel.shape
         recent = jnp.zeros((*batch, window - 1, channels), dtype)
         return MatrixState(recent, jnp.zeros((*batch, *self.memory_shape), wide(dtype)))
 
-    @by_rows()
+    @by_rows(flags=("reset", "done"))
     def __call__(
-        self, x: Ragged, *, initial_state: MatrixState | None = None
+        self,
+        x: Ragged,
+        *,
+        initial_state: MatrixState | None = None,
+        reset: Flags = None,
+        done: Flags = None,
+        key: Array | None = None,
     ) -> tuple[MatrixState, Ragged]:
-        """Runs along every sequence of ``x``, ``[rows, time, width]``.
+        """Runs along every sequence of ``x``, ``[rows, time, width]``, as any ``Layer`` does.
 
         Returns:
             The final states ``[num_segments, ...]``, from which a sequence can go on, and the
             outputs ``[rows, time, width]``.
         """
         require_ragged("x", x)
-        values = self._checked("x.values", x.values, x.segment_ids.shape, "[rows, time, width]")
+        values = self._checked("x.values", x.values, x.segment_ids.shape)
         if initial_state is not None:
             zero = self.zero_state(x.num_segments, dtype=values.dtype)
             initial_state = checks.state("initial_state", initial_state, zero)
-        state, y = _run(self, x.with_values(values), initial_state)
-        return poison_broken((state, x.with_values(y)), x)
+        reset, done, sources = read_flags(x, False, reset, done)
+        state, y = _run(self, x.with_values(values), initial_state, reset, done)
+        return poison_broken((state, x.with_values(y)), *sources)
 
     def step(self, state: MatrixState, x: Array) -> tuple[MatrixState, Array]:
         """One step of one example, ``[width]``. It is a cell, and serves for decoding."""
-        x = self._checked("x", x, (), "one example (vmap maps a batch), [width]")
+        x = self._checked("x", x, ())
         recent, memory = checks.state(
             "state", state, self.zero_state(dtype=x.dtype), "one example's"
         )
@@ -116,25 +132,15 @@ class MatrixLayer(abc.ABC):
         y = self._finish((q[..., None] * memory).sum(axis=1), convolved, gates)
         return MatrixState(window[1:], memory), y
 
-    def _checked(self, name: str, x: Array, leading: tuple[int, ...], axes: str) -> Array:
-        for weight, shape in self._shapes().items():
-            if (value := getattr(self, weight)) is not None:
-                checks.shape(weight, value, shape, "the shape that the other weights imply")
-        x = checks.array(name, x)
-        checks.floats(name, x)
-        checks.shape(name, x, (*leading, self.input_size), axes)
-        return jnp.asarray(x, multiply_dtype(x, self.input_kernel))
-
-    def _linear(self, x: Array, side: str) -> Array:
-        kernel, bias = getattr(self, f"{side}_kernel"), getattr(self, f"{side}_bias", None)
-        plus = None if bias is None else bias.astype(wide(x.dtype))
-        return product_with(kernel.astype(x.dtype))(x, plus).astype(x.dtype)
+    def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
+        check_weights(self, self._shapes())
+        return checked_input(name, x, leading, self.input_size, self.input_kernel)
 
     def _project(self, x: Array) -> list[Array]:
-        return jnp.split(self._linear(x, "input"), [self.conv_kernel.shape[1]])
+        return jnp.split(project(self, "input", x), [self.conv_kernel.shape[1]])
 
     def _finish(self, y: Array, convolved: Array, gates: Array) -> Array:
-        return self._linear(self._output(widen(y), convolved, gates).astype(gates.dtype), "output")
+        return project(self, "output", self._output(widen(y), convolved, gates).astype(gates.dtype))
 
     def _decay(self, raw: Array) -> tuple[Array, Array]:
         """Each head's time step, and the rate at which it decays in a unit of time."""
@@ -143,22 +149,35 @@ class MatrixLayer(abc.ABC):
 
 
 @compiling.jit
-def _run(layer: MatrixLayer, x: Ragged, state: MatrixState | None) -> tuple[MatrixState, Array]:
-    def over_slots(function: Callable[..., PyTree], *arguments: Array) -> PyTree:
-        return jax.vmap(jax.vmap(function))(*arguments)
-
+def _run(
+    layer: MatrixLayer,
+    x: Ragged,
+    state: MatrixState | None,
+    reset: Array | None,
+    done: Array | None,
+) -> tuple[MatrixState, Array]:
     dtype, (recent, memory) = x.values.dtype, state or (None, None)
     channels, gates = over_slots(layer._project, select(x.mask, x.values))
     recent, convolved = causal_conv(
         x.with_values(widen(channels)),
         layer.conv_kernel.astype(wide(dtype)),
         initial_state=widen(recent),
+        reset=reset,
+        done=done,
     )
     heads = over_slots(layer._heads, convolved.values, gates)
     q, k, v = (x.with_values(a.astype(dtype)) for a in heads[:3])
     log_decay, beta = jax.tree.map(x.with_values, heads[3:])
     memory, y = linear_attention(
-        q, k, v, log_decay=log_decay, beta=beta, initial_state=memory, scale=1
+        q,
+        k,
+        v,
+        log_decay=log_decay,
+        beta=beta,
+        initial_state=memory,
+        scale=1,
+        reset=reset,
+        done=done,
     )
     y = over_slots(layer._finish, y.values, convolved.values, gates)
     return MatrixState(recent.astype(dtype), memory), select(x.mask, y)
@@ -175,29 +194,18 @@ def init_weights(
     dtype: DTypeLike,
 ) -> dict[str, Array]:
     """Mamba-2's starting point: time steps from 0.001 to 0.1, and rates from 1 to 16."""
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"dtype is {jnp.dtype(dtype)}. Pass a floating-point dtype.")
+    require_floating(dtype)
     keys = jax.random.split(key, 5)
 
     def uniform(key: Array, shape: tuple[int, ...], low: float, high: float) -> Array:
         return jax.random.uniform(key, shape, wide(dtype), low, high)
 
-    def kernel(key: Array, inputs: int, outputs: int) -> Array:
-        return uniform(key, (inputs, outputs), -(inputs**-0.5), inputs**-0.5)
-
     step = jnp.exp(uniform(keys[3], (heads,), math.log(1e-3), math.log(0.1)))
     weights = {
-        "input_kernel": kernel(keys[0], width, channels + gates),
-        "conv_kernel": kernel(keys[1], window, channels),
-        "output_kernel": kernel(keys[2], inner, width),
+        "input_kernel": init_kernel(keys[0], width, channels + gates, dtype),
+        "conv_kernel": init_kernel(keys[1], window, channels, dtype),
+        "output_kernel": init_kernel(keys[2], inner, width, dtype),
         "step_bias": jnp.log(jnp.expm1(step)),
         "log_rate": jnp.log(uniform(keys[4], (heads,), 1, 16)),
     }
     return {name: weight.astype(dtype) for name, weight in weights.items()}
-
-
-def require_multiple(name: str, size: int, other_name: str, other: int) -> None:
-    if size % other:
-        raise ValueError(
-            f"{name} is {size}, which {other_name}={other} does not divide. Change one."
-        )

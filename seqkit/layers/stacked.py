@@ -97,7 +97,9 @@ class StackedRNN:
     def _width(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 
-    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> tuple[PyTree, ...]:
+    def zero_state(
+        self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
+    ) -> tuple[PyTree, ...]:
         """Each cell's zero state, ``[*batch, hidden]``."""
         return tuple(cell.zero_state(*batch, dtype=dtype) for cell in self.cells)
 

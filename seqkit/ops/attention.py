@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import is_concrete
+from seqkit._base.arrays import as_int32, is_concrete, poison, take
 from seqkit.ops.blocked_attention import attention
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_same_ids
 from seqkit.ragged.sharding import by_rows, on_every_device
@@ -76,6 +77,7 @@ def attend(
     causal: bool = False,
     scale: float | None = None,
     window: int | None = None,
+    offset: ArrayLike | None = None,
 ) -> Ragged:
     """Scaled dot-product attention within each id, whatever the layouts.
 
@@ -91,6 +93,8 @@ def attend(
         scale: Multiplies the scores. By default ``width ** -0.5``.
         window: Step ``t`` sees only steps that are less than this far from ``t``. If ``causal``,
             that is itself and the ``window - 1`` steps before.
+        offset: ``[num_segments]``, or one number for all: each first query's position among its
+            keys, as when those begin with a cache. ``causal`` and ``window`` count from there.
 
     Returns:
         Sequences laid out like ``queries``, zero at padding.
@@ -116,5 +120,13 @@ def attend(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     shape = (*q.shape[:-1], v.shape[-1])
     q, k, v = (a.reshape(*a.shape[:2], math.prod(a.shape[2:-1]), a.shape[-1]) for a in (q, k, v))
-    mixed = attention(queries.with_values(q), keys.with_values(k), v, scale, bool(causal), window)
+    if offset is not None:
+        offset = checks.one_or_each("offset", checks.integers("offset", offset), keys.num_segments)
+        checks.in_range("offset", offset, 2**31, "Pass positions of 0 or more.")
+        offset = as_int32(offset)
+    mixed = attention(
+        queries.with_values(q), keys.with_values(k), v, scale, bool(causal), window, offset
+    )
+    if offset is not None:
+        mixed = poison(take(offset < 0, queries.segment_ids), mixed)
     return poison_broken(queries.with_values(mixed.reshape(shape)), queries, keys, values)

@@ -10,12 +10,18 @@ from jax.typing import ArrayLike
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import flatten_slots, multiply_dtype, put, select, take, wide
 from seqkit.ragged import Ragged, layout, poison_broken, require_ragged
+from seqkit.ragged.flags import Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
 
 
-@by_rows()
+@by_rows(flags=("reset", "done"))
 def causal_conv(
-    x: Ragged, kernel: ArrayLike, *, initial_state: ArrayLike | None = None
+    x: Ragged,
+    kernel: ArrayLike,
+    *,
+    initial_state: ArrayLike | None = None,
+    reset: Flags = None,
+    done: Flags = None,
 ) -> tuple[Array, Ragged]:
     """A depthwise convolution over each sequence's past, with no bias.
 
@@ -24,6 +30,8 @@ def causal_conv(
         kernel: ``[window, channels]``, whose last row meets the current step.
         initial_state: The steps before each sequence, ``[num_segments, window - 1, channels]``,
             oldest first. Zeros by default.
+        reset: As in ``dynamic_rnn``: no step sees one of an earlier episode.
+        done: Likewise.
 
     Returns:
         The state from which each sequence can go on, however short it was, and the outputs.
@@ -48,15 +56,19 @@ def causal_conv(
         like = jax.ShapeDtypeStruct((x.num_segments, len(kernel) - 1, kernel.shape[1]), dtype)
         axes = "[num_segments, window - 1, channels]"
         initial = checks.state("initial_state", initial_state, like, axes)
-    state, y = _convolve(x.with_values(values.astype(dtype)), kernel, initial)
-    return poison_broken((state, x.with_values(y)), x)
+    reset, done, sources = read_flags(x, False, reset, done)
+    state, y = _convolve(x.with_values(values.astype(dtype)), kernel, initial, reset, done)
+    return poison_broken((state, x.with_values(y)), *sources)
 
 
 @compiling.jit
-def _convolve(x: Ragged, kernel: Array, initial: Array | None) -> tuple[Array, Array]:
+def _convolve(
+    x: Ragged, kernel: Array, initial: Array | None, reset: Array | None, done: Array | None
+) -> tuple[Array, Array]:
     dtype, history = x.values.dtype, len(kernel) - 1
     kernel, values = kernel.astype(wide(dtype)), x.values.astype(wide(dtype))
-    positions, time = jnp.where(x.mask, x.positions, -1), x.segment_ids.shape[1]
+    episode = episodes(x, reset, done)
+    positions, time = jnp.where(x.mask, episode.positions, -1), x.segment_ids.shape[1]
     padded = jnp.pad(values, ((0, 0), (history, 0), (0, 0)))
     terms = (
         select(positions >= history - k, padded[:, k : k + time]) * kernel[k][None, None]
@@ -65,20 +77,19 @@ def _convolve(x: Ragged, kernel: Array, initial: Array | None) -> tuple[Array, A
     y = flatten_slots(functools.reduce(jnp.add, terms))
 
     first, last = (bound[:, None] for bound in layout.bounds(x.segment_ids, x.num_segments))
-    lengths, steps = (
-        jnp.where(first < 0, 0, last - first + 1),
-        jnp.arange(history, dtype=jnp.int32)[None],
-    )
-    recent = lengths - history + steps
-    state = take(flatten_slots(x.values), jnp.where(recent >= 0, first + recent, -1), distinct=True)
+    tail, steps = episode.tail[:, None], jnp.arange(history, dtype=jnp.int32)[None]
+    recent = tail - history + steps >= 0
+    slots = jnp.where(recent, last + 1 - history + steps, -1)
+    state = take(flatten_slots(x.values), slots, distinct=True)
     if initial is not None and history:
         # The steps before a sequence reach only its first few.
+        slots = jnp.where((first >= 0) & (first + steps <= last), first + steps, -1)
+        reached = take(episode.continuing.ravel(), slots)
         early = [
-            select(lengths[:, 0] > t, initial[:, t:].astype(y.dtype)) * kernel[None, : history - t]
+            select(reached[:, t], initial[:, t:].astype(y.dtype)) * kernel[None, : history - t]
             for t in range(history)
         ]
-        early_sums = jnp.stack([terms.sum(axis=1) for terms in early], axis=1)
-        y = put(y, jnp.where(steps < lengths, first + steps, -1), early_sums, add=True)
-        kept = jnp.take_along_axis(initial, (lengths + steps)[..., None], axis=1, mode="clip")
-        state = select(recent >= 0, state, kept)
+        y = put(y, slots, jnp.stack([terms.sum(axis=1) for terms in early], axis=1), add=True)
+        kept = jnp.take_along_axis(initial, (tail + steps)[..., None], axis=1, mode="clip")
+        state = select(recent, state, select(episode.unbroken, kept))
     return state, select(x.mask, y.reshape(values.shape).astype(dtype))

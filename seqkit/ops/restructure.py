@@ -204,10 +204,7 @@ def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragge
 
 
 def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
-    numbers = checks.integers(name, value)
-    if numbers.ndim:
-        checks.shape(name, numbers, (x.num_segments,), "one number, or [num_segments]")
-    return jnp.broadcast_to(as_int32(numbers), (x.num_segments,))
+    return as_int32(checks.one_or_each(name, checks.integers(name, value), x.num_segments))
 
 
 def _own_rows(lengths: Array, time: int) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from seqkit._base.arrays import (
     select,
 )
 from seqkit._base.stand_ins import map_where
-from seqkit.ragged import alignment, cuts, display, formats, guards, layout
+from seqkit.ragged import alignment, arithmetic, cuts, display, formats, guards, layout
 from seqkit.ragged.base import RaggedBase
 from seqkit.ragged.sharding import on_every_device
 
@@ -38,6 +39,9 @@ class Ragged(RaggedBase):
     A row holds one sequence or several, each contiguous, with padding anywhere around them.
     Result ``i`` of any operation belongs to sequence ``i``, whatever the layout. A layout
     that breaks these rules is an error. Under ``jit``, the sequences that it breaks become NaN.
+
+    ``+``, ``-``, ``*``, ``/`` and ``@`` work on every step, as ``map`` does. The other side is a
+    batch with the same lengths, a number, or an array that fits one step.
 
     Attributes:
         values: An array ``[rows, time, ...]``, or a pytree of such arrays.
@@ -187,6 +191,16 @@ class Ragged(RaggedBase):
         shape = self.segment_ids.shape
         values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
         return guards.poison_broken(self.with_values(values), self, *parts)
+
+    __array_ufunc__ = None  # So that a NumPy array leaves ``array + x`` to these.
+    __add__, __radd__ = arithmetic.both_ways(operator.add)
+    __sub__, __rsub__ = arithmetic.both_ways(operator.sub)
+    __mul__, __rmul__ = arithmetic.both_ways(operator.mul)
+    __truediv__, __rtruediv__ = arithmetic.both_ways(operator.truediv)
+    __matmul__, __rmatmul__ = arithmetic.both_ways(operator.matmul)
+
+    def __neg__(self) -> Ragged:
+        return self.map(lambda step: jax.tree.map(operator.neg, step))
 
     @on_every_device
     def to_row(self) -> Ragged:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from seqkit._base import meshes
-from seqkit._base.arrays import PyTree, Structure, flatten, select, varying_as
+from seqkit._base.arrays import PyTree, Structure, flatten, is_flax, select, varying_as
 from seqkit.ragged import guards, layout
 from seqkit.ragged.base import RaggedBase, uncut
 
@@ -109,9 +109,7 @@ def _is_batch(node: object) -> bool:
 
 
 def _is_opaque(node: object) -> bool:
-    """A Flax module must stay itself, or changes to it would be made to a copy."""
-    flax = any(kind.__module__.startswith("flax.") for kind in type(node).__mro__)
-    return _is_batch(node) or flax
+    return _is_batch(node) or is_flax(node)
 
 
 def _divided(

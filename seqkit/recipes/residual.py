@@ -1,65 +1,49 @@
-"""Mamba-2 or gated DeltaNet layers in residual blocks, called as a ``StackedRNN`` is."""
+"""The lm recipe's stacks of residual blocks, built from the public layers."""
 
-from __future__ import annotations
-
-import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 import seqkit as sk
-from seqkit._base.numerics import rms_norm
 
-LayerType = type[sk.Mamba2] | type[sk.GatedDeltaNet]
-LAYERS: dict[str, LayerType] = {"mamba2": sk.Mamba2, "deltanet": sk.GatedDeltaNet}
-States = tuple[sk.MatrixState, ...]
+_WINDOW = 64
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class ResidualStack:
+def _hybrid(key: Array, width: int) -> list[sk.Layer]:
+    """A recurrence, attention over the last words, and an MLP."""
+    keys, heads = jax.random.split(key, 3), max(width // 64, 1)
+    size = min(64, width + width % 2)
+    return [
+        sk.Mamba2.init(keys[0], width, expand=1, state_size=32),
+        sk.Attention.init(keys[1], width, heads=heads, key_heads=1, head_size=size, window=_WINDOW),
+        sk.MLP.init(keys[2], width, width),
+    ]
+
+
+LAYERS: dict[str, Callable[[Array, int], list[sk.Layer]]] = {
+    "mamba2": lambda key, width: [sk.Mamba2.init(key, width)],
+    "deltanet": lambda key, width: [sk.GatedDeltaNet.init(key, width)],
+    "hybrid": _hybrid,
+}
+
+
+def init(key: Array, cell: str, width: int, depth: int, dropout: float) -> sk.Sequential:
+    layers = [layer for own in jax.random.split(key, depth) for layer in LAYERS[cell](own, width)]
+    return _stack(layers, jnp.full(width, 0.5, jnp.float32), dropout)
+
+
+def _stack(layers: Sequence[sk.Layer], gain: Array, dropout: float) -> sk.Sequential:
     """Each layer reads the normalised sum of the input and the layers before it."""
-
-    layers: tuple[sk.Mamba2 | sk.GatedDeltaNet, ...]
-    gain: Array
-    dropout: float = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def init(
-        cls, key: Array, kind: LayerType, width: int, depth: int, dropout: float
-    ) -> ResidualStack:
-        layers = tuple(kind.init(own, width) for own in jax.random.split(key, depth))
-        return cls(layers, jnp.full(width, 0.5, jnp.float32), dropout)
-
-    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> States:
-        return tuple(layer.zero_state(*batch, dtype=dtype) for layer in self.layers)
-
-    def __call__(
-        self, x: sk.Ragged, *, initial_state: States | None, key: Array | None = None
-    ) -> tuple[States, sk.Ragged]:
-        states = []
-        for i, layer in enumerate(self.layers):
-            start = None if initial_state is None else initial_state[i]
-            state, y = layer(x.map(_normalised), initial_state=start)
-            if key is not None:
-                y = sk.dropout(y, self.dropout, key=jax.random.fold_in(key, i))
-            x = x.map(jnp.add, y)
-            states.append(state)
-        return tuple(states), x.map(self._output)
-
-    def step(self, state: States, x: Array) -> tuple[States, Array]:
-        states = []
-        for layer, own in zip(self.layers, state, strict=True):
-            own, y = layer.step(own, _normalised(x))
-            x += y
-            states.append(own)
-        return tuple(states), self._output(x)
-
-    def _output(self, x: Array) -> Array:
-        return self.gain.astype(x.dtype) * _normalised(x)
+    blocks = [sk.Residual([sk.RMSNorm(None), layer], dropout=dropout) for layer in layers]
+    return sk.Sequential([*blocks, sk.RMSNorm(gain)])
 
 
-def _normalised(x: Array) -> Array:
-    return rms_norm(x.astype(jnp.float32), 1e-6).astype(x.dtype)
+class ResidualStack:
+    """What released pickles hold. One opens as the ``sk.Sequential`` that computes the same."""
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(vars(_stack(**fields)))
+        self.__class__ = sk.Sequential  # type: ignore[assignment]

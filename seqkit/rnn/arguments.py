@@ -9,13 +9,13 @@ from jax import Array
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, common_dtype, zeros
 from seqkit.ragged import Ragged, assemble, require_ragged
+from seqkit.ragged.flags import Flags, read_flags
 from seqkit.rnn import foreign
 from seqkit.rnn.backends import KERNELS
 from seqkit.rnn.backends.call import Call, Options
 from seqkit.rnn.cells.base import Cell, Step, compute_dtype
 from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.cells.mingru import LinearCell
-from seqkit.rnn.flags import Flags, read_flags
 
 _ZEROS = Cell.zero_state, LSTM.zero_state, LinearCell.zero_state
 

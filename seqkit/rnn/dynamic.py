@@ -7,11 +7,11 @@ from jax import Array
 from seqkit._base.arrays import PyTree
 from seqkit.kernels.choice import KernelChoice
 from seqkit.ragged import Ragged, assemble, poison_broken
+from seqkit.ragged.flags import Flags
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn import arguments
 from seqkit.rnn.backends import BACKENDS, Kernel
 from seqkit.rnn.cells.base import Cell, Step
-from seqkit.rnn.flags import Flags
 
 
 @by_rows(flags=("reset", "done"))

@@ -7,9 +7,9 @@ from jax.typing import ArrayLike
 from seqkit._base import checks
 from seqkit._base.arrays import align, common_dtype, wide
 from seqkit.ragged import Ragged, laid_out_like, poison_broken, require_ragged
+from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.backends import associative
-from seqkit.rnn.flags import Flags, read_flags
 
 
 @by_rows(flags=("reset", "done"))

@@ -1,6 +1,7 @@
 """What earlier releases saved still opens, whole."""
 
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -12,10 +13,12 @@ import seqkit as sk
 from seqkit.checkpoint.storage import FORMAT_VERSION
 from tests.helpers import assert_close
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def folder(request):
-    return Path(__file__).parents[1] / "fixtures" / f"format_{request.param}"
+    return FIXTURES / f"format_{request.param}"
 
 
 def expected(folder, name):
@@ -50,3 +53,12 @@ def test_a_tagger(folder):
 
 def test_a_language_models_vocabulary(folder):
     assert sk.recipes.load(folder / "lm").vocabulary.tokens == expected(folder, "lm")["vocabulary"]
+
+
+@pytest.mark.parametrize("stored", ["format_1/lm_mamba2", "second_release_lm.pickle"])
+def test_the_residual_stack_of_version_1_opens_as_public_layers(stored):
+    path = FIXTURES / stored
+    model = sk.recipes.load(path) if path.is_dir() else pickle.loads(path.read_bytes())
+    assert type(model.params["rnn"]) is sk.Sequential
+    _, y = model.params["rnn"](sk.lookup(model.params["embedding"], sk.pack([[2, 3, 4]])))
+    assert_close(y.values[0], np.array(expected(FIXTURES / "format_1", "lm_mamba2")["outputs"]))

@@ -1,20 +1,26 @@
 import pytest
 
-# Each has another entry of the same operation or cell, on the same back end, that takes every test.
+# Each has another entry of the same operation or cell, on the same back end.
 VARIANTS = {
-    *("pool_sqrt", "pool_min", "pool_last", "shift_ahead", "attend", "function_reverse"),
+    *("pool_sqrt", "pool_min", "pool_last", "pool_first", "pool_std", "pool_argmax", "shift_ahead"),
+    *("attend", "attend_offset", "causal_conv", "function_reverse", "hostile_cell_reverse"),
     *("bidirectional", "gru_layer_norm", "lstm_peepholes_reverse", "lstm_done_remat"),
-    *("hostile_cell_reverse", "discounted_returns", "linear_attention_reverse"),
+    *("discounted_returns", "linear_attention_reverse", "linear_attention_reset_to"),
     *("lstm_scan", "lstm_done_scan", "gru_reset_scan", "lstm_native", "gru_paddle_reverse_native"),
-    *("min_gru_reverse_scan", "min_gru_done_scan"),
-    *("min_gru_reverse_associative", "min_gru_done_associative"),
+    *("min_gru_reverse_scan", "min_gru_done_scan", "gru_shrink", "recurrent_dropout"),
+    *("min_gru_reverse_associative", "min_gru_done_associative", "negative_sampling"),
+    *("deltanet", "function_block", "gru_paddle_reverse_scan", "gru_reset_native"),
 }
+# Between them, they meet each transform by every route that an operation can take.
+TRANSFORMED = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """To save time, ``make test`` gives the variants only the tests of the numerical core."""
+    """``make test`` has the numerical core of each operation, and the other promises for a few."""
     for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        if item.path.name == "test_promises.py" and params.get("name") in VARIANTS:
-            item.add_marker("exhaustive")
+        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+        if item.path.name == "test_promises.py" and name is not None:
+            quick = name not in VARIANTS if item.get_closest_marker("core") else name in TRANSFORMED
+            if not quick:
+                item.add_marker("exhaustive")

@@ -212,7 +212,7 @@ def plain_returns(end, s, i):
     return reference.loop(lambda h, x: (0.5 * h + x,) * 2, 0 * end[i], s, reverse=True, **flags)
 
 
-def gated(by_channel, delta, flag=None, reverse=False):
+def gated(by_channel, delta, flag=None, reverse=False, reset_to=False):
     """``linear_attention`` with one head, all of whose arguments come from the same steps."""
 
     def arguments(v):
@@ -228,10 +228,12 @@ def gated(by_channel, delta, flag=None, reverse=False):
             name: x.with_values(select(x.mask, a, align(junk, a).astype(a.dtype)))
             for name, a in steps.items()
         }
-        return sk.linear_attention(**batches, initial_state=initial, reverse=reverse)
+        more = {"reset_to": jnp.sin(initial)} if reset_to else {}
+        return sk.linear_attention(**batches, initial_state=initial, reverse=reverse, **more)
 
     def plain(initial, s, i):
-        return reference.linear_attention(initial[i], **arguments(s), reverse=reverse)
+        more = {"reset_to": jnp.sin(initial[i])} if reset_to else {}
+        return reference.linear_attention(initial[i], **arguments(s), reverse=reverse, **more)
 
     return Operation(run, plain, weights(SEGMENTS, 1, WIDTH, 2))
 
@@ -247,6 +249,55 @@ def matrix_layer(layer):
 
     params = randomised(layer), randomised(layer.zero_state(SEGMENTS), 2)
     return Operation(lambda p, x: p[0](x, initial_state=p[1]), plain, params)
+
+
+def conv_in_episodes(params, x):
+    return sk.causal_conv(x, params[0], initial_state=params[1], done=x.values[..., 0] > 0.3)
+
+
+def plain_conv_in_episodes(params, s, i):
+    def step(recent, x):
+        window = jnp.concatenate([recent, x[None]])
+        return window[1:], (window * params[0]).sum(0)
+
+    return reference.loop(step, params[1][i], s, done=s[:, 0] > 0.3)
+
+
+def cached(layer, x):
+    """The second of two pieces goes on from a cache, which its window has wrapped round."""
+    cut, reset = x.lengths // 2, x.values[..., 0] > 0.8
+    pieces = sk.slice(x, 0, cut), sk.slice(x, cut)
+    cache, first = layer(pieces[0], initial_state=layer.zero_state(x.num_segments), reset=reset)
+    _, second = layer(pieces[1], initial_state=cache, reset=reset)
+    return x.with_values(select(pieces[0].mask, first.values, second.values))
+
+
+def plain_block(block, s, i):
+    (norm, attention), (mlp, _) = (residual.layers for residual in block.layers)
+    s = s + reference.attention(attention, reference.rms_norm(s, norm.gain))
+    return s + 0.5 * jnp.tanh(reference.mlp(mlp, s))
+
+
+def language_model(model, x):
+    return (
+        model.loss(x.with_values(token_ids(x.values))).astype(x.values.dtype)
+        + sk.pool(x, "sum")[:, 0]
+    )
+
+
+def plain_language_model(model, s, i):
+    ids = token_ids(s)
+    logits = reference.mlp(model.body, model.embedding[ids[:-1]]) @ model.embedding.T
+    return s[:, 0].sum() - jax.nn.log_softmax(logits)[np.arange(len(logits)), ids[1:]].sum()
+
+
+def plain_offset(_, s, i):
+    seen = jnp.tri(len(s), k=1, dtype=bool) & ~jnp.tri(len(s), k=-2, dtype=bool)
+    return jax.nn.softmax(s @ s.T / WIDTH**0.5, where=seen) @ s if len(s) else s
+
+
+def arithmetic(w, x):
+    return (1 - x * x / (2 + x * x)) @ w - (-x) @ w
 
 
 def plain_window(_, s, i):
@@ -301,6 +352,15 @@ def dropping(rnn, x):
 MIN_GRU = sk.MinGRU.init(KEY, WIDTH, HIDDEN)
 HOSTILE = Hostile(jnp.zeros((WIDTH, HIDDEN)), jnp.zeros((HIDDEN, HIDDEN)), jnp.zeros(HIDDEN))
 CRF = {"transitions": weights(WIDTH, WIDTH), "start": weights(WIDTH), "end": weights(WIDTH, seed=2)}
+ATTENTION = sk.Attention.init(KEY, WIDTH, heads=2, key_heads=1, head_size=2, window=2, gated=True)
+MLP = sk.MLP.init(KEY, WIDTH, 2, bias=True)
+BLOCK = sk.Sequential(
+    [
+        sk.Residual([sk.RMSNorm.init(WIDTH), sk.Attention.init(KEY, WIDTH, heads=1, rope_size=2)]),
+        sk.Residual([MLP, sk.Stepwise(jnp.tanh)], scale=0.5),
+    ],
+    remat=True,
+)
 DROPPING = sk.StackedRNN.init(KEY, WIDTH, HIDDEN, num_layers=2, dropout=0.2, recurrent_dropout=0.2)
 
 OPERATIONS = {
@@ -376,6 +436,23 @@ OPERATIONS = {
     ),
     "linear_attention_reverse": gated(by_channel=False, delta=False, reverse=True),
     "linear_attention_channels_delta_done": gated(by_channel=True, delta=True, flag="done"),
+    "linear_attention_reset_to": gated(by_channel=False, delta=True, flag="reset", reset_to=True),
+    "causal_conv_done": Operation(
+        conv_in_episodes, plain_conv_in_episodes, (weights(3, WIDTH), weights(SEGMENTS, 2, WIDTH))
+    ),
+    "attend_offset": Operation(
+        lambda _, x: sk.attend(x, x, causal=True, window=3, offset=1), plain_offset
+    ),
+    "attention_cached": Operation(
+        cached, lambda p, s, i: reference.attention(p, s, s[:, 0] > 0.8), randomised(ATTENTION)
+    ),
+    "function_block": Operation(lambda block, x: block(x)[1], plain_block, randomised(BLOCK)),
+    "causal_lm": Operation(
+        language_model, plain_language_model, randomised(sk.CausalLM(jnp.zeros((3, WIDTH)), MLP))
+    ),
+    "arithmetic": Operation(
+        arithmetic, lambda w, s, i: (1 - s * s / (2 + s * s) + s) @ w, weights(WIDTH, HIDDEN)
+    ),
     "mamba2": matrix_layer(sk.Mamba2.init(KEY, WIDTH, state_size=2, head_size=3, window=2)),
     "deltanet": matrix_layer(sk.GatedDeltaNet.init(KEY, WIDTH, window=2)),
     "rank_steps": Operation(through_steps, lambda _, s, i: jnp.cumsum(s, axis=0)),

@@ -32,6 +32,7 @@ def assert_right(name, options=None, tolerance=2e-5):
         contract.assert_matches_plain(name, data, [got], [tolerance])
 
 
+@pytest.mark.variants(2)
 @pytest.mark.usefixtures("pretending")
 @pytest.mark.parametrize(
     "name",
@@ -53,6 +54,7 @@ def test_accelerator_pooling_has_no_colliding_scatter_and_keeps_ties_and_nans():
     assert all(e.outvars[0].aval.shape == (5, 3) for e in scatters)  # Only the survey of the ids.
 
 
+@pytest.mark.variants(1)
 @pytest.mark.usefixtures("pretending")
 @pytest.mark.parametrize(("rows", "time"), [(3, 128), (2, 129), (3, 1000), (1, 9000)])
 def test_accelerator_pooling_of_sequences_that_begin_and_end_anywhere_in_a_block(rows, time):

@@ -125,7 +125,7 @@ def test_devices_that_share_a_key_draw_what_one_device_would():
         (lambda: sk.greedy_decode(step, STATE, START, max_length=2, end=3), "end is 3"),
         (lambda: sk.greedy_decode(step, STATE, [1], max_length=2), r"start has shape \(1,\)"),
         (lambda: sk.greedy_decode(step, STATE, 1, max_length=0), "max_length is 0"),
-        (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, temperature=0), "greedy"),
+        (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, temperature=-1), "greedy"),
         (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, top_p=0), "top_p is 0"),
         (
             lambda: sk.beam_search(step, STATE, 1, beam_size=1, max_length=2, num_results=2),
@@ -160,6 +160,7 @@ def test_a_search_stops_once_every_sequence_has_ended(search):
     assert len(calls) == 7
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("search", SEARCHES)
 def test_scores_are_differentiable(search):
     def scores(state, gain):
@@ -198,3 +199,61 @@ def test_the_final_state_has_read_all_but_the_last_token(search, end):
             jax.tree.map(lambda a, i=i: a[i], (found.state, found.last)), (state, sequence[-1])
         )
     assert search(step, STATE, START, max_length=3).state is None
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_any_of_several_tokens_ends_a_sequence_and_it_stays_finished(search):
+    def counting(state, token):
+        return state + 1, 9 * jax.nn.one_hot(token + 1, 12)
+
+    options = {"max_length": 3, "end": [3, 9], "with_state": True}
+    first = search(counting, jnp.zeros(3), jnp.array([1, 4, 7]), **options)
+    assert (lists(first.tokens), first.last.tolist()) == ([[2], [5, 6, 7], [8]], [3, 7, 9])
+    more = search(counting, first.state, first.last, finished=first.finished, **options)
+    assert (lists(more.tokens), more.finished.tolist()) == ([[], [8], []], [True] * 3)
+    assert (more.state.tolist(), more.last.tolist()) == ([2, 5, 2], [3, 9, 9])
+    assert more.scores[::2].tolist() == [0, 0]
+
+
+def test_a_wide_beam_with_two_ends_equals_exhaustive_search():
+    options = {"beam_size": 8, "max_length": 3, "num_results": 7, "with_state": True}
+    found = sk.beam_search(step, STATE, START, end=(0, 2), **options)
+    everything = [[1] * 3, *([1] * n + [end] for n in range(3) for end in (0, 2))]
+    want = sorted((score(0, s) for s in everything), reverse=True)
+    assert_close(found.scores[:7], np.array(want))
+
+
+@pytest.mark.parametrize("top_k", [None, 3])
+def test_each_example_has_its_own_temperature_and_top_p_and_a_bad_one_is_nan(top_k):
+    @jax.jit
+    def draw(temperature, top_p):
+        options = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "max_length": 60}
+        logits = jnp.log(jnp.array([0.2, 0.5, 0.3]))
+        return sk.sample_decode(lambda s, _: (s, logits), (), jnp.ones(8, int), key=KEY, **options)
+
+    found = draw(
+        jnp.array([100, 0.001, 0, 1e-37, 1, -1, np.nan, 1]), jnp.array([1, 1, 1, 1, 0.6, 1, 1, 0])
+    )
+    drawn = [set(tokens) for tokens in lists(found.tokens)]
+    assert drawn == [{0, 1, 2}, {1}, {1}, {1}, {1, 2}, *[{-(2**31)}] * 3]
+    assert np.isnan(found.scores).tolist() == [False] * 5 + [True] * 3
+
+
+def test_a_state_that_would_run_away_after_its_end_harms_no_gradient():
+    def total(gain):
+        def squaring(state, token):
+            return gain * state**2, gain * 9 * jax.nn.one_hot(token - 1, 12) + 0 * state
+
+        start = jnp.array([1, 11])
+        return sk.greedy_decode(squaring, jnp.array([9.0, 0.5]), start, max_length=11, end=0).scores
+
+    assert np.isfinite(total(1.0)).all()
+    assert np.isfinite(jax.grad(lambda gain: total(gain).sum())(1.0))
+
+
+def test_replace_keeps_the_state_and_the_last_token():
+    found = sk.greedy_decode(step, STATE, START, max_length=2, with_state=True)
+    other = found._replace(scores=None)
+    assert (type(other), other.scores) == (sk.Decoded, None)
+    assert (other.state is found.state, other.last is found.last) == (True, True)
+    assert found._replace(last=7).last == 7

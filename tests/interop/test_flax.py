@@ -52,6 +52,7 @@ def stepped(cell, initial):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *finals), outputs
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("api", ["nnx", "linen"])
 def test_a_flax_cell_runs_as_it_is_and_converted(api, kind):

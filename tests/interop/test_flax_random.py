@@ -33,6 +33,7 @@ def draws(cell, rows=2, **options):
     return y.to_padded(3)[0].reshape(6, 64)[:5]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "make", [Dropping, lambda: LinenDropping().bind({}, rngs={"dropout": KEY})]
 )

@@ -38,6 +38,7 @@ def built(layer):
     return layer
 
 
+@pytest.mark.variants(2)
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_agree(name):
     layer = built(MODELS[name]())

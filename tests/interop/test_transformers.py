@@ -27,6 +27,7 @@ def qwen3_next(**options):
     return modelling("qwen3_next").Qwen3NextGatedDeltaNet(config, 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "make",
     [

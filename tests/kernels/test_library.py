@@ -51,6 +51,7 @@ def test_a_damaged_build(tmp_path):
     assert_refused(tmp_path, "cannot be loaded")
 
 
+@pytest.mark.variants(2)
 @pytest.mark.parametrize(
     ("interface", "minor", "message"),
     [

@@ -20,6 +20,7 @@ def layer(request):
     return randomised(LAYERS[request.param])
 
 
+@pytest.mark.variants(1)
 def test_whole_in_pieces_and_step_by_step_agree(layer):
     rng = np.random.default_rng(0)
     x = sk.pack([rng.normal(size=(n, 4)) for n in (70, 0, 2, 9)], rows=1)
@@ -35,6 +36,7 @@ def test_whole_in_pieces_and_step_by_step_agree(layer):
     assert_close((carried, sk.unpack(sk.concatenate(pieces))), (state, sk.unpack(y)), 1e-4)
 
 
+@pytest.mark.variants(1)
 def test_decoding_agrees_with_the_whole_layer(layer):
     table = randomised(jnp.zeros((4, 4)), 1, scale=2)
     problem = (
@@ -48,6 +50,7 @@ def test_decoding_agrees_with_the_whole_layer(layer):
     assert lists(layer(sk.lookup(table, fed))[1].map(jnp.argmax)) == lists(found.tokens)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("name", LAYERS)
 def test_silence_has_sane_gradients(name):
     speech = np.random.default_rng(0).normal(size=(5, 4))

@@ -17,6 +17,7 @@ def plain(q, k, v, scale, causal=False, window=None):
     return jnp.einsum("hqk,khd->qhd", weights, v)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     ("options", "key_heads", "scale"),
     [

@@ -125,6 +125,7 @@ def attention_case():
     ]
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_between_independently_packed_batches(causal):
     qs, ks = attention_case()

@@ -24,6 +24,7 @@ def test_a_crf_over_a_mask_with_gaps():
     assert_close(*(sk.crf_loss(*pair, transitions=transitions) for pair in (got, want)))
 
 
+@pytest.mark.variants(3)
 @pytest.mark.parametrize(("kind", "count"), [*((kind, 6) for kind in LAYOUTS), ("scattered", 12)])
 @pytest.mark.parametrize("stride", [1, 3, 50])
 def test_downsampling_in_any_layout(kind, count, stride):

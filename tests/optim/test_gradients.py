@@ -42,6 +42,7 @@ def assert_as_dense(loss, sparse, *arguments, tolerance=2e-5):
     return got[1]
 
 
+@pytest.mark.variants(1)
 @pytest.mark.core
 @pytest.mark.parametrize("method", ["nce_loss", "sampled_softmax_loss"])
 def test_it_equals_the_dense_gradient_in_only_the_rows_that_were_read(method):
@@ -117,6 +118,7 @@ def training_step(optimizer):
     return step
 
 
+@pytest.mark.exhaustive
 @pytest.mark.core
 @pytest.mark.usefixtures("with_optax")
 def test_a_steps_temporary_memory_does_not_grow_with_the_classes():
@@ -131,6 +133,7 @@ def test_a_steps_temporary_memory_does_not_grow_with_the_classes():
     assert needed(1_000_000) == needed(10_000)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("way", ["explicit", "auto", "shard_map", "shard_map_unchecked"])
 def test_between_devices_only_the_touched_rows_travel(way):
     kind = AxisType.Explicit if way == "explicit" else AxisType.Auto

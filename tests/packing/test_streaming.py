@@ -84,6 +84,7 @@ def endless():
     return (np.ones(int(min(rng.lognormal(5.2, 0.7), 1024)), np.int32) for _ in itertools.count())
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("too_long", ["error", "split"])
 def test_an_endless_stream_is_full_lazy_and_of_bounded_memory(too_long):
     def peak(count):

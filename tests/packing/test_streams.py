@@ -40,6 +40,7 @@ def test_a_nan_does_not_survive_a_reset(flags):
     assert sums(sk.pack([[np.nan, 2.0]]), **flags)[0].tolist() == [2]
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("cell", [sk.LSTM, sk.GRU])
 @pytest.mark.parametrize("name", ["reset", "done"])
 def test_whole_chunked_and_stepwise_runs_of_a_stack_agree(cell, name):

@@ -21,6 +21,7 @@ def paddle_gru(weight, bias, attrs):
     return sk.interop.from_paddle(weight, bias, **{name: attrs[name] for name in names})
 
 
+@pytest.mark.variants(3)
 @cases("gru_unit")
 def test_gru_unit(case):
     def unit(x, h_prev, weight, bias):
@@ -29,6 +30,7 @@ def test_gru_unit(case):
     verify(case, unit)
 
 
+@pytest.mark.variants(2)
 @cases("dynamic_gru")
 def test_dynamic_gru(case):
     def layer(x, lengths, weight, bias, h0):
@@ -50,6 +52,7 @@ def test_lstm_unit(case):
     verify(case, unit)
 
 
+@pytest.mark.variants(2)
 @cases("dynamic_lstm")
 def test_dynamic_lstm(case):
     attrs = case["attrs"]
@@ -70,6 +73,7 @@ def test_dynamic_lstm(case):
     verify(case, layer)
 
 
+@pytest.mark.variants(1)
 @cases("dynamic_rnn")
 def test_dynamic_rnn(case):
     def layer(x, lengths, h0, static, static_lengths, w_x, w_h, w_s, bias):

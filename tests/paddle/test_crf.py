@@ -12,6 +12,7 @@ def scores(transition):
     return {"start": transition[0], "end": transition[1], "transitions": transition[2:]}
 
 
+@pytest.mark.variants(1)
 @cases("linear_chain_crf")
 def test_linear_chain_crf(case):
     def loss(emission, lengths, transition, labels):
@@ -21,6 +22,7 @@ def test_linear_chain_crf(case):
     verify(case, loss)
 
 
+@pytest.mark.variants(2)
 @cases("crf_decoding")
 def test_crf_decoding(case, x64):
     inputs = case["inputs"]

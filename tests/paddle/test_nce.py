@@ -18,6 +18,7 @@ def paddle_probs(attrs):
     }[attrs["sampler"]]
 
 
+@pytest.mark.variants(4)
 @cases("nce")
 def test_nce(case):
     attrs = case["attrs"]

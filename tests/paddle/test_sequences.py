@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import seqkit as sk
 from tests.paddle.cases import cases, flat, levels, lod, ragged, verify
@@ -14,6 +15,7 @@ def output(case, *nested):
     return {"out": values}
 
 
+@pytest.mark.variants(6)
 @cases("sequence_pool")
 def test_sequence_pool(case):
     mode = case["attrs"]["pool_type"].replace("average", "mean")
@@ -79,6 +81,7 @@ def test_sequence_slice(case):
     verify(case, slice_, jit=False)
 
 
+@pytest.mark.variants(2)
 @cases("lod_rank_table")
 def test_rank_table_and_the_split_into_steps(case):
     want, level = case["outputs"], case["attrs"]["level"]

@@ -126,3 +126,25 @@ def test_check_names_the_fault_in_a_traced_batch(ids, in_use, message):
 
     error, _ = jax.jit(checkify.checkify(checked))(jnp.array(ids), jnp.array(in_use))
     assert message in error.get() if message else error.get() is None
+
+
+def test_arithmetic_works_on_steps_in_any_layouts():
+    x = sk.pack([[[1.0, 2.0]], [[3.0, 4.0], [5.0, 6.0]]])
+    y, step, matrix = sk.reverse(x).to_row(), np.float32([2, 4]), np.float32([[1, 2], [3, 4]])
+    for function in (
+        lambda a, b: a + b - 1,
+        lambda a, b: 1 / a * -b,
+        lambda a, b: step - a / step,
+        lambda a, b: jnp.asarray(step) * (2 + a @ matrix),
+        lambda a, b: (a @ step) * b,
+    ):
+        got = function(x, y)
+        for i, (a, b) in enumerate(zip(sk.unpack(x), sk.unpack(y), strict=True)):
+            np.testing.assert_allclose(sk.unpack(got)[i], list(map(function, a, b)), 1e-6)
+        assert not got.values[0, 1].any()
+    both = sk.pack([{"a": [1.0], "b": [2.0]}])
+    assert (both + both * 2).values == {"a": 3, "b": 6}
+    with pytest.raises(ValueError, match=r"x\.with_values\(array\)"):
+        x + x.values
+    with pytest.raises(TypeError, match="unsupported operand"):
+        x - "text"

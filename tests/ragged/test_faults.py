@@ -124,6 +124,7 @@ DOORS = {
 }
 
 
+@pytest.mark.variants(3)
 @pytest.mark.parametrize("door", DOORS)
 def test_a_cut_is_found_at_any_door_and_sound_batches_pass_it(door):
     x = sk.pack([[1.0], [2.0], [3.0], [4.0]], rows=2)
@@ -166,6 +167,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.variants(5)
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int32, np.uint32, bool])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_no_lookup_takes_the_mark_of_a_fault_for_an_id(fault, dtype):

@@ -58,6 +58,7 @@ def test_sentiment_learns_compiles_once_and_keeps_the_best_epoch(reviews, tmp_pa
     assert pstats.Stats(str(tmp_path / "out" / "profile.pstats")).total_calls > 0
 
 
+@pytest.mark.exhaustive
 def test_sentiment_with_every_option_changed(reviews, tmp_path, capsys):
     options = "--cell gru --direction bidirectional --pooling mean --dtype bfloat16 --seq-len 5"
     options += " --ngrams 2"
@@ -71,6 +72,7 @@ def test_sentiment_with_every_option_changed(reviews, tmp_path, capsys):
     assert [item.label for item in found[:3]] == ["good", "bad", "dull"]
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("loss", ["nce", "sampled", "softmax"])
 def test_lm_learns_a_fixed_cycle(text, tmp_path, loss):
     with compilations() as compiled:
@@ -79,7 +81,8 @@ def test_lm_learns_a_fixed_cycle(text, tmp_path, loss):
     assert compiled.count("jit(training_step)") == 1
 
 
-@pytest.mark.parametrize("more", ["--cell mamba2", "--cell deltanet --sparse"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("more", ["--cell mamba2", "--cell deltanet --sparse", "--cell hybrid"])
 def test_lm_trains_matrix_layers_and_sparsely_and_loads_them(text, tmp_path, more):
     assert main([*text, *more.split(), "--hidden-dim", "16", "--out", str(tmp_path / "run")]) == 0
     assert json.loads((tmp_path / "run" / "metrics.json").read_text())["test_perplexity"] < 1.5
@@ -103,6 +106,7 @@ def test_text_with_no_spaces_is_learned_by_characters(text, tmp_path, capsys):
     assert capsys.readouterr().out.splitlines()[-1] == "今天天气很好"
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     "how", ["--temperature 0", "--temperature 0.1", "--beam-size 2 --cell mingru"]
 )

@@ -20,6 +20,7 @@ LM = "lm --train text.txt --hidden-dim 4 --batch-size 2 --seq-len 8 --num-sample
 TRAIN = [*LM.split(), "--out", "new"]
 
 
+@pytest.mark.exhaustive
 def test_a_run_whose_reader_has_left_finishes_and_saves():
     program = """
 import sys, jax
@@ -53,6 +54,7 @@ def test_predictions_that_cannot_be_written_are_a_failure(monkeypatch, capsys):
     assert os.strerror(errno.ENOSPC) in line
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("steps_left", [0, 1])
 def test_divergence_in_the_last_steps_is_an_error_and_is_not_saved(steps_left, monkeypatch, capsys):
     def spoiling(rate, steps, **_):

@@ -80,6 +80,7 @@ def test_one_huge_sentence_costs_what_its_words_do():
         assert epoch[-1][1][0] == 9
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("with_optax")
 def test_spans_are_learned_scored_as_seqeval_does_and_listed(tmp_path, capsys):
     seqeval = pytest.importorskip("seqeval.metrics")

@@ -135,6 +135,7 @@ def test_every_state_on_request():
     assert_close(sk.pool(y.with_values(states), "last"), final, 0)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.core
 @pytest.mark.parametrize(
     "options", [{}, {"unroll": 3}, {"remat": 1}, {"remat": 5}, {"shrink": True}]
@@ -155,6 +156,7 @@ def test_4097_steps_in_blocks_of_64():
     assert_close(got, want, 1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_remat_needs_a_third_of_the_memory_at_16384_steps(kind):
     cell = CELLS[kind](64, 64)
@@ -165,6 +167,7 @@ def test_remat_needs_a_third_of_the_memory_at_16384_steps(kind):
     assert lean <= full / 3
 
 
+@pytest.mark.exhaustive
 def test_shrink_needs_half_the_memory():
     cell = CELLS["lstm"](128, 128)
     x = jax.eval_shape(lambda: sk.Ragged.from_padded(jnp.zeros((64, 1024, 128))))
@@ -255,6 +258,7 @@ def test_a_users_cell_gets_the_same_results_whatever_it_adds_to_its_product():
     assert_close(jax.jit(gradient())(cell, x.values, x), jax.jit(by_steps)(cell, x.values, x))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("reverse", [False, True])
 def test_parallel_and_stepwise_min_gru_agree_at_16384_steps(reverse):
     cell = randomised(sk.MinGRU.init(KEY, 3, 2))

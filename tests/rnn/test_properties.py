@@ -63,6 +63,7 @@ def compiled(mode, options, shapes):
     return jax.jit(run)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     "options",
     [{}, {"kernel": "scan"}, {"remat": 3}, {"shrink": True, "remat": 2}, {"unroll": 4}],

@@ -71,7 +71,7 @@ def request(
     label_mask: ArrayLike | None,
     where: ArrayLike | None,
 ) -> Request:
-    xs, ws, bias = check_layer(inputs, weights, bias)
+    xs, ws, bias = check_output_layer(inputs, weights, bias)
     batch, size = xs[0].shape[:-1], len(ws[0])
     labels, noise = checks.integers("labels", labels), checks.integers("noise", noise)
     if batch not in (labels.shape, labels.shape[:-1]):
@@ -98,7 +98,7 @@ def request(
     return Request(xs, ws, bias, labels, counted, active, noise, noise_log_probs)
 
 
-def check_layer(
+def check_output_layer(
     inputs: Arrays, weights: Arrays, bias: Any
 ) -> tuple[tuple[Array, ...], tuple[Array, ...], Array | None]:
     """Checks inputs ``[..., D_i]`` against weights ``[V, D_i]``, and returns both as tuples."""

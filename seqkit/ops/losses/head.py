@@ -16,7 +16,7 @@ from seqkit._base import checks
 from seqkit._base.arrays import as_index, select
 from seqkit._base.summary import layer_repr
 from seqkit.ops.losses import sampled
-from seqkit.ops.losses.candidates import Arrays, as_tuple, check_layer
+from seqkit.ops.losses.candidates import Arrays, as_tuple, check_output_layer
 from seqkit.ops.losses.classes import Layer, best_classes, softmax_losses
 from seqkit.ops.losses.noise import Noise
 
@@ -98,7 +98,7 @@ class OutputHead:
 
     def logits(self, inputs: Arrays) -> Array:
         """The logits of every class, ``[..., classes]``, in float32 or wider."""
-        xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
+        xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
         return Layer(ws, bias).logits(xs)
 
     def log_probs(self, inputs: Arrays, *, score: sampled.Score = "exp") -> Array:
@@ -114,7 +114,7 @@ class OutputHead:
 
         It works through the classes in blocks, so it needs no array ``[..., classes]``.
         """
-        xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
+        xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
         batch, size = xs[0].shape[:-1], len(ws[0])
         labels = checks.integers("labels", labels)
         checks.shape("labels", labels, batch, "one for each example")
@@ -130,7 +130,7 @@ class OutputHead:
         Like ``softmax_loss``, it works in blocks. Ties go to the lower class.
         """
         checks.choice("score", score, ("exp", "sigmoid"))
-        xs, ws, bias = check_layer(inputs, self._matrices(), self.bias)
+        xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
         if checks.integer("k", k) > len(ws[0]):
             raise ValueError(
                 f"k is {k}, but there are {len(ws[0])} classes. Pass at most that many."

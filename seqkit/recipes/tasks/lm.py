@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 import seqkit as sk
-from seqkit.recipes import training
+from seqkit.recipes import residual, training
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import (
     CELLS,
@@ -29,7 +29,6 @@ from seqkit.recipes.options import (
 )
 from seqkit.recipes.reading.corpus import read_corpus
 from seqkit.recipes.reading.downloads import data_files
-from seqkit.recipes.residual import LAYERS, ResidualStack
 from seqkit.recipes.text import TOKENIZERS, UNKNOWN, Vocabulary, require_spaced
 from seqkit.recipes.training import PyTree, loop, report, runs
 
@@ -49,7 +48,7 @@ class Options(RunOptions):
     loss: str = option("nce", "the training loss", choices=("nce", "sampled", "softmax"))
     num_samples: int = option(512, "noise words that each step shares", POSITIVE)
     sparse: bool = option(False, "update only the words of each step: faster if there are many")
-    cell: str = option("lstm", "the recurrent cell or layer", choices=(*CELLS, *LAYERS))
+    cell: str = option("lstm", "the recurrent cell or layer", choices=(*CELLS, *residual.LAYERS))
     stacked_num: int = option(1, "layers", POSITIVE)
     hidden_dim: int = option(256, "the width of the embeddings and of each layer", POSITIVE)
     seq_len: int = option(32, "the steps of a chunk, through which gradients flow", POSITIVE)
@@ -78,7 +77,7 @@ class Options(RunOptions):
 
 class Params(TypedDict):
     embedding: Array
-    rnn: sk.StackedRNN | ResidualStack
+    rnn: sk.StackedRNN | sk.Sequential
     head: sk.OutputHead
 
 
@@ -86,9 +85,9 @@ def init(key: Array, unigram: Array, options: Options) -> Params:
     """The model's parameters. Its head shares the embedding, and starts as the unigram model."""
     keys, width = jax.random.split(key, 3), options.hidden_dim
     depth, dropout = options.stacked_num, options.dropout
-    rnn: sk.StackedRNN | ResidualStack
-    if options.cell in LAYERS:
-        rnn = ResidualStack.init(keys[0], LAYERS[options.cell], width, depth, dropout)
+    rnn: sk.StackedRNN | sk.Sequential
+    if options.cell in residual.LAYERS:
+        rnn = residual.init(keys[0], options.cell, width, depth, dropout)
     else:
         cell = CELLS[options.cell]
         rnn = sk.StackedRNN.init(
@@ -196,14 +195,13 @@ def _continuation(params: Params, vocabulary: Vocabulary, prompt: str, options: 
         state, y = params["rnn"].step(state, params["embedding"][token].astype(options.dtype))
         return state, head.logits(y).at[0].set(-jnp.inf)
 
-    state, _ = features(params, None, sk.pack([ids[:-1]]), options)
+    start = params["rnn"].zero_state(1, dtype=options.dtype)
+    state, _ = features(params, start, sk.pack([ids[:-1]]), options)
     limits: dict[str, Any] = {"max_length": options.max_words, "end": int(ids[0])}
     if options.beam_size:
         found = sk.beam_search(
             step, state, ids[-1], beam_size=options.beam_size, length_penalty=1.0, **limits
         )
-    elif options.temperature == 0:
-        found = sk.greedy_decode(step, state, ids[-1], **limits)
     else:
         limits.update(temperature=options.temperature, top_k=options.top_k, top_p=options.top_p)
         found = sk.sample_decode(

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import common_dtype, poison, select, take, wide
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
+from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.backends import associative
-from seqkit.rnn.flags import Flags, read_flags
 from seqkit.rnn.matrix import chunks, decay
 from seqkit.rnn.matrix.chunks import Steps
 
@@ -31,6 +31,7 @@ def linear_attention(
     reverse: bool = False,
     reset: Flags = None,
     done: Flags = None,
+    reset_to: ArrayLike | None = None,
 ) -> tuple[Array, Ragged]:
     """Linear attention, gated or not, with or without the delta rule. Each head computes::
 
@@ -48,11 +49,12 @@ def linear_attention(
         log_decay: ``[rows, time, heads]``, or ``[rows, time, heads, K]`` for each channel's own.
             It may be as low as ``-inf``.
         beta: ``[rows, time, heads]``. It turns the delta rule on.
-        initial_state: ``[num_segments, heads, K, V]``. Zeros by default.
+        initial_state: ``[num_segments, heads, K, V]``, or a scalar. Zeros by default.
         scale: By default ``K ** -0.5``.
         reverse: As in ``linear_recurrence``.
         reset: Likewise.
         done: Likewise.
+        reset_to: Likewise: the state after a flag, shaped as ``initial_state``.
 
     Returns:
         The final states, in float32 or wider, and the outputs ``[rows, time, heads, V]``.
@@ -71,13 +73,15 @@ def linear_attention(
         {name: checks.array(f"{name}.values", x.values) for name, x in batches.items()}
     )
     reset, done, sources = read_flags(queries, reverse, reset, done)
-    initial, (_, _, heads, width) = None, steps.keys.shape
-    if initial_state is not None:
-        shape = queries.num_segments, heads, width, steps.values.shape[-1]
-        like = jax.ShapeDtypeStruct(shape, wide(common_dtype(*steps[:3])))
-        initial = checks.state("initial_state", initial_state, like)
+    _, _, heads, width = steps.keys.shape
+    shape = queries.num_segments, heads, width, steps.values.shape[-1]
+    like = jax.ShapeDtypeStruct(shape, wide(common_dtype(*steps[:3])))
+    initial, restart = (
+        None if state is None else checks.state(name, state, like, "[num_segments, heads, K, V]")
+        for name, state in (("initial_state", initial_state), ("reset_to", reset_to))
+    )
     scale = max(width, 1) ** -0.5 if scale is None else scale
-    results = _run(queries.with_values(steps), initial, scale, reset, done, bool(reverse))
+    results = _run(queries.with_values(steps), initial, scale, reset, done, restart, bool(reverse))
     return poison_broken((results[0], queries.with_values(results[1])), *sources, *batches.values())
 
 
@@ -109,14 +113,15 @@ def _run(
     scale: ArrayLike,
     reset: Array | None,
     done: Array | None,
+    reset_to: Array | None,
     reverse: bool,
 ) -> tuple[Array, Array]:
     dtype = common_dtype(*x.values[:3])
     x = x.with_values(jax.tree.map(lambda leaf: leaf.astype(wide(dtype)), x.values))
     if reset is None and done is None:
-        finals, y = chunks.run(x, initial, reverse, dtype)
+        finals, y = chunks.run(x, initial, None, reverse, dtype)
     else:
-        finals, y = _in_episodes(x, initial, reset, done, reverse, dtype)
+        finals, y = _in_episodes(x, initial, reset, done, reset_to, reverse, dtype)
     return finals, (y * jnp.asarray(scale, y.dtype)).astype(dtype)
 
 
@@ -125,6 +130,7 @@ def _in_episodes(
     initial: Array | None,
     reset: Array | None,
     done: Array | None,
+    reset_to: Array | None,
     reverse: bool,
     dtype: np.dtype,
 ) -> tuple[Array, Array]:
@@ -133,12 +139,12 @@ def _in_episodes(
     if steps.log_decay is not None:
         steps = steps._replace(log_decay=jnp.maximum(steps.log_decay, decay.FLOOR))
     sound = jnp.stack([jnp.isfinite(a).all(axis=(2, 3)) for a in jax.tree.leaves(steps)]).all(0)
-    began = None if initial is None else jnp.isfinite(initial).all(axis=(1, 2, 3))
+    began = jax.tree.map(lambda s: jnp.isfinite(s).all(axis=(1, 2, 3)), (initial, reset_to))
     marks = jax.tree.map(
         lambda fine: jnp.where(fine, 0, jnp.nan).astype(jnp.float32), (sound, began)
     )
     spreading = x.with_values((jnp.ones_like(marks[0]), marks[0]))
-    lost = associative.recur(spreading, marks[1], reset, done, reverse, None)
+    lost = associative.recur(spreading, marks[1][0], reset, done, reverse, marks[1][1])
 
     # In the order of travel, one flag cuts before its step, and the other after.
     before, after = (done, reset) if reverse else (reset, done)
@@ -148,8 +154,9 @@ def _in_episodes(
     assert before is not None
     cut = jnp.broadcast_to(before[..., None, None], (*steps.keys.shape[:-1], 1))
     x = x.with_values(select(sound, steps)._replace(cut=cut))
-    finals, y = chunks.run(x, initial if began is None else select(began, initial), reverse, dtype)
+    initial, reset_to = jax.tree.map(select, began, (initial, reset_to))
+    finals, y = chunks.run(x, initial, reset_to, reverse, dtype)
     if after is not None:
         last = layout.bounds(x.segment_ids, x.num_segments)[0 if reverse else 1]
-        finals = select(~take(after.ravel(), last), finals)
+        finals = select(~take(after.ravel(), last), finals, reset_to)
     return poison(jnp.isnan(lost[0]), finals), poison(jnp.isnan(lost[1]), y)

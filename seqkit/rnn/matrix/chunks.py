@@ -15,6 +15,7 @@ from seqkit._base.arrays import (
     is_symbolic,
     select,
     take,
+    take_with_repeats,
     varying_as,
     wide,
 )
@@ -45,6 +46,8 @@ class _Update(NamedTuple):
     fresh: Array
     start: Array | None
     total: Array
+    inherited: Array | None
+    """What the chunk hands on of ``reset_to``."""
     values: Array
     keys: Array | None = None
     read_keys: Array | None = None
@@ -53,7 +56,9 @@ class _Update(NamedTuple):
     """Turns the errors of the state that enters into what each step writes."""
 
 
-def run(x: Ragged, initial: Array | None, reverse: bool, dtype: np.dtype) -> tuple[Array, Array]:
+def run(
+    x: Ragged, initial: Array | None, reset_to: Array | None, reverse: bool, dtype: np.dtype
+) -> tuple[Array, Array]:
     """The final states and the outputs, for a batch of ``Steps`` that multiply in ``dtype``."""
     by_channel = x.values.log_decay is not None and x.values.log_decay.shape[-1] > 1
     # A CPU does better with half the size if a chunk has more work, or many are only part full.
@@ -68,14 +73,24 @@ def run(x: Ragged, initial: Array | None, reverse: bool, dtype: np.dtype) -> tup
 
     fresh = (blocks.positions[:, 0] == 0) | (blocks.owner < 0)
     start = take(initial, jnp.where(fresh, blocks.owner, -1), distinct=True)
+    if reset_to is not None and cut is not None:
+        # What is left of it at each step after a cut is read, and handed on, as the state is.
+        restart = take_with_repeats(reset_to, blocks.owner)
+        share = _since_cut(jnp.zeros_like(q[..., :1]) if log_decay is None else log_decay, cut)
+        inherited = share[..., -1:, :].mT * restart
+        v = v if beta is None else v - product("ik,kv->iv", k * share, restart, dtype)
+    else:
+        inherited = None
     if beta is None:
-        updates = _Update(fresh, start, total, product("ik,iv->kv", keys, v, dtype))
+        updates = _Update(fresh, start, total, inherited, product("ik,iv->kv", keys, v, dtype))
     else:
         ut_transform = _inverse(beta * scores[1]) * beta.mT
-        updates = _Update(fresh, start, total, v, keys, readers[1], ut_transform)
+        updates = _Update(fresh, start, total, inherited, v, keys, readers[1], ut_transform)
     before, after, written = _carry(updates, blocks, x, dtype)
     y = product("ik,kv->iv", readers[0], before, dtype)
     y += product("ij,jv->iv", scores[0], v if written is None else written, dtype)
+    if inherited is not None:
+        y += product("ik,kv->iv", q * share, restart, dtype)
 
     last = blocks.first + (blocks.lengths - 1) // blocks.size
     finals = take(after, jnp.where(blocks.lengths > 0, last, -1), distinct=True)
@@ -92,6 +107,14 @@ def _within_episodes(within: decay.Decayed, cut: Array) -> decay.Decayed:
         jnp.where(episode == last, within.keys, 0),
         jnp.where(last == 0, within.total, 0),
     )
+
+
+def _since_cut(log_decay: Array, cut: Array) -> Array:
+    """The decay from each step's latest cut in its chunk up to it, or 0 if there is no such cut."""
+    episode = jnp.cumsum(cut, axis=-2, dtype=jnp.int32)
+    within = (episode == episode.mT) & jnp.tri(cut.shape[-2], dtype=bool)[None, None]
+    sums = jnp.matmul(within.astype(log_decay.dtype), log_decay, precision="highest")
+    return jnp.where(episode > 0, jnp.exp(sums), 0)
 
 
 @jax.custom_jvp
@@ -126,13 +149,13 @@ def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> _Sta
     """The state before and after each chunk, and what the delta rule writes in place of values."""
 
     def advance(state: Array, update: _Update) -> tuple[Array, _States]:
-        fresh, start, total, gain, keys, read_keys, ut_transform = update
+        fresh, start, total, inherited, gain, keys, read_keys, ut_transform = update
         before, written = select(~fresh, state, start), None
         if keys is not None and read_keys is not None and ut_transform is not None:
             errors = gain - product("ik,kv->iv", read_keys, before, dtype)
             written = product("ij,jv->iv", ut_transform, errors, dtype)
             gain = product("ik,iv->kv", keys, written, dtype)
-        after = total * before + gain
+        after = total * before + (gain if inherited is None else gain + inherited)
         return after, (before, after, written)
 
     heads, width = x.values.keys.shape[2:]

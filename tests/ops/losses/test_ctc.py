@@ -30,6 +30,7 @@ def losses_and_gradient(logits, labels, blank):
     return losses[:-2], logits.with_values(gradient).to_padded()[0]
 
 
+@pytest.mark.variants(1)
 @pytest.mark.core
 @pytest.mark.parametrize("blank", [0, -1])
 def test_against_pytorch(blank):

@@ -74,6 +74,7 @@ def test_no_array_has_both_a_batch_and_a_class_axis(loss):
     assert max(v.aval.size for e, _ in equations(jaxpr) for v in e.outvars) == 2 * 1009
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("with_optax")
 @pytest.mark.parametrize("name", ["nce_loss", "sampled_softmax_loss"])
 def test_training_recovers_a_known_distribution(name):

@@ -95,6 +95,7 @@ def test_under_shard_map_no_loop_holds_a_sum_over_devices():
     assert not any("scan" in inside for inside in sums)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("with_optax")
 def test_a_step_on_uneven_shards_equals_one_devices_and_only_sums_gradients():
     options = sentiment.Options(emb_dim=3, hidden_dim=2, stacked_num=1)
@@ -120,6 +121,7 @@ def test_a_step_on_uneven_shards_equals_one_devices_and_only_sums_gradients():
     assert sent == optax.tree.size(params) + 3  # The tally
 
 
+@pytest.mark.exhaustive
 def test_two_processes_train_as_one_device_does(tmp_path):
     (tmp_path / "text").write_text("\n".join(" ".join(map(str, s)) for s in DATA))
     command = [sys.executable, "-m", "seqkit", "lm", "--train", str(tmp_path / "text"), "--quiet"]

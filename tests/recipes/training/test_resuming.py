@@ -30,6 +30,7 @@ def outcome(folder):
     return metrics["test_perplexity"], history, sk.Checkpoint(Path(folder, "checkpoint")).arrays
 
 
+@pytest.mark.exhaustive
 def test_from_whatever_a_kill_can_leave_a_run_resumes_to_the_same_bits(monkeypatch):
     """The folder is copied just before and after a save is named, and while an old one goes."""
     copies, rename, remove = [], Path.rename, shutil.rmtree
@@ -67,6 +68,7 @@ def test_a_stored_run_resumes_with_the_options_of_its_release(recipe):
     assert result.metrics["test_accuracy"] == before["test_accuracy"]
 
 
+@pytest.mark.exhaustive
 @on_two_devices
 def test_a_stored_run_that_is_killed_while_saving_resumes_with_its_own_options():
     program = """
@@ -85,6 +87,14 @@ sys.exit(main("lm --out lm --resume --quiet".split()))
     assert result.metrics["test_perplexity"] == pytest.approx(want["test_perplexity"], rel=1e-3)
     assert [epoch["epoch"] for epoch in result.history] == [1, 2, 3]
     assert_close(sk.recipes.load("lm").params, result.params, 0)
+
+
+@on_two_devices
+@pytest.mark.exhaustive
+def test_a_stored_run_of_the_residual_stack_resumes_on_the_public_layers():
+    result = sk.recipes.train("lm", out="lm_mamba2", resume=True)
+    want = json.loads((FIXTURES / "format_1" / "expected.json").read_text())["lm_mamba2"]
+    assert result.metrics["test_perplexity"] == pytest.approx(want["test_perplexity"], rel=1e-3)
 
 
 def contents():

@@ -46,7 +46,7 @@ def problem(form, hard=False):
     return data, batches, rng.normal(size=(len(data), HEADS, K, V)).astype(np.float32)
 
 
-def assert_matches_the_loop(form, hard=False, flag=None, reverse=False):
+def assert_matches_the_loop(form, hard=False, flag=None, reverse=False, reset_to=False):
     data, batches, initial = problem(form, hard)
     x, flags = batches["queries"], [np.random.default_rng(n).random(n) < 0.03 for n in LENGTHS]
     flags[2][[0, -1]] = True
@@ -54,11 +54,13 @@ def assert_matches_the_loop(form, hard=False, flag=None, reverse=False):
     def ours(values, initial):
         given = {name: x.with_values(a) for name, a in values.items()}
         given |= {flag: sk.pack(flags)} if flag else {}
+        given |= {"reset_to": jnp.cos(initial)} if reset_to else {}
         state, y = sk.linear_attention(**given, initial_state=initial, reverse=reverse)
         return jnp.sin(state).sum() + jnp.sin(y.values).sum(), (state, y)
 
     def loop(data, initial):
         own = [{flag: each} if flag else {} for each in flags]
+        own = [o | {"reset_to": jnp.cos(initial[i])} if reset_to else o for i, o in enumerate(own)]
         run = functools.partial(reference.linear_attention, reverse=reverse)
         states, ys = zip(*(run(initial[i], **s, **own[i]) for i, s in enumerate(data)), strict=True)
         return sum(jnp.sin(a).sum() for a in states + ys), (jnp.stack(states), ys)
@@ -77,17 +79,20 @@ def assert_matches_the_loop(form, hard=False, flag=None, reverse=False):
     assert_within(d_initial, d_want, 1e-4)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.core
 @pytest.mark.parametrize("form", ["head", "channel_delta"])
 def test_the_optimised_program(form):
     assert_matches_the_loop(form)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("form", FORMS)
 def test_any_decay_and_a_beta_of_two(form):
     assert_matches_the_loop(form, hard=True)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     ("form", "flag", "reverse"),
     [
@@ -119,6 +124,21 @@ def test_a_decay_of_minus_infinity_is_a_reset(shape):
     log_decay = jnp.zeros((1, 4, *shape)).at[0, 2].set(-jnp.inf)
     assert run(log_decay)[0, :, 0, 0].tolist() == [1, 2, 1, 2]
     assert np.isfinite(jax.grad(lambda a: run(a).sum())(log_decay)).all()
+
+
+@pytest.mark.variants(1)
+@pytest.mark.parametrize(
+    ("form", "flag", "reverse"),
+    [("channel_delta", "done", False), ("plain", "reset", False), ("head", "reset", True)],
+)
+def test_the_state_after_a_flag(form, flag, reverse):
+    assert_matches_the_loop(form, flag=flag, reverse=reverse, reset_to=True)
+
+
+def test_a_scalar_stands_for_a_whole_state():
+    x = sk.pack([np.ones((3, 1, 1))])
+    state, y = sk.linear_attention(x, x, x, initial_state=10, reset=[[0, 1, 0]], reset_to=0.5)
+    assert (state.item(), y.values.ravel().tolist()) == (2.5, [11, 1.5, 2.5])
 
 
 def test_a_nan_stays_in_its_episode():

@@ -48,6 +48,7 @@ def anywhere(monkeypatch):
     monkeypatch.setattr(fused, "cannot_lower", lambda context: None)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize(
     "case",

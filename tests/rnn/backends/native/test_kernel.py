@@ -112,6 +112,7 @@ def retraced(monkeypatch):
     monkeypatch.setattr(wrapper, "run", wrapper.run.__wrapped__)
 
 
+@pytest.mark.variants(15)
 @pytest.mark.usefixtures("retraced")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_values_and_every_gradient_match_the_scan(case, instruction_set):
@@ -158,6 +159,7 @@ def test_calls_that_crowd_the_thread_pool_all_end_with_the_same_bits():
             assert_close(again, first, 0)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @pytest.mark.parametrize("wanted", [0, 1, 2])
 def test_a_gradient_is_the_same_when_it_is_the_only_one_asked_for(cell, wanted):
@@ -193,6 +195,7 @@ def test_the_kernel_survives_any_ids_and_leaves_the_sound_sequences_alone():
     assert_close((finals.c[0], y[0]), (sound.c[0], sound_y[0]), 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_it_needs_no_more_memory_than_the_scan(cell):
     cell = CELLS[cell](KEY, 128, 128)

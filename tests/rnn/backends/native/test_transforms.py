@@ -95,6 +95,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.variants(3)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transform_gives_what_it_gives_with_the_scan(name):
     transform, expected = TRANSFORMS[name]
@@ -198,6 +199,7 @@ def test_auto_leaves_to_the_scan_what_that_runs_faster(hidden, rows, time, kerne
     assert sk.which_kernel(cell, x, kernel="native").kernel == "native"
 
 
+@pytest.mark.variants(1)
 @pytest.mark.usefixtures("with_optax")
 @pytest.mark.parametrize(
     ("flags", "kernel", "line"),

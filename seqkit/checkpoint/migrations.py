@@ -1,0 +1,21 @@
+"""Brings what an earlier format version saved to the present one. Only names have changed."""
+
+import re
+from typing import Any
+
+# Version 2 builds the lm recipe's residual stack from the public layers.
+_BLOCKS_OF_VERSION_2 = [
+    (r"(\['rnn'\]\.layers\[\d+\])", r"\1.layers[1]"),
+    (r"(\['rnn'\])\.gain", r"\1.layers[{depth}].gain"),
+    (r"^(\['carry'\]\[\d+\])", r"\1[1]"),
+]
+
+
+def renamed(path: str, version: int, metadata: Any) -> str:
+    """The present path of an array or an option that ``version`` saved with this metadata."""
+    if version < 2 and isinstance(metadata, dict) and metadata.get("recipe") == "lm":
+        options = metadata.get("options")
+        if isinstance(options, dict) and options.get("cell") in ("mamba2", "deltanet"):
+            for old, new in _BLOCKS_OF_VERSION_2:
+                path = re.sub(old, new.format(depth=options.get("stacked_num")), path)
+    return path

@@ -1,0 +1,306 @@
+"""Causal self-attention as a layer."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from seqkit._base import checks, compiling
+from seqkit._base.arrays import at_most, is_concrete, poison, select, take, wide, widen
+from seqkit._base.numerics import rms_norm
+from seqkit._base.summary import layer_repr
+from seqkit.layers import cache as caching
+from seqkit.layers.cache import KVCache, room_of
+from seqkit.layers.dense import (
+    check_products,
+    check_weights,
+    checked_input,
+    init_products,
+    over_slots,
+    project,
+    require_multiple,
+)
+from seqkit.ops.blocked_attention import attention
+from seqkit.ragged import Ragged, poison_broken, require_ragged
+from seqkit.ragged.flags import Flags, episodes, read_flags
+from seqkit.ragged.sharding import by_rows
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Attention:
+    """Causal self-attention, without the norm and the residual around it::
+
+        q = rotate(query_gain * rms_norm(x @ query_kernel))    # for each head
+        k = rotate(key_gain * rms_norm(x @ key_kernel))
+        y = attend(q, k, x @ value_kernel, causal=True, window=window, scale=scale)
+        output = (y * sigmoid(x @ gate_kernel)) @ output_kernel
+
+    Rotary positions (Su et al., 2021) restart in each sequence and episode. They pair a unit of
+    the first half with one of the second, as in ``transformers``.
+
+    With no ``initial_state`` it keeps no cache, so training pays for none. To go on later, start
+    from ``zero_state``. A step past the cache's room is an error, or under ``jit`` gives NaN.
+
+    Attributes:
+        query_kernel: ``[width, heads * head_size]``.
+        key_kernel: ``[width, key_heads * head_size]``. Each key head serves neighbouring heads.
+        value_kernel: Likewise.
+        output_kernel: ``[heads * head_size, width]``.
+        heads: How many the queries have.
+        gate_kernel: Like ``query_kernel``, or None for no gate.
+        query_gain: ``[head_size]``, or None for no norm.
+        key_gain: Likewise.
+        query_bias: For ``query_kernel``, or None. The other four biases are alike.
+        window: A step sees itself and the ``window - 1`` before it. None is no limit.
+        rope: The base of the rotary frequencies, or a tuple of them, or None for no positions.
+        rope_size: With a base, how many of a head's first units it turns. None is all.
+        scale: Multiplies the scores. None is ``head_size ** -0.5``.
+        epsilon: Of the norms.
+
+    Examples:
+        >>> layer = sk.Attention.init(jax.random.key(0), 8, heads=4, key_heads=2)
+        >>> x = sk.pack([np.ones((5, 8)), np.ones((2, 8))])
+        >>> cache, y = layer(x, initial_state=layer.zero_state(2, max_length=16))
+        >>> cache.keys.shape, cache.length.tolist()
+        ((2, 2, 16, 2), [5, 2])
+    """
+
+    query_kernel: Array
+    key_kernel: Array
+    value_kernel: Array
+    output_kernel: Array
+    _: dataclasses.KW_ONLY
+    heads: int = dataclasses.field(metadata={"static": True})
+    gate_kernel: Array | None = None
+    query_gain: Array | None = None
+    key_gain: Array | None = None
+    query_bias: Array | None = None
+    key_bias: Array | None = None
+    value_bias: Array | None = None
+    output_bias: Array | None = None
+    gate_bias: Array | None = None
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    rope: float | tuple[float, ...] | None = dataclasses.field(
+        default=10000.0, metadata={"static": True}
+    )
+    rope_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    scale: float | None = dataclasses.field(default=None, metadata={"static": True})
+    epsilon: float = dataclasses.field(default=1e-6, metadata={"static": True})
+
+    __repr__ = layer_repr
+
+    def __post_init__(self) -> None:
+        checks.integer("heads", self.heads)
+        if self.window is not None:
+            checks.integer("window", self.window)
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        width: int,
+        *,
+        heads: int,
+        key_heads: int | None = None,
+        head_size: int | None = None,
+        window: int | None = None,
+        rope: float | Sequence[float] | None = 10000.0,
+        rope_size: int | None = None,
+        qk_norm: bool = False,
+        gated: bool = False,
+        bias: bool = False,
+        scale: float | None = None,
+        dtype: DTypeLike = jnp.float32,
+    ) -> Attention:
+        """A new layer. By default the heads share out ``width``, and each has its own keys."""
+        width, heads = checks.integer("width", width), checks.integer("heads", heads)
+        key_heads = heads if key_heads is None else checks.integer("key_heads", key_heads)
+        require_multiple("heads", heads, "key_heads", key_heads)
+        if head_size is None:
+            require_multiple("width", width, "heads", heads)
+        size = width // heads if head_size is None else checks.integer("head_size", head_size)
+        sizes = _sizes(width, heads, key_heads, size)
+        sizes = {name: shape for name, shape in sizes.items() if gated or name != "gate"}
+        weights = init_products(key, sizes, bias, dtype)
+        weights |= {name: jnp.ones(size, dtype) for name in ("query_gain", "key_gain") if qk_norm}
+        if rope is not None:
+            given = np.asarray(rope, float)
+            rope = tuple(given.tolist()) if given.ndim else float(given)
+        layer = cls(
+            **weights, heads=heads, window=window, rope=rope, rope_size=rope_size, scale=scale
+        )
+        layer._frequencies()
+        return layer
+
+    @property
+    def head_size(self) -> int:
+        return self.query_kernel.shape[-1] // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.key_kernel.shape[-1] // self.head_size
+
+    def zero_state(
+        self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
+    ) -> KVCache:
+        """An empty cache with room for ``max_length`` steps. A window needs only its own room."""
+        limits = [] if self.window is None else [self.window]
+        limits += [] if max_length is None else [checks.integer("max_length", max_length)]
+        room = functools.reduce(jax.core.min_dim, limits) if limits else 0
+        return self._empty(batch, room, self.key_kernel.dtype if dtype is None else dtype)
+
+    @by_rows(flags=("reset", "done"))
+    def __call__(
+        self,
+        x: Ragged,
+        *,
+        initial_state: KVCache | None = None,
+        reset: Flags = None,
+        done: Flags = None,
+        key: Array | None = None,
+    ) -> tuple[KVCache, Ragged]:
+        """Runs along every sequence of ``x``, ``[rows, time, width]``, as any ``Layer`` does."""
+        require_ragged("x", x)
+        x = x.with_values(self._checked("x.values", x.values, x.segment_ids.shape))
+        if initial_state is not None:
+            initial_state = self._cache("initial_state", initial_state, (x.num_segments,), x.values)
+        reset, done, sources = read_flags(x, False, reset, done)
+        cache, y, positions = _run(self, x, initial_state, reset, done)
+        if initial_state is not None:
+            y = self._within_room(cache, positions, y)
+        return poison_broken((cache, x.with_values(y)), *sources)
+
+    def step(self, state: KVCache, x: Array) -> tuple[KVCache, Array]:
+        """One step of one example, ``[width]``."""
+        x = self._checked("x", x, ())
+        before = self._cache("state", state, (), x)
+        q, k, v = self._heads(x, before.length)
+        cache = caching.with_step(before, k, v)
+        seen = caching.ages(cache, cache.length) < jnp.minimum(cache.length, self.window or 2**30)
+        q = q.reshape(self.key_heads, -1, self.head_size)
+        scores = jnp.matmul(q, cache.keys.mT, preferred_element_type=wide(x.dtype)) * self._scale
+        weights = jax.nn.softmax(jnp.where(seen[None, None], scores, -jnp.inf)).astype(x.dtype)
+        y = self._output(weights @ cache.values, x)
+        return cache, self._within_room(cache, before.length, y)
+
+    def _heads(self, x: Array, position: Array) -> tuple[Array, Array, Array]:
+        """One step's queries, keys and values, each ``[heads, head_size]``."""
+        angles = position.astype(wide(x.dtype)) * self._frequencies().astype(wide(x.dtype))
+
+        def heads(name: str) -> Array:
+            return project(self, name, x).reshape(-1, self.head_size)
+
+        def placed(z: Array, gain: Array | None) -> Array:
+            z = widen(z)
+            z = z if gain is None else rms_norm(z, self.epsilon) * gain.astype(z.dtype)[None]
+            a, b, rest = jnp.split(z, [len(angles), 2 * len(angles)], axis=1)
+            cos, sin = jnp.cos(angles)[None], jnp.sin(angles)[None]
+            return jnp.hstack([a * cos - b * sin, b * cos + a * sin, rest]).astype(x.dtype)
+
+        q, k = placed(heads("query"), self.query_gain), placed(heads("key"), self.key_gain)
+        return q, k, heads("value")
+
+    def _output(self, y: Array, x: Array) -> Array:
+        y = y.ravel()
+        if self.gate_kernel is not None:
+            y = (widen(y) * jax.nn.sigmoid(widen(project(self, "gate", x)))).astype(x.dtype)
+        return project(self, "output", y)
+
+    @property
+    def _scale(self) -> float:
+        return self.head_size**-0.5 if self.scale is None else self.scale
+
+    def _frequencies(self) -> np.ndarray:
+        """In radians a step, for each pair of units that turns."""
+        if self.rope is None:
+            return np.zeros(0)
+        if isinstance(self.rope, tuple):
+            size = 2 * len(self.rope)
+        else:
+            size = self.head_size if self.rope_size is None else self.rope_size
+        if size % 2 or not 0 <= size <= self.head_size:
+            raise ValueError(
+                f"rope would turn {size} of a head's {self.head_size} units, in pairs. Pass an "
+                "even rope_size up to head_size, at most half as many frequencies, or rope=None."
+            )
+        if isinstance(self.rope, tuple):
+            return np.array(self.rope)
+        if not self.rope > 0:
+            raise ValueError(f"rope is {self.rope}. Pass a base above 0, or None for no positions.")
+        return self.rope ** (-np.arange(0, size, 2) / size)
+
+    def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
+        width = self.query_kernel.shape[-2]
+        check_products(self, _sizes(width, self.heads, self.key_heads, self.head_size))
+        check_weights(self, dict.fromkeys(("query_gain", "key_gain"), (self.head_size,)))
+        require_multiple("heads", self.heads, "key_heads", self.key_heads)
+        return checked_input(name, x, leading, width, self.query_kernel)
+
+    def _empty(self, batch: tuple[int, ...], room: int, dtype: DTypeLike) -> KVCache:
+        shape = (*batch, self.key_heads, room, self.head_size)
+        return KVCache(
+            jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch, jnp.int32)
+        )
+
+    def _cache(self, name: str, state: KVCache, batch: tuple[int, ...], x: Array) -> KVCache:
+        if not isinstance(state, KVCache) or np.ndim(state.keys) < 3:
+            raise TypeError(
+                f"{name} is a {type(state).__name__}, not a cache. "
+                "Pass an sk.KVCache, as zero_state(max_length=...) returns."
+            )
+        if (room := room_of(state)) == 0:
+            raise ValueError(
+                f"{name} has no room for keys. Start from zero_state(max_length=...): "
+                "a call with no initial_state keeps no cache to go on from."
+            )
+        like = jax.eval_shape(lambda: self._empty(batch, room, x.dtype))
+        return checks.state(name, state, like, "what zero_state gives")
+
+    def _within_room(self, cache: KVCache, positions: Array, y: Array) -> Array:
+        """Refuses steps that would need a key which the cache cannot hold."""
+        room = room_of(cache)
+        bad = positions < 0
+        if self.window is None or not at_most(self.window - room, 0):
+            bad |= positions >= room
+        if is_concrete(bad) and bad.any():
+            raise ValueError(
+                f"The cache has room for {room} steps, but a sequence reaches step "
+                f"{int(jnp.max(jnp.abs(positions))) + 1}. Raise max_length in zero_state."
+            )
+        return poison(bad, y)
+
+
+def _sizes(width: int, heads: int, key_heads: int, size: int) -> dict[str, tuple[int, int]]:
+    many, few = (width, heads * size), (width, key_heads * size)
+    return {"query": many, "key": few, "value": few, "output": many[::-1], "gate": many}
+
+
+@compiling.jit
+def _run(
+    layer: Attention, x: Ragged, cache: KVCache | None, reset: Array | None, done: Array | None
+) -> tuple[KVCache, Array, Array]:
+    """The final caches, the outputs, and each step's position in its episode."""
+    episode, inputs = episodes(x, reset, done), select(x.mask, x.values)
+    positions = episode.positions
+    if cache is not None:
+        positions += select(episode.continuing, take(cache.length, x.segment_ids))
+    q, k, v = over_slots(layer._heads, inputs, positions)
+    seen, offset = x.with_values((k, v)), None
+    if cache is None:
+        final = layer._empty((x.num_segments,), 0, inputs.dtype)._replace(length=episode.tail)
+    else:
+        final = caching.with_piece(cache, seen, episode)
+        seen, offset = caching.joined(cache, seen)
+    keys, values = seen.with_values(seen.values[0]), seen.values[1]
+    y = attention(
+        x.with_values(q), keys, values, layer._scale, True, layer.window, offset, positions
+    )
+    return final, select(x.mask, over_slots(layer._output, y, inputs)), positions
