@@ -13,7 +13,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import attention, cases, classes, data, limit, measure, parts, report, setting
+from benchmarks import (
+    attention,
+    cases,
+    classes,
+    data,
+    layers,
+    limit,
+    measure,
+    parts,
+    report,
+    setting,
+)
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
 
@@ -26,6 +37,7 @@ SUITES = {
         *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
         *(attention.linear, attention.linear_imdb, attention.linear_scaling),
         *(attention.attention, attention.decoding),
+        *(layers.cache, layers.late_tokens, layers.stack_scaling, layers.depth),
         *(data.stream, data.table, data.ctc, classes.sparse, classes.softmax, cases.fused),
     )
 }

@@ -81,5 +81,5 @@ def test_decoding_with_a_symbolic_batch(search):
 
 def test_a_cell_with_a_function_for_an_option_is_named():
     cell = sk.GRU.init(KEY, 1, 1, activation=jnp.sin)
-    with pytest.raises(TypeError, match=r"A GRU whose option is.*close over the layer"):
+    with pytest.raises(TypeError, match=r"A GRU that holds.*Close over the layer"):
         jax.export.export(jax.jit(lambda cell: cell.bias))(cell).serialize()

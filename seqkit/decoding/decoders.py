@@ -49,11 +49,11 @@ class Decoded(_Found):
         self.state, self.last = state, last
         return self
 
-    def _replace(self, **fields: Any) -> "Decoded":  # type: ignore[override]
+    def _replace(self, **fields: Any) -> "Decoded":
         resume = fields.pop("state", self.state), fields.pop("last", self.last)
         return Decoded(*super()._replace(**fields))._with(*resume)
 
-    __replace__ = _replace  # type: ignore[assignment]
+    __replace__ = _replace
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], None]:
         names = *self._fields, "state", "last"

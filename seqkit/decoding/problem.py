@@ -80,9 +80,14 @@ def checked(
         raise ValueError("step must return (state, logits), with logits [vocabulary].")
     zero = widen(jnp.zeros_like(logits, shape=(batch,)))
     state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, after)
+    carried = varying_as((state, start, finished, zero), (after, logits, start, finished))
+    state, start, finished, zero = carried
     return Problem(
         step,
-        *varying_as((state, start, finished, zero), (after, logits, start, finished)),
+        state,
+        start,
+        finished,
+        zero,
         max_length=checks.integer("max_length", max_length),
         ends=_ends(end, logits.shape[1]),
         vocabulary=logits.shape[1],

@@ -37,8 +37,8 @@ def _register(kind: type, rebuild: Callable[[], object] | None = None) -> None:
 
     def refuse(option: object) -> None:
         raise TypeError(
-            f"A {kind.__name__} whose option is {option!r} cannot be serialised. Name a built-in "
-            "activation, or close over the layer and do not make it an argument."
+            f"A {kind.__name__} that holds {option!r} cannot be serialised. Close over the layer "
+            "and do not make it an argument, or for a cell name a built-in activation."
         )
 
     def dump(options: object) -> bytes:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +93,7 @@ class _Trial:
         ids = np.full(self.real.shape, -1, np.int32)
         for i in range(5) if only is None else [only]:
             ids[rows[i], starts[i] : starts[i] + self.lengths[i]] = i
-        x = Ragged(None, ids, np.ones(5, bool))
+        x = Ragged(None, jnp.asarray(ids), jnp.ones(5, bool))
 
         def placed(leaf: np.ndarray) -> np.ndarray:
             filler = np.full_like(leaf, poison_value(leaf.dtype) if junk else 0)
@@ -192,7 +192,7 @@ def _whole(layer: Layer, x: Ragged) -> tuple[PyTree, PyTree]:
 
 
 def _from_state(
-    layer: Layer, x: Ragged, state: PyTree, flags: dict[str, Ragged] | None = None
+    layer: Layer, x: Ragged, state: PyTree, flags: dict[str, Any] | None = None
 ) -> tuple[PyTree, PyTree]:
     result = layer(x, initial_state=state, **(flags or {}))
     if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Ragged):

@@ -52,9 +52,9 @@ class Episodes(NamedTuple):
 
 def episodes(x: Ragged, reset: Array | None, done: Array | None) -> Episodes:
     ids, lengths = x.segment_ids, layout.lengths(x.segment_ids, x.num_segments)
-    if reset is None and done is None:
-        return Episodes(x.positions, x.mask, lengths, jnp.ones_like(x.segment_mask))
     begins = reset if done is None else jnp.roll(done, 1, axis=1) & ~layout.starts(ids)
+    if begins is None:
+        return Episodes(x.positions, x.mask, lengths, jnp.ones_like(x.segment_mask))
     time = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
     since = time - lax.cummax(jnp.where(x.mask & begins, time, -1), axis=1)
     positions, continuing = jnp.minimum(since, x.positions), x.mask & (since > x.positions)

@@ -62,3 +62,9 @@ def test_the_residual_stack_of_version_1_opens_as_public_layers(stored):
     assert type(model.params["rnn"]) is sk.Sequential
     _, y = model.params["rnn"](sk.lookup(model.params["embedding"], sk.pack([[2, 3, 4]])))
     assert_close(y.values[0], np.array(expected(FIXTURES / "format_1", "lm_mamba2")["outputs"]))
+
+
+def test_a_hybrid_language_model():
+    params = sk.recipes.load(FIXTURES / "format_2" / "lm").params
+    _, y = params["rnn"](sk.lookup(params["embedding"], sk.pack([[2, 3, 4]])))
+    assert_close(y.values[0], np.array(expected(FIXTURES / "format_2", "lm")["outputs"]))

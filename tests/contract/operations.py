@@ -272,10 +272,14 @@ def cached(layer, x):
     return x.with_values(select(pieces[0].mask, first.values, second.values))
 
 
+def flipped(block, x):
+    return sk.Sequential([block, sk.Stepwise(jnp.flip)])(x)[1]
+
+
 def plain_block(block, s, i):
-    (norm, attention), (mlp, _) = (residual.layers for residual in block.layers)
+    (norm, attention), (mlp,) = (residual.layers for residual in block.layers)
     s = s + reference.attention(attention, reference.rms_norm(s, norm.gain))
-    return s + 0.5 * jnp.tanh(reference.mlp(mlp, s))
+    return (s + 0.5 * reference.mlp(mlp, s))[:, ::-1]
 
 
 def language_model(model, x):
@@ -357,7 +361,7 @@ MLP = sk.MLP.init(KEY, WIDTH, 2, bias=True)
 BLOCK = sk.Sequential(
     [
         sk.Residual([sk.RMSNorm.init(WIDTH), sk.Attention.init(KEY, WIDTH, heads=1, rope_size=2)]),
-        sk.Residual([MLP, sk.Stepwise(jnp.tanh)], scale=0.5),
+        sk.Residual([MLP], scale=0.5),
     ],
     remat=True,
 )
@@ -446,9 +450,11 @@ OPERATIONS = {
     "attention_cached": Operation(
         cached, lambda p, s, i: reference.attention(p, s, s[:, 0] > 0.8), randomised(ATTENTION)
     ),
-    "function_block": Operation(lambda block, x: block(x)[1], plain_block, randomised(BLOCK)),
+    "function_block": Operation(flipped, plain_block, randomised(BLOCK)),
     "causal_lm": Operation(
-        language_model, plain_language_model, randomised(sk.CausalLM(jnp.zeros((3, WIDTH)), MLP))
+        language_model,
+        plain_language_model,
+        randomised(sk.CausalLM(jnp.zeros((3, WIDTH)), MLP), scale=1),
     ),
     "arithmetic": Operation(
         arithmetic, lambda w, s, i: (1 - s * s / (2 + s * s) + s) @ w, weights(WIDTH, HIDDEN)

@@ -12,7 +12,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    """Works in a copy of the newest format's fixtures: three saved runs, and their data."""
+    """Works in a copy of the first format's fixtures: saved runs, and their data."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format_1", tmp_path / "work"))
 
 
