@@ -20,8 +20,13 @@ def project(layer: object, name: str, x: Array) -> Array:
 
 
 def over_slots(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    """Maps over rows and time. Padding is mapped too, so it must hold what is safe."""
-    return jax.vmap(jax.vmap(function))(*arguments)
+    """Maps over rows and time. Padding is mapped too, so it must hold what is safe.
+
+    The two are made one axis. Otherwise XLA transposes each product's cotangent, slowly on a CPU.
+    """
+    rows, time = jax.tree.leaves(arguments)[0].shape[:2]
+    slots = jax.tree.map(lambda a: a.reshape(rows * time, *a.shape[2:]), arguments)
+    return jax.tree.map(lambda a: a.reshape(rows, time, *a.shape[1:]), jax.vmap(function)(*slots))
 
 
 def checked_input(
