@@ -182,6 +182,7 @@ def test_harm_to_any_file_gives_a_clear_error_or_the_right_values(original, copy
 
 def test_a_newer_format_asks_for_an_upgrade(copy):
     path = copy / "save-1" / "manifest.json"
-    path.write_text(json.dumps({"format_version": storage.FORMAT_VERSION + 1}))
-    with pytest.raises(sk.CheckpointError, match=r"format version 2.*Upgrade seqkit"):
+    newer = storage.FORMAT_VERSION + 1
+    path.write_text(json.dumps({"format_version": newer}))
+    with pytest.raises(sk.CheckpointError, match=rf"format version {newer}.*Upgrade seqkit"):
         sk.Checkpoint(copy)
