@@ -3,7 +3,7 @@
 SEED ?= 0
 TRIALS ?= 100
 BUILD := build/fuzz
-SOURCES := $(wildcard native/rnn/*.cc) tests/rnn/backends/native/fuzz.cc
+FILES := $(wildcard native/rnn/*.cc) tests/rnn/backends/native/fuzz.cc
 FLAGS := -std=c++17 -Wall -Wextra -Wshadow -Werror -Inative
 JAXLIB = $(shell $(PYTHON) -c 'import jaxlib; print(jaxlib.__path__[0])')
 # Each build tests the instructions that this CPU has, unless its own flags take some away.
@@ -32,6 +32,6 @@ ffi:
 $(RUNS): %: $(BUILD)/%
 	$(RUN) $< $(SEED) $(TRIALS)
 
-$(BUILD)/%: $(SOURCES) $(wildcard native/*/*.h tests/rnn/backends/native/*.h)
+$(BUILD)/%: $(FILES) $(wildcard native/*/*.h tests/rnn/backends/native/*.h)
 	@mkdir -p $(BUILD)
-	$(CXX) $(FLAGS) $(flags_$*) $(SOURCES) -pthread -o $@
+	$(CXX) $(FLAGS) $(flags_$*) $(FILES) -pthread -o $@
