@@ -59,10 +59,10 @@ bench: $(VENV)/.bench
 test-native: $(VENV)/.dev
 	$(MAKE) -f tests/rnn/backends/native/fuzz.mk PYTHON=$(BIN)/python $(BUILDS)
 
-# The native kernel's tests, on a build by Clang.
+# The native kernel's tests, on a build by Clang. It is not stripped, so that it names its compiler.
 test-clang: $(VENV)/.dev
 	$(UV_VENV) -p $(BIN)/python .venv-clang
-	CXX=clang++ $(UV_INSTALL) -p .venv-clang --reinstall-package seqkit -e . $(TEST_TOOLS)
+	CXX=clang++ $(UV_INSTALL) -p .venv-clang --reinstall-package seqkit -C install.strip=false -e . $(TEST_TOOLS)
 	grep -q 'clang version' .venv-clang/lib/*/site-packages/seqkit/kernels/librnn_portable.so
 	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) tests/rnn/backends/native $(ARGS)
 
