@@ -9,6 +9,9 @@ class Refusal(NamedTuple):
     """It completes a sentence that begins with the back end's name."""
     remedy: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.problem}. {self.remedy}" if self.remedy else self.problem
+
 
 class Unsupported(ValueError):
     """The back end that was asked for cannot run a call that the operation's definition can."""
@@ -31,7 +34,7 @@ class KernelChoice(NamedTuple):
 
     Attributes:
         kernel: Its name.
-        declined: For each back end that was tried before it, the reason why it declined.
+        declined: For each back end that was tried before it, why it declined, and any remedy.
     """
 
     kernel: str
@@ -67,7 +70,7 @@ class Backends(NamedTuple):
         refusals: dict[str, Refusal] = {}
         for name in self.names if asked == "auto" else [asked]:
             if (refusal := self.load(name).declines(call)) is None:
-                return KernelChoice(name, {other: why.problem for other, why in refusals.items()})
+                return KernelChoice(name, {other: str(why) for other, why in refusals.items()})
             refusals[name] = refusal
         raise Unsupported(asked, refusals[asked], self.names[-1])
 

@@ -18,7 +18,7 @@ INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "portable")
 """The fastest first. Each is a shared library of its own, so no instruction leaks into another."""
 
 _INSTALL = "Install a C++17 compiler (GCC or Clang) and then seqkit again"
-_REBUILD = "Install scikit-build-core, and then seqkit again with --no-build-isolation"
+_REBUILD = "Install scikit-build-core and cmake, and then seqkit again with --no-build-isolation"
 
 
 class _UnavailableError(Exception):

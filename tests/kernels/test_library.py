@@ -32,6 +32,7 @@ sys.modules["seqkit.kernels"].__path__ = [sys.argv[1]]
 LIBRARY.unavailable()  # Before JAX has started.
 cell, x = sk.GRU(np.ones((1, 24)), np.ones((8, 24)), np.ones(24)), sk.pack([[[1.0]]])
 print(sk.which_kernel(cell, x).kernel, sk.dynamic_rnn(cell, x)[0].shape)
+print("Declined:", sk.which_kernel(cell, x).declined["native"], file=sys.stderr)
 sk.dynamic_rnn(cell, x, kernel="native")
 """
 
@@ -40,6 +41,7 @@ def assert_refused(folder, message):
     done = subprocess.run([sys.executable, "-c", PROGRAM, folder], capture_output=True, text=True)
     assert done.stdout == "scan (1, 8)\n", done.stderr
     assert re.search(f'Unsupported: kernel="native" {message}', done.stderr)
+    assert re.search(f"Declined: {message}", done.stderr)
 
 
 def test_no_build(tmp_path):
