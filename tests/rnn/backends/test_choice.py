@@ -27,7 +27,7 @@ def test_the_scan_comes_last_and_every_other_gives_its_reason():
         {
             "native": "needs activation='tanh', but the cell has 'relu'",
             "fused": "has not yet run on a GPU, so it must be asked for",
-            "associative": "needs a cell that is linear in its state",
+            "associative": "needs a cell that is linear in its state. Use a MinGRU",
         },
     )
     assert seen == []
