@@ -62,6 +62,6 @@ def test_auto_takes_it_and_every_transform_gives_the_definitions_result():
     assert_close(jax.export.export(ours)(*point).call(*point), plain(*point))
 
     half = Call(jnp.float16(1), X.with_values(X.values.astype(jnp.float16)), Asked("auto"))
-    assert BACKENDS.choose("auto", half) == ("xla", {"native": "needs float32"})
+    assert BACKENDS.choose("auto", half) == ("xla", {"native": "needs float32. Cast it"})
     with pytest.raises(ValueError, match=r'needs float32\. Cast it, or pass kernel="xla"'):
         BACKENDS.run("native", half)
