@@ -9,7 +9,7 @@ from seqkit._base.hardware import compiler_options
 from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
-from seqkit.kernels.choice import KernelChoice
+from seqkit.kernels.choice import KernelChoice, which_kernels, without_kernels
 from seqkit.layers.attention import Attention
 from seqkit.layers.cache import KVCache
 from seqkit.layers.checker import check_layer
@@ -163,6 +163,8 @@ __all__ = [
     "unpack",
     "unpack_nested",
     "which_kernel",
+    "which_kernels",
+    "without_kernels",
 ]
 
 _moved.serve(__name__)

@@ -20,6 +20,13 @@ template <class Visit>
   if (column < columns.end) visit(column);
 }
 
+// Calls visit(i) for each i below kCount, with no loop, so that arrays can stay in registers.
+template <int kCount, class Visit>
+[[gnu::always_inline]] inline void Unrolled(Visit visit) {
+#pragma GCC unroll 32
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
+
 // A row that reads as zeros past its end, and ignores what is written there. So a size need not
 // be a multiple of anything, and an array that the caller left out is a row of width 0.
 template <class T>
@@ -51,7 +58,31 @@ struct Row {
     Copy(from, {0, width});
   }
 
+  [[gnu::noinline]] void Copy(Row<float> from, float factor) const {
+    for (Index column = 0; column < width; column += kLanes) Set(column, factor * from[column]);
+  }
+
+  template <class From>
+  [[gnu::noinline]] void Add(Row<From> from) const {
+    for (Index column = 0; column < width; column += kLanes) {
+      Set(column, (*this)[column] + from[column]);
+    }
+  }
+
   void Clear() const { std::fill_n(data, width, T{}); }
+
+  bool IsFinite() const {
+    Vec zeros{};
+    for (Index column = 0; column < width; column += kLanes) zeros += 0 * (*this)[column];
+    return Sum(zeros) == 0;
+  }
+
+  void Prefetch() const {
+    for (Index i = 0; i < width; i += kLine / sizeof(T)) {
+      __builtin_prefetch(data + i, 0, 2);
+      asm volatile("");  // Or GCC drops the call, as one with no effect.
+    }
+  }
 };
 
 // Rows of one width that lie side by side.
@@ -90,6 +121,30 @@ struct Matrix {
     return {data ? data + first : data, count, stride};
   }
 };
+
+inline float Dot(Row<float> a, Row<float> b) {
+  Vec sums{};
+  for (Index i = 0; i < a.width; i += kLanes) sums = MultiplyAdd(a[i], b[i], sums);
+  return Sum(sums);
+}
+
+// Sets the first columns of `to` to the first `rows` of `from`.
+[[gnu::noinline]] inline void Transpose(Matrix<float> to, Matrix<float> from, Index rows) {
+  const Index whole_rows = rows / 4 * 4, whole_columns = from.width / 4 * 4;
+  for (Index r = 0; r < whole_rows; r += 4) {
+    for (Index c = 0; c < whole_columns; c += 4) {
+      Quad block[4];
+      Unrolled<4>([&](int i) { block[i] = Read<Quad>(from.data + (r + i) * from.stride + c); });
+      Turn(block);
+      Unrolled<4>([&](int i) { std::memcpy(to.data + (c + i) * to.stride + r, block + i, 16); });
+    }
+  }
+  for (Index r = 0; r < rows; ++r) {
+    for (Index c = r < whole_rows ? whole_columns : 0; c < from.width; ++c) {
+      to.data[c * to.stride + r] = from.data[r * from.stride + c];
+    }
+  }
+}
 
 // Deals out a workspace. With none to deal from, it only adds up how much is needed.
 class Arena {

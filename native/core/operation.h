@@ -37,10 +37,14 @@ enum Need { kRequired, kOptional };
 // the pass will assume, unless it is optional and empty. It is then null.
 class Arrays {
  public:
+  enum Kind { kGiven, kAllNull };
+  explicit Arrays(Kind kind = kGiven) : kind_(kind) {}
+
   void Add(void* data, std::size_t bytes) { buffers_.push_back({data, bytes}); }
 
   template <class T>
   T* Next(Index count, Need need) {
+    if (kind_ == kAllNull) return nullptr;
     Require(taken_ < buffers_.size());
     const auto [data, bytes] = buffers_[taken_++];
     if (need == kOptional && bytes == 0) return nullptr;
@@ -49,6 +53,7 @@ class Arrays {
   }
 
  private:
+  Kind kind_;
   std::vector<std::pair<void*, std::size_t>> buffers_;
   std::size_t taken_ = 0;
 };

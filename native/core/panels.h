@@ -23,6 +23,8 @@ struct Left {
   Left(const float* first, Index between_rows, Index between_words)
       : words(first), row_stride(between_rows), word_stride(between_words) {}
 
+  static Left Transposed(Matrix<float> matrix) { return {matrix.data, 1, matrix.stride}; }
+
   const float* words;
   Index row_stride, word_stride;
 };
@@ -64,6 +66,20 @@ struct Panels {
       }
     }
   }
+
+  // Fills the first `count` columns from that many rows, and the rest of their panel with zeros.
+  void FillTransposed(Matrix<float> from, Index count) const {
+    for (Index first = 0; first < count; first += kPanel) {
+      const Matrix<float> panel{FromColumn(first).words, kPanel};
+      if (first + kPanel > count) Row<float>{panel.data, depth * kPanel}.Clear();
+      Transpose(panel, from.From(first), std::min(kPanel, count - first));
+    }
+  }
 };
+
+// Some rows of a matrix as a right factor. It must have room for whole panels, as an Arena's has.
+inline Panels<float> InPlace(Matrix<float> matrix, Range rows) {
+  return {matrix.From(rows.begin).data, rows.size(), kPanel, matrix.stride};
+}
 
 }  // namespace seqkit

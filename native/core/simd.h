@@ -175,6 +175,49 @@ inline Vec Clamp(Vec v, float limit) {
 
 [[gnu::always_inline]] inline Vec Sigmoid(Vec x) { return 0.5f * Tanh(0.5f * x) + 0.5f; }
 
+// A NaN in `b` is kept, and one in `a` may not be.
+inline Vec Max(Vec a, Vec b) { return a > b ? a : b; }
+
+// Its relative error is below 2e-7. It is exactly 1 at 0, and 0 below -87.7.
+[[gnu::always_inline]] inline Vec Exp(Vec x) {
+  x = Clamp(x, 88.38f);
+  // Adding this leaves the nearest integer in the lowest bits, with the exponent's bias.
+  const Vec shift = Splat(0x1.8p23f + 127), shifted = MultiplyAdd(x, Splat(1.44269504f), shift);
+  const Vec n = Max(Splat(-127), shifted - shift), r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const Vec p = ((1.38992e-3f * r + 8.36890e-3f) * r + 4.166685e-2f) * r + 0.16666519f;
+  return (((p * r + 0.5f) * r + 1.0f) * r + 1.0f) * (Vec)((Words)(n + shift) << 23);
+}
+
+using Quad = float __attribute__((vector_size(16)));
+
+// Transposes four quads.
+inline void Turn(Quad (&rows)[4]) {
+  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+  const Quad a = low(rows[0], rows[2]), b = low(rows[1], rows[3]);
+  const Quad c = high(rows[0], rows[2]), d = high(rows[1], rows[3]);
+  rows[0] = low(a, b), rows[1] = high(a, b), rows[2] = low(c, d), rows[3] = high(c, d);
+}
+
+// The sum of each of four vectors.
+[[gnu::always_inline]] inline Quad Sums(const Vec* four) {
+  Quad rows[4];
+#pragma GCC unroll 4
+  for (int r = 0; r < 4; ++r) {
+    const Vec v = four[r];
+    rows[r] = Quad{v[0], v[1], v[2], v[3]};
+#pragma GCC unroll 4
+    for (int i = 4; i < kLanes; i += 4) rows[r] += Quad{v[i], v[i + 1], v[i + 2], v[i + 3]};
+  }
+  Turn(rows);
+  return (rows[0] + rows[2]) + (rows[1] + rows[3]);
+}
+
+inline float Sum(Vec v) {
+  const Vec four[4] = {v};
+  return Sums(four)[0];
+}
+
 // Tells the core that this thread is waiting for another.
 inline void Pause() {
 #if defined(__x86_64__)

@@ -33,12 +33,16 @@ class Worker {
  public:
   Worker(Team& team, Index me) : team_(team), me_(me) {}
 
+  Index index() const { return me_; }
   Index team_size() const { return team_.next.size(); }
 
   // Returns once task(i) has been run, by some worker, for each i below `count`.
   template <class Task>
   void ForEach(Index count, Task task) {
-    RunStage(count, std::ref(task));
+    for (Index first = 0; first < count; first += kStage - 1) {
+      const auto own = [&](Index i) { task(first + i); };
+      RunStage(std::min(count - first, kStage - 1), std::ref(own));
+    }
   }
 
   // The same, for tasks so small that they are best run in a few stretches.
@@ -95,6 +99,11 @@ class Worker {
   const Index me_;
   Index stage_ = 0, due_ = 0;
 };
+
+// How many of `most` threads are worth waking for so many multiplications.
+inline Index WorkersFor(double work, Index most) {
+  return std::clamp<double>(work / (1 << 21), 1, std::max<Index>(most, 1));
+}
 
 // Has `size` workers, this thread among them, each call pass->Run(worker). A helper that starts
 // after this has returned finds no task left, and so touches nothing but the pass itself.

@@ -25,8 +25,6 @@ class BackwardSweep : public Sweep {
       if (Cell::kResetsFirst) candidate = Panels<Factor>::Take(arena, sizes.plane, sizes.plane);
     }
 
-    void UseInPlace(const Layer&) {}
-
     void Pack(Worker& worker, const Layer& layer) const {
       const Index plane = RoundUp(layer.hidden, kPanel), width = kGates * layer.hidden;
       const auto pack = [&](Panels<Factor> to, const float* kernel, Index height) {

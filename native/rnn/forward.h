@@ -2,6 +2,7 @@
 // steps.
 #pragma once
 
+#include "core/thin.h"
 #include "rnn/sweep.h"
 
 namespace seqkit {
@@ -10,23 +11,18 @@ template <class Cell, class Real>
 class ForwardSweep : public Sweep {
   using Factor = FactorFor<Real>;
   static constexpr int kGates = Cell::kGates;
+  // For so few, the kernels are better read where they lie than packed.
+  static constexpr Index kFewSlots = 32;
 
  public:
   using Io = Outputs;
 
   struct Kernels {
     Kernels(const Sizes& sizes, Arena& arena)
-        : in_place(sizeof(Real) == 4 && sizes.hidden % kPanel == 0 && sizes.slots() <= kTileRows) {
+        : in_place(sizeof(Real) == 4 && sizes.slots() <= kFewSlots) {
       if (in_place) return;
       input = Panels<Factor>::Take(arena, sizes.inputs, kGates * sizes.plane);
       recurrent = Panels<Factor>::Take(arena, sizes.hidden, kGates * sizes.plane);
-    }
-
-    void UseInPlace(const Layer& layer) {
-      if (!in_place) return;
-      const auto& [input_kernel, recurrent_kernel, bias, recurrent_bias] = layer.weights;
-      input = {const_cast<float*>(input_kernel), layer.inputs, kPanel, kGates * layer.hidden};
-      recurrent = {const_cast<float*>(recurrent_kernel), layer.hidden, kPanel, input.word_stride};
     }
 
     void Pack(Worker& worker, const Layer& layer) const {
@@ -45,7 +41,7 @@ class ForwardSweep : public Sweep {
       pack(recurrent, layer.weights.recurrent_kernel);
     }
 
-    const bool in_place;  // For a handful of tokens, they are better read where they lie.
+    const bool in_place;
     Panels<Factor> input, recurrent;
   };
 
@@ -108,6 +104,12 @@ class ForwardSweep : public Sweep {
   void Project(Worker& worker, Range tokens) const {
     worker.ForMany(tokens.size(),
                    [&](Index i) { work_.x[i].Copy(x()[route_.Slot(tokens.begin + i)]); });
+    if (kernels_.in_place) {
+      return worker.ForEach(worker.team_size(), [&](Index i) {
+        const Patch patch{{0, tokens.size()}, units.Part(i, worker.team_size(), kPanel)};
+        MultiplyInPlace(work_.x.Columns(0, inputs), layer_.weights.input_kernel, work_.projected, {0, kGates}, patch);
+      });
+    }
     const Grid grid = Spread(worker, tokens.size(), kGates * plane);
     worker.ForEach(grid.size(), [&](Index i) {
       Multiply(work_.x, kernels_.input, work_.projected, grid[i].rows, grid[i].units);
@@ -132,7 +134,19 @@ class ForwardSweep : public Sweep {
     }
   }
 
-  void MultiplyGates(Left left, Range gates, Patch patch, PrefetchQueue* prefetches) const {
+  void MultiplyInPlace(Matrix<Factor> left, const float* kernel, Matrix<float> out, Range gates,
+                       Patch patch) const {
+    if constexpr (sizeof(Real) == 4) {
+      for (Index gate = gates.begin; gate < gates.end; ++gate) {
+        MultiplyThin(left, Gate(*this, kernel, gate, kGates), Plane(out, gate), patch.rows, patch.units);
+      }
+    }
+  }
+
+  void MultiplyGates(Matrix<Factor> left, Range gates, Patch patch, PrefetchQueue* prefetches) const {
+    if (kernels_.in_place) {
+      return MultiplyInPlace(left.Columns(0, hidden), layer_.weights.recurrent_kernel, work_.products, gates, patch);
+    }
     const auto multiply = [&](Range columns) {
       Multiply(left, kernels_.recurrent, work_.products, patch.rows, columns, prefetches);
     };

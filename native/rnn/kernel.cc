@@ -25,7 +25,7 @@ void Run(const Layer& layer, const Io& io, const Resources& resources) {
   WithPass<Direction>(layer, [&](auto* type) {
     using Chosen = std::remove_pointer_t<decltype(type)>;
     const auto pass = std::make_shared<Chosen>(layer, io, Arena(resources.workspace));
-    RunTogether(pass, pass->WorkersFor(resources.threads), resources);
+    RunTogether(pass, WorkersFor(pass->work(), resources.threads), resources);
   });
 }
 

@@ -5,9 +5,6 @@
 
 namespace seqkit {
 
-// The least work, in multiplications, that is worth waking a thread for.
-inline constexpr Index kWorkForThread = 1 << 21;
-
 // A Direction is ForwardSweep or BackwardSweep. It has Kernels, which are packed once for all
 // routes, and a Workspace for each.
 template <class Direction>
@@ -24,17 +21,13 @@ class Pass {
 
   Pass(const Layer& layer, const Io& io, Arena arena)
       : layer_(layer), sizes_(layer), plan_(layer), io_(io), kernels_(sizes_, arena) {
-    kernels_.UseInPlace(layer);
     for (const Route& route : plan_.routes) {
       const typename Direction::Workspace work(sizes_, sweeps_.size(), arena);
       sweeps_.emplace_back(layer_, route, io, kernels_, work);
     }
   }
 
-  Index WorkersFor(Index threads) const {
-    const double work = 1.0 * std::max(plan_.tokens, kFewestRows) * sizes_.weight_count;
-    return std::clamp<double>(work / kWorkForThread, 1, std::max<Index>(threads, 1));
-  }
+  double work() const { return 1.0 * std::max(plan_.tokens, kFewestRows) * sizes_.weight_count; }
 
   void Run(Worker& worker) const {
     FillIdleParts(worker, io_);

@@ -43,10 +43,8 @@ class WeightSums : public Sweep {
   }
 
   void AddTo(Worker& worker, Weights<float> weights) const {
-    worker.ForMany(RowsOf(*this), [&](Index i) {
-      const Row<float> to = RowOf(*this, weights, i), from = RowOf(*this, totals(), i);
-      ForVectors({0, to.width}, [&](auto column) { to.Set(column, to[column] + from[column]); });
-    });
+    worker.ForMany(RowsOf(*this),
+                   [&](Index i) { RowOf(*this, weights, i).Add(RowOf(*this, totals(), i)); });
   }
 
   void Add(Worker& worker, Range tokens, Matrix<Factor> d_gates) const {

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,22 @@ from jax import Array, ShapeDtypeStruct
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from seqkit._base.arrays import PyTree, is_symbolic, varying_as
+from seqkit._base import hardware
+from seqkit._base.arrays import PyTree, is_symbolic, varying_as, wide
 from seqkit.kernels.choice import Refusal
 from seqkit.kernels.library import Direction, Library
 
+Type = ShapeDtypeStruct
 _DIVIDED = Refusal("cannot be divided among devices by jit", "Call it inside jax.shard_map")
+
+
+def cannot_take(library: Library, asked: str, call: PyTree, dtype: np.dtype) -> Refusal | None:
+    """``cannot_trace``, for a kernel that computes in float32, and a call that does in ``dtype``."""
+    if asked == "auto" and not hardware.on_cpu():
+        return Refusal("runs only on a CPU")
+    if wide(dtype) != np.float32:
+        return Refusal(f"needs float32 or half precision, but this call is in {dtype}", "Cast it")
+    return cannot_trace(library, call)
 
 
 def cannot_trace(library: Library, call: PyTree) -> Refusal | None:
@@ -47,7 +59,7 @@ def run_pass(
     attributes: Sequence[int],
     arguments: Sequence[Array | None],
     results: Sequence[ShapeDtypeStruct | None],
-) -> list[Array | None]:
+) -> list[Any]:
     """Calls ``operation::Run``. XLA has no optional arrays, so a None travels as an empty one."""
     empty = jnp.zeros(0, np.uint8)
     workspace = ShapeDtypeStruct((library.workspace_bytes(direction, attributes),), np.uint8)
@@ -61,6 +73,12 @@ def run_pass(
     )
     pairs = zip(varying_as(made, arguments), results, strict=True)
     return [None if each is None else array for array, each in pairs]
+
+
+def types_if(wanted: Sequence[object], arrays: Sequence[Array | None]) -> list[Type | None]:
+    """The results of a backward pass: a float32 gradient for each array that is wanted."""
+    pairs = zip(wanted, arrays, strict=True)
+    return [Type(a.shape, np.float32) if asked and a is not None else None for asked, a in pairs]
 
 
 def cores() -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +28,8 @@ from seqkit.layers.dense import (
     project,
     require_multiple,
 )
-from seqkit.ops.blocked_attention import attention
-from seqkit.ragged import Ragged, poison_broken, require_ragged
+from seqkit.ops.attention.call import BACKENDS, Call, Options
+from seqkit.ragged import Ragged, assemble, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
 
@@ -184,11 +185,7 @@ class Attention:
         before = self._cache("state", state, (), x)
         q, k, v = self._heads(x, before.length)
         cache = caching.with_step(before, k, v)
-        seen = caching.ages(cache, cache.length) < jnp.minimum(cache.length, self.window or 2**30)
-        q = q.reshape(self.key_heads, -1, self.head_size)
-        scores = jnp.matmul(q, cache.keys.mT, preferred_element_type=wide(x.dtype)) * self._scale
-        weights = jax.nn.softmax(jnp.where(seen[None, None], scores, -jnp.inf)).astype(x.dtype)
-        y = self._output(weights @ cache.values, x)
+        y = self._output(_attend_once(self, q, cache), x)
         return cache, self._within_room(cache, before.length, y)
 
     def _heads(self, x: Array, position: Array) -> tuple[Array, Array, Array]:
@@ -214,9 +211,10 @@ class Attention:
             y = (widen(y) * jax.nn.sigmoid(widen(project(self, "gate", x)))).astype(x.dtype)
         return project(self, "output", y)
 
-    @property
-    def _scale(self) -> float:
-        return self.head_size**-0.5 if self.scale is None else self.scale
+    def _attend(self, queries: Ragged, pairs: Ragged | None, **more: Any) -> Array:
+        scale = self.head_size**-0.5 if self.scale is None else self.scale
+        own = jnp.asarray(scale, wide(queries.values.dtype)), Options("auto", True, self.window)
+        return BACKENDS.run("auto", Call(queries, pairs, *own, **more))
 
     def _frequencies(self) -> np.ndarray:
         """In radians a step, for each pair of units that turns."""
@@ -293,14 +291,19 @@ def _run(
     if cache is not None:
         positions += select(episode.continuing, take(cache.length, x.segment_ids))
     q, k, v = over_slots(layer._heads, inputs, positions)
-    seen, offset = x.with_values((k, v)), None
+    pairs, more = x.with_values((k, v)), {}
     if cache is None:
         final = layer._empty((x.num_segments,), 0, inputs.dtype)._replace(length=episode.tail)
     else:
-        final = caching.with_piece(cache, seen, episode)
-        seen, offset = caching.joined(cache, seen)
-    keys, values = seen.with_values(seen.values[0]), seen.values[1]
-    y = attention(
-        x.with_values(q), keys, values, layer._scale, True, layer.window, offset, positions
-    )
+        final = caching.with_piece(cache, pairs, episode)
+        more = {"cache": tuple(cache), "offset": cache.length.clip(0, room_of(cache))}
+    y = layer._attend(x.with_values(q), pairs, reach=positions, **more)
     return final, select(x.mask, over_slots(layer._output, y, inputs)), positions
+
+
+@compiling.jit
+def _attend_once(layer: Attention, query: Array, cache: KVCache) -> Array:
+    """For the query of a cache's last step."""
+    queries = assemble(query[None, None], jnp.zeros((1, 1), jnp.int32), jnp.ones(1, bool))
+    offset = cache.length.clip(1, room_of(cache))[None] - 1
+    return layer._attend(queries, None, cache=tuple(a[None] for a in cache), offset=offset)

@@ -1,13 +1,12 @@
-"""The keys and values that attention keeps, and how they join those of the next piece."""
+"""The keys and values that attention keeps, and how later steps join them."""
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base.arrays import select
-from seqkit.ops.restructure import concatenate
+from seqkit.ops.attention.ring import ages
 from seqkit.ragged import Ragged, layout, steps_at
 from seqkit.ragged.flags import Episodes
 
@@ -40,29 +39,12 @@ def with_step(cache: KVCache, key: Array, value: Array) -> KVCache:
     return KVCache(keys, values, cache.length + 1)
 
 
-def ages(cache: KVCache, length: Array) -> Array:
-    """``[..., room]``: how many steps ago each slot was written, after ``length`` steps."""
-    room = room_of(cache)
-    slots = lax.broadcasted_iota(jnp.int32, (*length.shape, room), length.ndim)
-    return (length[..., None] - 1 - slots) % room
-
-
-def joined(cache: KVCache, new: Ragged) -> tuple[Ragged, Array]:
-    """Each sequence's kept keys and values and then its ``new`` ones, and how many were kept."""
-    room = room_of(cache)
-    kept = cache.length.clip(0, room)
-    slots = ((cache.length - kept)[:, None] + jnp.arange(room, dtype=jnp.int32)[None]) % room
-    in_order = jax.vmap(lambda own, slots: own[:, slots].swapaxes(0, 1))
-    past = Ragged.from_padded(tuple(in_order(a, slots) for a in cache[:2]), kept)
-    # With a row for each id, the result would have room for num_segments * time steps.
-    return concatenate([past.to_row(), new.to_row()]), kept
-
-
 def with_piece(cache: KVCache, new: Ragged, episode: Episodes) -> KVCache:
     """A batch's caches, as ``with_step`` would leave them after the steps of ``new``."""
     cache = select(episode.unbroken, cache)
     length = cache.length + episode.tail
-    age, steps = ages(cache, length), layout.lengths(new.segment_ids, new.num_segments)
+    age = ages(room_of(cache), length)
+    steps = layout.lengths(new.segment_ids, new.num_segments)
     latest = steps_at(new, lax.broadcasted_iota(jnp.int32, age.shape, 0), steps[:, None] - 1 - age)
     written = (age < episode.tail[:, None])[:, None, :, None]
     keys, values = (

@@ -113,8 +113,7 @@ class GatedDeltaNet(MatrixLayer):
     def _heads(self, convolved: Array, gates: Array) -> Heads:
         heads, size, value_size = self.memory_shape
         qk, v = jnp.split(jax.nn.silu(convolved), [2 * self.key_heads * size])
-        qk = rms_norm(qk.reshape(2, self.key_heads, size), _LENGTH_EPSILON / size) * size**-0.5
-        q, k = jnp.repeat(qk, heads // self.key_heads, axis=1)
+        q, k = rms_norm(qk.reshape(2, self.key_heads, size), _LENGTH_EPSILON / size) * size**-0.5
         b, dt = gates[heads * value_size :].reshape(2, heads)
         step, rate = self._decay(dt)
         beta = self.max_beta * jax.nn.sigmoid(widen(b))

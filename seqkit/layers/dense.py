@@ -10,11 +10,13 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, multiply_dtype, wide, widen
+from seqkit.ops.product import times
+from seqkit.ops.product.call import mapped_over
 
 
 def project(layer: object, name: str, x: Array) -> Array:
     """``x`` times the layer's ``{name}_kernel``, plus any ``{name}_bias``, in ``x``'s dtype."""
-    y = x @ getattr(layer, f"{name}_kernel").astype(x.dtype)
+    y = times(x, getattr(layer, f"{name}_kernel"))
     bias = getattr(layer, f"{name}_bias", None)
     return y if bias is None else (widen(y) + bias.astype(wide(x.dtype))).astype(x.dtype)
 
@@ -26,7 +28,9 @@ def over_slots(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """
     rows, time = jax.tree.leaves(arguments)[0].shape[:2]
     slots = jax.tree.map(lambda a: a.reshape(rows * time, *a.shape[2:]), arguments)
-    return jax.tree.map(lambda a: a.reshape(rows, time, *a.shape[1:]), jax.vmap(function)(*slots))
+    with mapped_over(rows * time):
+        results = jax.vmap(function)(*slots)
+    return jax.tree.map(lambda a: a.reshape(rows, time, *a.shape[1:]), results)
 
 
 def checked_input(

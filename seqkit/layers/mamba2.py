@@ -129,8 +129,7 @@ class Mamba2(MatrixLayer):
         return v.reshape(len(self.skip), -1), kq.reshape(2, self.groups, -1)
 
     def _heads(self, convolved: Array, gates: Array) -> Heads:
-        v, kq = self._activated(convolved)
-        k, q = jnp.repeat(kq, len(v) // self.groups, axis=1)
+        v, (k, q) = self._activated(convolved)
         step, rate = self._decay(gates[len(self.gain) :])
         step = step.clip(*self.step_limits)
         return Heads(q, k, step[:, None] * v, -rate * step)

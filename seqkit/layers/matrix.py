@@ -125,6 +125,7 @@ class MatrixLayer(abc.ABC):
         window = jnp.concatenate([recent, channels[None]])
         convolved = (widen(window) * self.conv_kernel.astype(memory.dtype)).sum(axis=0)
         q, k, v, log_decay, beta = self._heads(convolved, gates)
+        q, k = (jnp.repeat(a, len(v) // len(a), axis=0) for a in (q, k))
         memory *= jnp.exp(log_decay)[:, None, None]
         if beta is not None:
             v = beta[:, None] * (v - (k[..., None] * memory).sum(axis=1))
@@ -166,7 +167,8 @@ def _run(
         done=done,
     )
     heads = over_slots(layer._heads, convolved.values, gates)
-    q, k, v = (x.with_values(a.astype(dtype)) for a in heads[:3])
+    # Only the norm that follows brings the attention's result back within float16's range.
+    q, k, v = (x.with_values(a if dtype == jnp.float16 else a.astype(dtype)) for a in heads[:3])
     log_decay, beta = jax.tree.map(x.with_values, heads[3:])
     memory, y = linear_attention(
         q,

@@ -18,6 +18,7 @@ from seqkit._base.arrays import (
     widen,
 )
 from seqkit._base.numerics import logsumexp
+from seqkit.ops.product import times
 
 # How many logits a block has. A CPU needs its cache, and an accelerator few turns.
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**21, 2**27
@@ -33,11 +34,9 @@ class Layer(NamedTuple):
 
     def logits(self, inputs: tuple[Array, ...]) -> Array:
         dtype = multiply_dtype(*inputs, *self.weights)
-        inner = functools.partial(jnp.inner, preferred_element_type=wide(dtype))
+        product = functools.partial(times, transposed=True, dtype=wide(dtype))
         pairs = zip(inputs, self.weights, strict=True)
-        total = functools.reduce(
-            jnp.add, (inner(x.astype(dtype), w.astype(dtype)) for x, w in pairs)
-        )
+        total = functools.reduce(jnp.add, (product(x.astype(dtype), w) for x, w in pairs))
         if self.bias is None:
             return total
         return total + lax.expand_dims(self.bias.astype(total.dtype), range(total.ndim - 1))

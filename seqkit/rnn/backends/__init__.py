@@ -8,4 +8,4 @@ from seqkit.kernels.choice import KernelChoice as KernelChoice  # Released pickl
 # "auto" tries the others in this order.
 Kernel = Literal["auto", "native", "fused", "associative", "scan"]
 KERNELS: tuple[str, ...] = get_args(Kernel)
-BACKENDS = Backends(__name__, KERNELS[1:])
+BACKENDS = Backends("dynamic_rnn", __name__, KERNELS[1:])

@@ -1,6 +1,7 @@
 """The base of cells whose matrix products ``dynamic_rnn`` can take out of the loop."""
 
 import abc
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 from seqkit._base import checks, hardware
 from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, wide, widen
 from seqkit._base.summary import layer_repr
+from seqkit.ops.product import times
 
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 """A cell as a plain function of one example: ``(state, x) -> (state, y)``."""
@@ -25,6 +27,8 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "identity": lambda x: x,
 }
+# A step that is called by itself may use the product's kernel. The scan stays plain JAX.
+_outside_a_loop = contextvars.ContextVar("outside_a_loop", default=False)
 
 
 class Product(Protocol):
@@ -72,7 +76,7 @@ class Cell(abc.ABC):
 
     def project(self, x: Array) -> PyTree:
         """The part of a step that needs no state, for one input ``[input_size]``."""
-        return product_with(self.input_kernel.astype(x.dtype))(x, self.bias.astype(wide(x.dtype)))
+        return product_with(self.input_kernel, x.dtype)(x, self.bias.astype(wide(x.dtype)))
 
     def recurrent_kernels(self) -> tuple[Array, ...]:
         """The matrices that multiply the state. ``step`` gets a product for each."""
@@ -97,11 +101,15 @@ class Cell(abc.ABC):
         state = checks.state(
             "state", state, self.zero_state(dtype=dtype), "one example's, [hidden]"
         )
-        return plain_step(self, state, jnp.asarray(x, dtype))
+        token = _outside_a_loop.set(True)
+        try:
+            return plain_step(self, state, jnp.asarray(x, dtype))
+        finally:
+            _outside_a_loop.reset(token)
 
 
 def plain_step(cell: Cell, state: PyTree, x: PyTree) -> tuple[PyTree, Array]:
-    products = [product_with(k.astype(input_dtype(x))) for k in cell.recurrent_kernels()]
+    products = [product_with(k, input_dtype(x)) for k in cell.recurrent_kernels()]
     return cell.step(state, cell.project(x), *products)
 
 
@@ -110,9 +118,12 @@ def input_dtype(x: PyTree) -> np.dtype:
     return jax.tree.leaves(x)[0].dtype
 
 
-def product_with(kernel: Array) -> Product:
+def product_with(kernel: Array, dtype: DTypeLike | None = None) -> Product:
+    """It multiplies in ``dtype``, by default the kernel's."""
+
     def product(h: Array, plus: Array | None = None) -> Array:
-        result = widen(h.astype(kernel.dtype) @ kernel)
+        h = h.astype(kernel.dtype if dtype is None else dtype)
+        result = widen(times(h, kernel) if _outside_a_loop.get() else h @ kernel.astype(h.dtype))
         return result if plus is None else result + plus
 
     return product

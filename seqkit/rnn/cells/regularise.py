@@ -40,7 +40,7 @@ def normalised(z: Array, gain: Array) -> Array:
 
 def project_normalised(cell: Cell, x: Array, gain: Array, split: Sequence[int] = ()) -> Array:
     """``Cell.project``, with the product normalised in blocks that part at ``split``."""
-    z = product_with(cell.input_kernel.astype(x.dtype))(x)
+    z = product_with(cell.input_kernel, x.dtype)(x)
     blocks = map(normalised, jnp.split(z, split), jnp.split(gain, split))
     return jnp.concatenate(list(blocks)) + cell.bias.astype(z.dtype)
 

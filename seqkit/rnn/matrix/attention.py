@@ -1,21 +1,21 @@
-"""``linear_attention``: checks a call, and hands it to the chunked form."""
+"""``linear_attention``: checks a call, and hands it to a back end."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import common_dtype, poison, select, take, wide
+from seqkit._base.arrays import common_dtype, select, take, wide
+from seqkit.kernels.choice import KERNELS, Backends, Kernel
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
-from seqkit.rnn.backends import associative
-from seqkit.rnn.matrix import chunks, decay
-from seqkit.rnn.matrix.chunks import Steps
+from seqkit.rnn.matrix.call import Call, Options, Steps
+
+BACKENDS = Backends("linear_attention", "seqkit.rnn.matrix")
 
 
 @by_rows(flags=("reset", "done"))
@@ -32,6 +32,7 @@ def linear_attention(
     reset: Flags = None,
     done: Flags = None,
     reset_to: ArrayLike | None = None,
+    kernel: Kernel = "auto",
 ) -> tuple[Array, Ragged]:
     """Linear attention, gated or not, with or without the delta rule. Each head computes::
 
@@ -40,10 +41,11 @@ def linear_attention(
         S = S + outer(k[t], u)
         y[t] = scale * S.T @ q[t]
 
-    It works in chunks of matrix products. The batches need the same lengths, in any layouts.
+    The batches need the same lengths, in any layouts.
 
     Args:
-        queries: ``[rows, time, heads, K]``. The outputs are laid out like them.
+        queries: ``[rows, time, heads, K]``. The outputs are laid out like them. With fewer heads
+            than the values, each serves neighbouring ones.
         keys: Likewise. The delta rule is stable while ``beta * |k| ** 2`` is at most 2.
         values: ``[rows, time, heads, V]``.
         log_decay: ``[rows, time, heads]``, or ``[rows, time, heads, K]`` for each channel's own.
@@ -55,6 +57,8 @@ def linear_attention(
         reset: Likewise.
         done: Likewise.
         reset_to: Likewise: the state after a flag, shaped as ``initial_state``.
+        kernel: "xla" works in chunks of matrix products, on any device. "native" is C++ for a CPU,
+            which "auto" takes if it can.
 
     Returns:
         The final states, in float32 or wider, and the outputs ``[rows, time, heads, V]``.
@@ -66,6 +70,7 @@ def linear_attention(
         ([3.0, 1.0], [1.0, 2.0, 3.0, 1.0])
     """
     require_ragged("queries", queries)
+    checks.choice("kernel", kernel, KERNELS)
     gates = {n: x for n, x in (("log_decay", log_decay), ("beta", beta)) if x is not None}
     given = {"queries": queries, "keys": keys, "values": values, **gates}
     batches = {name: laid_out_like(name, x, "queries", queries) for name, x in given.items()}
@@ -73,7 +78,7 @@ def linear_attention(
         {name: checks.array(f"{name}.values", x.values) for name, x in batches.items()}
     )
     reset, done, sources = read_flags(queries, reverse, reset, done)
-    _, _, heads, width = steps.keys.shape
+    heads, width = steps.values.shape[2], steps.keys.shape[3]
     shape = queries.num_segments, heads, width, steps.values.shape[-1]
     like = jax.ShapeDtypeStruct(shape, wide(common_dtype(*steps[:3])))
     initial, restart = (
@@ -81,7 +86,8 @@ def linear_attention(
         for name, state in (("initial_state", initial_state), ("reset_to", reset_to))
     )
     scale = max(width, 1) ** -0.5 if scale is None else scale
-    results = _run(queries.with_values(steps), initial, scale, reset, done, restart, bool(reverse))
+    x = queries.with_values(steps)
+    results = _run(x, initial, scale, reset, done, restart, bool(reverse), kernel)
     return poison_broken((results[0], queries.with_values(results[1])), *sources, *batches.values())
 
 
@@ -90,23 +96,29 @@ def _checked(arrays: dict[str, Array]) -> Steps:
     for name, array in arrays.items():
         checks.floats(f"{name}.values", array)
         checks.castable(f"{name}.values", array, jnp.float32)
-    if q.ndim != 4 or k.shape != q.shape or v.shape[:-1] != q.shape[:-1]:
+    heads_fit = q.ndim == v.ndim == 4 and (q.shape[2] == v.shape[2] or _divides(q, v))
+    if not heads_fit or k.shape != q.shape:
         raise ValueError(
             f"queries, keys and values have steps {q.shape[2:]}, {k.shape[2:]} and {v.shape[2:]}. "
-            "Pass [heads, K], [heads, K] and [heads, V], with an axis of 1 for a single head."
+            "Pass [heads, K], [heads, K] and [heads, V], with an axis of 1 for a single head. "
+            "The values may have a multiple of the others' heads."
         )
     log_decay, beta = arrays.get("log_decay"), arrays.get("beta")
     if beta is not None:
-        checks.shape("beta.values", beta, q.shape[:-1], "[rows, time, heads]")
+        checks.shape("beta.values", beta, v.shape[:-1], "[rows, time, heads]")
         beta = beta[..., None]
-    if log_decay is not None and log_decay.shape != q.shape:
+    if log_decay is not None and log_decay.shape != (*v.shape[:-1], q.shape[-1]):
         axes = "[rows, time, heads, K] or [rows, time, heads]"
-        checks.shape("log_decay.values", log_decay, q.shape[:-1], axes)
+        checks.shape("log_decay.values", log_decay, v.shape[:-1], axes)
         log_decay = log_decay[..., None]
     return Steps(q, k, v, log_decay, beta)
 
 
-@functools.partial(compiling.jit, static_argnames="reverse")
+def _divides(few: Array, many: Array) -> bool:
+    return 0 < few.shape[2] < many.shape[2] and many.shape[2] % few.shape[2] == 0
+
+
+@functools.partial(compiling.jit, static_argnames=("reverse", "kernel"))
 def _run(
     x: Ragged,
     initial: Array | None,
@@ -115,48 +127,21 @@ def _run(
     done: Array | None,
     reset_to: Array | None,
     reverse: bool,
+    kernel: Kernel,
 ) -> tuple[Array, Array]:
     dtype = common_dtype(*x.values[:3])
-    x = x.with_values(jax.tree.map(lambda leaf: leaf.astype(wide(dtype)), x.values))
-    if reset is None and done is None:
-        finals, y = chunks.run(x, initial, None, reverse, dtype)
-    else:
-        finals, y = _in_episodes(x, initial, reset, done, reset_to, reverse, dtype)
-    return finals, (y * jnp.asarray(scale, y.dtype)).astype(dtype)
-
-
-def _in_episodes(
-    x: Ragged,
-    initial: Array | None,
-    reset: Array | None,
-    done: Array | None,
-    reset_to: Array | None,
-    reverse: bool,
-    dtype: np.dtype,
-) -> tuple[Array, Array]:
-    """Episodes share chunks, so what is not finite is taken out, and put back in its own."""
-    steps = x.values
-    if steps.log_decay is not None:
-        steps = steps._replace(log_decay=jnp.maximum(steps.log_decay, decay.FLOOR))
-    sound = jnp.stack([jnp.isfinite(a).all(axis=(2, 3)) for a in jax.tree.leaves(steps)]).all(0)
-    began = jax.tree.map(lambda s: jnp.isfinite(s).all(axis=(1, 2, 3)), (initial, reset_to))
-    marks = jax.tree.map(
-        lambda fine: jnp.where(fine, 0, jnp.nan).astype(jnp.float32), (sound, began)
-    )
-    spreading = x.with_values((jnp.ones_like(marks[0]), marks[0]))
-    lost = associative.recur(spreading, marks[1][0], reset, done, reverse, marks[1][1])
-
+    steps = jax.tree.map(lambda leaf: leaf.astype(wide(dtype)), x.values)
     # In the order of travel, one flag cuts before its step, and the other after.
     before, after = (done, reset) if reverse else (reset, done)
     if after is not None:
         firsts = (layout.ends if reverse else layout.starts)(x.segment_ids)
         before = jnp.roll(after, -1 if reverse else 1, axis=1) & ~firsts
-    assert before is not None
-    cut = jnp.broadcast_to(before[..., None, None], (*steps.keys.shape[:-1], 1))
-    x = x.with_values(select(sound, steps)._replace(cut=cut))
-    initial, reset_to = jax.tree.map(select, began, (initial, reset_to))
-    finals, y = chunks.run(x, initial, reset_to, reverse, dtype)
+    # A state is a factor too, and may be past float16's range where no output is.
+    options = Options(kernel, reverse, wide(dtype) if dtype == jnp.float16 else dtype)
+    restart = None if before is None else reset_to
+    call = Call(x.with_values(steps._replace(cut=before)), initial, restart, options)
+    finals, y = BACKENDS.run(kernel, call)
     if after is not None:
         last = layout.bounds(x.segment_ids, x.num_segments)[0 if reverse else 1]
         finals = select(~take(after.ravel(), last), finals, reset_to)
-    return poison(jnp.isnan(lost[0]), finals), poison(jnp.isnan(lost[1]), y)
+    return finals, (y * jnp.asarray(scale, y.dtype)).astype(dtype)

@@ -22,22 +22,11 @@ from seqkit._base.arrays import (
 from seqkit.ragged import Ragged
 from seqkit.ragged.blocks import Blocks, block_size
 from seqkit.rnn.matrix import decay
-from seqkit.rnn.matrix.decay import product
+from seqkit.rnn.matrix.call import Call, Result
+from seqkit.rnn.matrix.decay import causally, exactly, product
 
 _CHUNK = 64
 _States = tuple[Array, Array, Array | None]
-
-
-class Steps(NamedTuple):
-    """Each is ``[rows, time, heads, features]``, with one feature where a head has one number."""
-
-    queries: Array
-    keys: Array
-    values: Array
-    log_decay: Array | None
-    beta: Array | None
-    cut: Array | None = None
-    """Where the state is dropped before the step."""
 
 
 class _Update(NamedTuple):
@@ -56,10 +45,10 @@ class _Update(NamedTuple):
     """Turns the errors of the state that enters into what each step writes."""
 
 
-def run(
-    x: Ragged, initial: Array | None, reset_to: Array | None, reverse: bool, dtype: np.dtype
-) -> tuple[Array, Array]:
-    """The final states and the outputs, for a batch of ``Steps`` that multiply in ``dtype``."""
+def run(call: Call) -> Result:
+    """For a call with a key for each head, and any cuts as ``[rows, time, heads, 1]``."""
+    x, initial, reset_to, options = call
+    reverse, dtype = options.reverse, options.dtype
     by_channel = x.values.log_decay is not None and x.values.log_decay.shape[-1] > 1
     # A CPU does better with half the size if a chunk has more work, or many are only part full.
     many = not at_most(4 * _CHUNK * x.num_segments - x.segment_ids.size, 0)
@@ -84,11 +73,12 @@ def run(
     if beta is None:
         updates = _Update(fresh, start, total, inherited, product("ik,iv->kv", keys, v, dtype))
     else:
-        ut_transform = _inverse(beta * scores[1]) * beta.mT
+        ut_transform = jnp.tril(_inverse(beta * scores[1]) * beta.mT)
         updates = _Update(fresh, start, total, inherited, v, keys, readers[1], ut_transform)
     before, after, written = _carry(updates, blocks, x, dtype)
     y = product("ik,kv->iv", readers[0], before, dtype)
-    y += product("ij,jv->iv", scores[0], v if written is None else written, dtype)
+    times = functools.partial(product, "ij,jv->iv", dtype=dtype)
+    y += causally(times, scores[0], v if written is None else written)
     if inherited is not None:
         y += product("ik,kv->iv", q * share, restart, dtype)
 
@@ -113,7 +103,7 @@ def _since_cut(log_decay: Array, cut: Array) -> Array:
     """The decay from each step's latest cut in its chunk up to it, or 0 if there is no such cut."""
     episode = jnp.cumsum(cut, axis=-2, dtype=jnp.int32)
     within = (episode == episode.mT) & jnp.tri(cut.shape[-2], dtype=bool)[None, None]
-    sums = jnp.matmul(within.astype(log_decay.dtype), log_decay, precision="highest")
+    sums = exactly(within.astype(log_decay.dtype), log_decay)
     return jnp.where(episode > 0, jnp.exp(sums), 0)
 
 
@@ -127,7 +117,7 @@ def _inverse(lower: Array) -> Array:
     if not half:
         return jnp.ones_like(lower)
     first, second = _inverse.fun(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
-    across = -_times(second, _times(lower[..., half:, :half], first))
+    across = -causally(_times, second, _times(lower[..., half:, :half], first))
     return jnp.block([[first, jnp.zeros_like(first)], [across, second]])
 
 
@@ -142,7 +132,7 @@ def _times(a: Array, b: Array) -> Array:
         return functools.reduce(
             jnp.add, (a[..., j, None] * b[..., j, None, :] for j in range(a.shape[-1]))
         )
-    return jnp.matmul(a, b, precision="highest")
+    return exactly(a, b)
 
 
 def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> _States:
@@ -153,7 +143,8 @@ def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> _Sta
         before, written = select(~fresh, state, start), None
         if keys is not None and read_keys is not None and ut_transform is not None:
             errors = gain - product("ik,kv->iv", read_keys, before, dtype)
-            written = product("ij,jv->iv", ut_transform, errors, dtype)
+            # Keys that repeat make its entries large, with signs that alternate.
+            written = causally(exactly, ut_transform, errors)
             gain = product("ik,iv->kv", keys, written, dtype)
         after = total * before + (gain if inherited is None else gain + inherited)
         return after, (before, after, written)

@@ -3,6 +3,7 @@
 Arrays are ``[..., steps, features]``.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -37,6 +38,18 @@ def product(spec: str, a: Array, b: Array, dtype: np.dtype) -> Array:
     return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=wide(dtype))
 
 
+def exactly(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision="highest")
+
+
+def causally(times: Callable[[Array, Array], Array], lower: Array, rows: Array) -> Array:
+    """``lower @ rows``, in which the zeros above the diagonal keep out a NaN or an infinity too."""
+    finite, step = jnp.isfinite(rows), lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 2)
+    first = jnp.where(finite, rows.shape[-2], step).min(axis=-2, keepdims=True)
+    lost = jnp.where(step < first, 0, jnp.nan).astype(rows.dtype)
+    return times(lower, jnp.where(finite, rows, 0)) + lost
+
+
 def by_head(readers: list[Array], keys: Array, log_decay: Array | None, dtype: np.dtype) -> Decayed:
     """For one decay a step, ``[..., steps, 1]``, or for none."""
     causal = jnp.tri(keys.shape[-2], dtype=bool)
@@ -44,25 +57,18 @@ def by_head(readers: list[Array], keys: Array, log_decay: Array | None, dtype: n
     if log_decay is None:
         scores = [jnp.where(causal, each, 0) for each in scores]
         return Decayed(scores, readers, keys, jnp.ones_like(keys[..., :1, :1]))
-    # After one strong decay, a difference of running sums would round the weak ones away. So each
-    # is split into sixteenths, whose sums are exact, and a remainder, whose sums stay small.
-    log_decay = jnp.maximum(log_decay[..., 0], FLOOR)
-    coarse = lax.stop_gradient(jnp.round(log_decay * 16) / 16)
-    coarse, fine = jnp.cumsum(coarse, axis=-1), jnp.cumsum(log_decay - coarse, axis=-1)
-    between = _differences(coarse) + _differences(fine)
-    between = jnp.exp(jnp.where(causal, between, -jnp.inf))
-    from_start = jnp.exp(coarse + fine)[..., None]
-    to_end = jnp.exp((coarse[..., -1:] - coarse) + (fine[..., -1:] - fine))[..., None]
+    # Each stretch of steps is summed by itself. A difference of running sums would round weak decays
+    # away after a strong one, and its gradient would be what is left of large terms that cancel.
+    log_decay = jnp.maximum(log_decay, FLOOR)
+    after = jnp.tril(jnp.nan_to_num(log_decay, posinf=0) * jnp.ones_like(scores[0]), -1)
+    sums = jnp.einsum("it,...tj->...ij", causal.astype(after.dtype), after, precision="highest")
+    between, from_start = jnp.exp(sums), jnp.exp(jnp.cumsum(log_decay, axis=-2))
     return Decayed(
-        [each * between for each in scores],
+        [jnp.tril(each * between) for each in scores],
         [reader * from_start for reader in readers],
-        keys * to_end,
+        keys * between[..., -1, :, None],
         from_start[..., -1:, :],
     )
-
-
-def _differences(sums: Array) -> Array:
-    return sums[..., :, None] - sums[..., None, :]
 
 
 def by_channel(readers: list[Array], keys: Array, log_decay: Array, dtype: np.dtype) -> Decayed:

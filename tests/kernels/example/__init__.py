@@ -12,7 +12,7 @@ from jax import Array
 from seqkit.kernels.choice import Backends
 from seqkit.ragged import Ragged
 
-BACKENDS = Backends(__name__, ("native", "xla"))
+BACKENDS = Backends("example", __name__)
 
 
 class Call(NamedTuple):

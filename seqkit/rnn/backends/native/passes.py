@@ -11,6 +11,7 @@ from jax import Array
 from seqkit._base.arrays import PyTree
 from seqkit.kernels import native
 from seqkit.kernels.library import Direction, Library
+from seqkit.kernels.native import Type
 from seqkit.ragged import assemble
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.cells.gru import GRU
@@ -19,8 +20,6 @@ from seqkit.rnn.cells.lstm import LSTM, LSTMState
 LIBRARY = Library("rnn", interface=2)
 _WEIGHTS = ("input_kernel", "recurrent_kernel", "bias", "recurrent_bias")
 _RECORD_PLANES = 5  # As kRecordPlanes in native/rnn/layer.h.
-
-Type = jax.ShapeDtypeStruct
 
 
 def forward(keep: bool, call: Call) -> tuple[Result, Array | None]:

@@ -1,15 +1,13 @@
-"""Softmax attention over the pairs of blocks that can see each other, and no others."""
-
-import functools
+"""``kernel="xla"``: attention's definition, over the pairs of blocks that can see each other."""
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from seqkit._base import compiling, hardware
-from seqkit._base.arrays import align, common_dtype, is_symbolic, poison, select, take, wide
+from seqkit._base import hardware
+from seqkit._base.arrays import align, is_symbolic, select, take, wide
+from seqkit.ops.attention import ring
+from seqkit.ops.attention.call import Call
 from seqkit.ops.pairs import LEFT, RIGHT, Pairs, PairSum
-from seqkit.ragged import Ragged, layout
 from seqkit.ragged.blocks import Blocks, block_size
 
 _BLOCK = 128
@@ -18,34 +16,28 @@ _CPU_SCORES, _ACCELERATOR_SCORES = 2**18, 2**25
 _FAR = 2**30
 
 
-@functools.partial(compiling.jit, static_argnames=("causal", "window"))
-def attention(
-    queries: Ragged,
-    keys: Ragged,
-    values: Array,
-    scale: ArrayLike,
-    causal: bool,
-    window: int | None,
-    offset: Array | None = None,
-    reach: Array | None = None,
-) -> Array:
-    """Steps are ``[heads, width]``, and ``values`` is laid out like ``keys``.
+def declines(call: Call) -> None:
+    return None
 
-    ``reach``, ``[rows, time]``, limits how far behind each query a key may lie.
-    """
-    dtype = common_dtype(queries.values, keys.values, values)
+
+def run(call: Call) -> Array:
+    queries, keys, scale, options, offset, reach, cache = call
+    if keys is None:
+        return ring.attend_once(call)
+    keys, dtype = keys if cache is None else ring.joined(cache, keys), queries.values.dtype
     left, right = (Blocks.of(x, block_size(x, _BLOCK)) for x in (queries, keys))
-    first, last = _visible(left, right, causal, window, offset, reach)
-    # A weight of zero would not keep a NaN from the queries that cannot see it.
-    finite = jnp.isfinite(values).all(axis=(2, 3)) if causal or window else None
-    values = values if finite is None else select(finite, values)
+    first, last = _visible(left, right, options.causal, options.window, offset, reach)
+    k, v = (a.astype(wide(dtype)) for a in keys.values)
+    if options.causal or options.window:
+        # A weight of zero would not keep a NaN from the queries that cannot see it. A mask does.
+        finite = jnp.isfinite(v).all(axis=3)
+        k, v = jnp.where(finite[..., None], k, jnp.nan), select(finite, v)
 
     # The query heads that share a key head become one taller block.
     q = left.gather(queries.values.astype(wide(dtype)))
-    k, v = right.gather((keys.values.astype(wide(dtype)), values.astype(wide(dtype))))
+    k, v = right.gather((k, v))
     count, heads, size, width = q.shape
     shared = heads // k.shape[1]
-    scale = jnp.asarray(scale, q.dtype)
     q = jnp.where(scale < 0, -q, q).reshape(count, heads // shared, shared * size, width)
     positions = *(jnp.tile(bound, (1, shared)) for bound in (first, last)), right.positions
 
@@ -77,9 +69,6 @@ def attention(
     )
     mixed /= jnp.where(totals == 0, 1, totals)[..., None]
     mixed = mixed.reshape(count, heads, size, v.shape[-1])
-    if finite is not None:
-        tainted = _sees(~finite, keys, left.owner, first, last)
-        mixed = poison(tainted[:, None], mixed)
     return left.scatter(mixed.astype(dtype))
 
 
@@ -105,13 +94,6 @@ def _pairs(left: Blocks, right: Blocks, first: Array, last: Array) -> Pairs:
     earliest = jnp.where(first <= last, first, _FAR).min(axis=1) // right.size
     counts = last.max(axis=1) // right.size - earliest + 1
     return Pairs(take(right.first, left.owner) + earliest, jnp.maximum(counts, 0))
-
-
-def _sees(marked: Array, keys: Ragged, owner: Array, first: Array, last: Array) -> Array:
-    """Whether each query has a marked slot among its keys."""
-    before = jnp.pad(jnp.cumsum(marked.ravel(), dtype=jnp.int32), (1, 0))
-    start = take(layout.bounds(keys.segment_ids, keys.num_segments)[0], owner)[:, None]
-    return (first <= last) & (take(before, start + last + 1) > take(before, start + first))
 
 
 def _group(sizes: tuple[int, int], scores_each: int) -> int:

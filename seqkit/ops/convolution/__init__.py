@@ -1,17 +1,19 @@
 """A causal convolution with a state, so that a sequence can run in pieces."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import flatten_slots, multiply_dtype, put, select, take, wide
+from seqkit._base.arrays import flatten_slots, multiply_dtype, select, take, wide, widen
+from seqkit.kernels.choice import Backends
+from seqkit.ops.convolution.call import Call
 from seqkit.ragged import Ragged, layout, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
+
+BACKENDS = Backends("causal_conv", __name__)
 
 
 @by_rows(flags=("reset", "done"))
@@ -66,30 +68,16 @@ def _convolve(
     x: Ragged, kernel: Array, initial: Array | None, reset: Array | None, done: Array | None
 ) -> tuple[Array, Array]:
     dtype, history = x.values.dtype, len(kernel) - 1
-    kernel, values = kernel.astype(wide(dtype)), x.values.astype(wide(dtype))
     episode = episodes(x, reset, done)
-    positions, time = jnp.where(x.mask, episode.positions, -1), x.segment_ids.shape[1]
-    padded = jnp.pad(values, ((0, 0), (history, 0), (0, 0)))
-    terms = (
-        select(positions >= history - k, padded[:, k : k + time]) * kernel[k][None, None]
-        for k in range(history + 1)
-    )
-    y = flatten_slots(functools.reduce(jnp.add, terms))
+    reach = episode.positions + jnp.where(episode.continuing, history, 0).astype(jnp.int32)
+    y = BACKENDS.run("auto", Call(widen(x), kernel.astype(wide(dtype)), widen(initial), reach))
 
-    first, last = (bound[:, None] for bound in layout.bounds(x.segment_ids, x.num_segments))
+    last = layout.bounds(x.segment_ids, x.num_segments)[1][:, None]
     tail, steps = episode.tail[:, None], jnp.arange(history, dtype=jnp.int32)[None]
     recent = tail - history + steps >= 0
     slots = jnp.where(recent, last + 1 - history + steps, -1)
     state = take(flatten_slots(x.values), slots, distinct=True)
     if initial is not None and history:
-        # The steps before a sequence reach only its first few.
-        slots = jnp.where((first >= 0) & (first + steps <= last), first + steps, -1)
-        reached = take(episode.continuing.ravel(), slots)
-        early = [
-            select(reached[:, t], initial[:, t:].astype(y.dtype)) * kernel[None, : history - t]
-            for t in range(history)
-        ]
-        y = put(y, slots, jnp.stack([terms.sum(axis=1) for terms in early], axis=1), add=True)
         kept = jnp.take_along_axis(initial, (tail + steps)[..., None], axis=1, mode="clip")
         state = select(recent, state, select(episode.unbroken, kept))
-    return state, select(x.mask, y.reshape(values.shape).astype(dtype))
+    return state, y.astype(dtype)

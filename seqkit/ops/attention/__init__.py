@@ -2,13 +2,15 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
-from seqkit._base.arrays import as_int32, is_concrete, poison, take
-from seqkit.ops.blocked_attention import attention
+from seqkit._base import checks, compiling
+from seqkit._base.arrays import as_int32, common_dtype, is_concrete, poison, take, wide
+from seqkit.kernels.choice import KERNELS, Kernel
+from seqkit.ops.attention.call import BACKENDS, Call, Options
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_same_ids
 from seqkit.ragged.sharding import by_rows, on_every_device
 
@@ -78,6 +80,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     offset: ArrayLike | None = None,
+    kernel: Kernel = "auto",
 ) -> Ragged:
     """Scaled dot-product attention within each id, whatever the layouts.
 
@@ -95,6 +98,7 @@ def attend(
             that is itself and the ``window - 1`` steps before.
         offset: ``[num_segments]``, or one number for all: each first query's position among its
             keys, as when those begin with a cache. ``causal`` and ``window`` count from there.
+        kernel: "xla" runs on any device. "native" is C++ for a CPU, which "auto" takes if it can.
 
     Returns:
         Sequences laid out like ``queries``, zero at padding.
@@ -105,6 +109,7 @@ def attend(
         [[[3.0]], [[0.0]]]
     """
     require_same_ids("queries", queries, "keys", keys)
+    checks.choice("kernel", kernel, KERNELS)
     values = keys if values is None else laid_out_like("values", values, "keys", keys)
     q, k, v = (checks.array("values", x.values) for x in (queries, keys, values))
     checks.floats("queries, keys or values", (q, k, v))
@@ -124,9 +129,19 @@ def attend(
         offset = checks.one_or_each("offset", checks.integers("offset", offset), keys.num_segments)
         checks.in_range("offset", offset, 2**31, "Pass positions of 0 or more.")
         offset = as_int32(offset)
-    mixed = attention(
-        queries.with_values(q), keys.with_values(k), v, scale, bool(causal), window, offset
-    )
+    options = Options(kernel, bool(causal), window)
+    mixed = _run(queries.with_values(q), keys.with_values((k, v)), scale, options, offset)
     if offset is not None:
         mixed = poison(take(offset < 0, queries.segment_ids), mixed)
     return poison_broken(queries.with_values(mixed.reshape(shape)), queries, keys, values)
+
+
+@compiling.jit
+def _run(
+    queries: Ragged, pairs: Ragged, scale: ArrayLike, options: Options, offset: Array | None
+) -> Array:
+    dtype = common_dtype(queries.values, *pairs.values)
+    queries = queries.with_values(queries.values.astype(dtype))
+    pairs = pairs.with_values(tuple(a.astype(dtype) for a in pairs.values))
+    call = Call(queries, pairs, jnp.asarray(scale, wide(dtype)), options, offset)
+    return BACKENDS.run(options.kernel, call)

@@ -1,0 +1,62 @@
+// Where each sequence of a batch lies.
+#pragma once
+
+#include <vector>
+
+#include "core/matrix.h"
+#include "core/team.h"
+
+namespace seqkit {
+
+// It accepts any ids at all. One that is out of range, or comes up again in another place, counts
+// as padding there. Null ids are an empty batch.
+class Sequences {
+ public:
+  Sequences(const std::int32_t* ids, Index rows, Index time, Index segments)
+      : slots_(segments, Range{0, 0}), is_real_(rows * time) {
+    if (!ids) return;
+    for (Index begin = 0, end; begin < rows * time; begin = end) {
+      const Index id = ids[begin], row_end = RoundUp(begin + 1, time);
+      for (end = begin + 1; end < row_end && ids[end] == id;) ++end;
+      if (id < 0 || id >= segments || slots_[id].size()) continue;
+      slots_[id] = {begin, end};
+      std::fill(is_real_.begin() + begin, is_real_.begin() + end, true);
+      tokens_ += end - begin;
+    }
+    for (Index id = 0; id < segments; ++id) longest_first_.push_back(id);
+    std::stable_sort(longest_first_.begin(), longest_first_.end(),
+                     [&](Index a, Index b) { return slots_[a].size() > slots_[b].size(); });
+  }
+
+  Range operator[](Index id) const { return slots_[id]; }
+  bool IsReal(Index slot) const { return is_real_[slot]; }
+  Index tokens() const { return tokens_; }
+
+  // Calls task(id, i) for each sequence and each i below `count`. Long ones are begun first.
+  template <class Task>
+  void ForEach(Worker& worker, Index count, Task task) const {
+    const Index segments = slots_.size(), team = worker.team_size();
+    const Index total = segments * count, share = DivideUp(total, team);
+    // Each worker begins with its own share, so the tasks are dealt out to those in turn.
+    worker.ForEach(share * team, [&](Index k) {
+      const Index turn = k % share * team + k / share;
+      if (turn < total) task(longest_first_[turn / count], turn % count);
+    });
+  }
+
+  template <class T>
+  void ClearPadding(Worker& worker, Matrix<T> values) const {
+    const Index slots = is_real_.size();
+    worker.ForMany(values.data && tokens_ < slots ? slots : 0, [&](Index slot) {
+      if (!is_real_[slot]) values[slot].Clear();
+    });
+  }
+
+ private:
+  std::vector<Range> slots_;
+  std::vector<bool> is_real_;
+  std::vector<Index> longest_first_;
+  Index tokens_ = 0;
+};
+
+}  // namespace seqkit

@@ -1,0 +1,20 @@
+"""What a back end of ``causal_conv`` is given. It returns the values of the outputs."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from seqkit.ragged import Ragged
+
+
+class Call(NamedTuple):
+    """All are in float32 or wider.
+
+    Attributes:
+        reach: ``[rows, time]``, how far back each step may look, into ``initial`` too.
+    """
+
+    x: Ragged
+    kernel: Array
+    initial: Array | None
+    reach: Array

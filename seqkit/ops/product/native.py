@@ -1,0 +1,56 @@
+"""The product of a few rows in C++, which reads the weights once, where they lie, on every core."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from seqkit._base.arrays import at_most, widen
+from seqkit.kernels import native, wrapper
+from seqkit.kernels.choice import Refusal
+from seqkit.kernels.library import Library
+from seqkit.ops.product import xla
+from seqkit.ops.product.call import Call, Options
+
+LIBRARY = Library("product", interface=1)
+# Where XLA was measured to overtake it.
+MOST_ROWS, FEWEST_WEIGHTS = 32, 2**14
+
+
+def declines(call: Call) -> Refusal | None:
+    weights = call.weights
+    if weights.ndim != 2 or weights.dtype.name not in ("float32", "bfloat16"):
+        return Refusal(f"needs a matrix of float32 or bfloat16, but has {weights.dtype}", "Cast it")
+    if at_most(weights.size, FEWEST_WEIGHTS - 1):
+        return Refusal(f"is slower than XLA for fewer than {FEWEST_WEIGHTS:,} weights")
+    if not at_most(call.rows, MOST_ROWS):
+        return Refusal(f"is slower than XLA for more than {MOST_ROWS} rows")
+    return native.cannot_take(LIBRARY, "auto", call, call.x.dtype)
+
+
+def run(call: Call) -> Array:
+    x, weights, options = call
+    rows = widen(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    own = Call(rows, weights, Options(options.transposed, np.float32))
+    y = wrapper.run(_DEFINITION, _PASSES, "auto", own)
+    return y.reshape(*x.shape[:-1], y.shape[1]).astype(options.dtype)
+
+
+def _forward(keep: bool, call: Call) -> tuple[Array, None]:
+    x, weights, options = call
+    if len(x) > MOST_ROWS:  # A user's vmap has joined that many.
+        return xla.run(call), None
+    outputs = weights.shape[0 if options.transposed else 1]
+    # The fields of Shape in native/product/kernel.cc.
+    shape = *x.shape, outputs, weights.dtype == jnp.bfloat16, options.transposed, native.cores()
+    result = native.Type((len(x), outputs), np.float32)
+    return native.run_pass(LIBRARY, "forward", shape, [x, weights], [result])[0], None
+
+
+def _backward(wanted: Call, call: Call, y: Array, residuals: None, d_y: Array) -> Call:
+    return wrapper.pull_back(xla.run, wanted, call, d_y)
+
+
+_DEFINITION = wrapper.Definition("xla", xla.run, weights=("weights",))
+_PASSES = wrapper.Passes(_forward, _backward, native.cannot_lower)
