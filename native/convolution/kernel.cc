@@ -25,6 +25,7 @@ class Call : protected Shape {
         reach_(arrays.Next<std::int32_t>(slots(), kRequired)),
         x_(Next(arrays, slots(), kRequired)),
         kernel_(Next(arrays, window, kRequired)),
+        silu_bias_(Next(arrays, 1, kOptional)),
         initial_(Next(arrays, segments * (window - 1), kOptional)) {}
 
   Matrix<float> Next(Arrays& arrays, Index count, Need need) const {
@@ -46,10 +47,19 @@ class Call : protected Shape {
     ForVectors({0, to.width}, [&](auto c) { to.Set(c, MultiplyAdd(a[c], b[c], to[c])); });
   }
 
+  // A real slot's output, before any activation.
+  void Convolve(Row<float> to, Index slot) const {
+    to.Copy(silu_bias_[0]);
+    for (Index d = 0; d < window; ++d) AddProduct(to, Behind(x_, initial_, slot, d), kernel_[Tap(d)]);
+  }
+
+  // Unlike Sigmoid, this keeps its precision where it is small.
+  static Vec Logistic(Vec z) { return 1.0f / (1.0f + Exp(-z)); }
+
   const std::int32_t* ids_;
   const Sequences sequences_;
   const std::int32_t* reach_;  // How far back each step may look.
-  const Matrix<float> x_, kernel_, initial_;
+  const Matrix<float> x_, kernel_, silu_bias_, initial_;
 };
 
 class Forward : public Call {
@@ -59,10 +69,10 @@ class Forward : public Call {
 
   void Run(Worker& worker) const {
     worker.ForMany(slots(), [&](Index slot) {
-      y_[slot].Clear();
-      for (Index d = 0; d < window && sequences_.IsReal(slot); ++d) {
-        AddProduct(y_[slot], Behind(x_, initial_, slot, d), kernel_[Tap(d)]);
-      }
+      const Row<float> y = y_[slot];
+      if (!sequences_.IsReal(slot)) return y.Clear();
+      Convolve(y, slot);
+      if (silu_bias_.data) ForVectors({0, channels}, [&](auto c) { y.Set(c, y[c] * Logistic(y[c])); });
     });
   }
 
@@ -74,44 +84,55 @@ class Backward : public Call {
  public:
   Backward(const Shape& shape, Arrays& arrays, Arena& arena)
       : Call(shape, arrays),
-        d_y_(Next(arrays, slots(), kOptional)),
+        d_y_(Next(arrays, slots(), kRequired)),
         d_x_(Next(arrays, slots(), kOptional)),
         d_kernel_(arena, Next(arrays, window, kOptional).data, window, channels, parts()),
-        d_initial_(Next(arrays, segments * (window - 1), kOptional)) {}
+        d_bias_(arena, Next(arrays, 1, kOptional).data, 1, channels, parts()),
+        d_initial_(Next(arrays, segments * (window - 1), kOptional)),
+        scratch_(arena.Take<float>(cores, channels)) {}
 
   void Run(Worker& worker) const {
-    d_kernel_.Clear(worker);
-    worker.ForEach(parts(), [&](Index part) {
-      const Range own = Range{0, slots()}.Part(part, parts());
-      for (Index slot = own.begin; slot < own.end; ++slot) Step(slot, d_kernel_[part]);
-    });
-    d_kernel_.Finish(worker);
-    worker.ForMany(d_initial_.data ? segments : 0, [&](Index id) {
-      for (Index i = 0; i < window - 1; ++i) d_initial_[id * (window - 1) + i].Clear();
-      const Range early = sequences_[id].Below(sequences_[id].begin + window - 1);
-      for (Index slot = early.begin; slot < early.end; ++slot) {
-        for (Index d = 1; d < window; ++d) {
-          AddProduct(Behind({}, d_initial_, slot, d), d_y_[slot], kernel_[Tap(d)]);
-        }
-      }
-    });
+    d_kernel_.Clear(worker), d_bias_.Clear(worker);
+    worker.ForMany(segments * (window - 1), [&](Index i) { d_initial_[i].Clear(); });
+    worker.ForEach(parts(), [&](Index part) { PullBack(part, scratch_[worker.index()]); });
+    d_kernel_.Finish(worker), d_bias_.Finish(worker);
   }
 
  private:
-  Index parts() const { return std::clamp<Index>(slots() / 32, 1, 4 * cores); }
+  Index parts() const { return std::clamp<Index>(slots() / 64, 1, 4 * cores); }
 
-  void Step(Index slot, Matrix<float> d_kernel) const {
-    d_x_[slot].Clear();
-    for (Index d = 0; d < window && sequences_.IsReal(slot); ++d) {
-      AddProduct(d_kernel[Tap(d)], Behind(x_, initial_, slot, d), d_y_[slot]);
-      if (slot + d >= sequences_[ids_[slot]].end) continue;
-      AddProduct(Behind(d_x_, {}, slot + d, d), d_y_[slot + d], kernel_[Tap(d)]);
+  // A part has the gradients of some slots, and of the initial states of sequences that begin
+  // there. The next few slots add to those too.
+  void PullBack(Index part, Row<float> d) const {
+    const Range own = Range{0, slots()}.Part(part, parts());
+    for (Index slot = own.begin; slot < std::min(own.end + window - 1, slots()); ++slot) {
+      if (slot < own.end) d_x_[slot].Clear();
+      if (!sequences_.IsReal(slot)) continue;
+      GradientAt(d, slot);
+      if (slot < own.end) d_bias_[part][0].Add(d);
+      for (Index distance = 0; distance < window; ++distance) {
+        const Index tap = Tap(distance), to = std::max(slot - distance, sequences_[ids_[slot]].begin);
+        if (slot < own.end) AddProduct(d_kernel_[part][tap], Behind(x_, initial_, slot, distance), d);
+        if (to < own.begin || to >= own.end) continue;
+        AddProduct(Behind(d_x_, d_initial_, slot, distance), d, kernel_[tap]);
+      }
     }
   }
 
+  // That of an output before any activation.
+  void GradientAt(Row<float> d, Index slot) const {
+    const Row<float> d_y = d_y_[slot];
+    if (!silu_bias_.data) return d.Copy(d_y);
+    Convolve(d, slot);
+    ForVectors({0, channels}, [&](auto c) {
+      const Vec z = d[c], gate = Logistic(z);
+      d.Set(c, d_y[c] * gate * (1.0f + z * (1.0f - gate)));
+    });
+  }
+
   const Matrix<float> d_y_, d_x_;
-  const Total d_kernel_;
-  const Matrix<float> d_initial_;
+  const Total d_kernel_, d_bias_;
+  const Matrix<float> d_initial_, scratch_;
 };
 
 Shape ShapeOf(Attributes attributes) {

@@ -110,15 +110,15 @@ class GatedDeltaNet(MatrixLayer):
             "output_kernel": (heads * value_size, self.input_size),
         }
 
-    def _heads(self, convolved: Array, gates: Array) -> Heads:
+    def _heads(self, convolved: Array, controls: Array) -> Heads:
         heads, size, value_size = self.memory_shape
-        qk, v = jnp.split(jax.nn.silu(convolved), [2 * self.key_heads * size])
+        qk, v = jnp.split(convolved, [2 * self.key_heads * size])
         q, k = rms_norm(qk.reshape(2, self.key_heads, size), _LENGTH_EPSILON / size) * size**-0.5
-        b, dt = gates[heads * value_size :].reshape(2, heads)
+        b, dt = controls.reshape(2, heads)
         step, rate = self._decay(dt)
         beta = self.max_beta * jax.nn.sigmoid(widen(b))
         return Heads(q * size**-0.5, k, v.reshape(heads, value_size), -rate * step, beta)
 
-    def _output(self, y: Array, convolved: Array, gates: Array) -> Array:
+    def _output(self, y: Array, bypass: Array | None, gates: Array) -> Array:
         normed = rms_norm(y, self.epsilon) * self.gain.astype(y.dtype)[None]
-        return normed.ravel() * jax.nn.silu(widen(gates[: y.size]))
+        return normed.ravel() * jax.nn.silu(widen(gates))

@@ -1,6 +1,6 @@
 """What layers share at a single step: products with weights, and checks of their inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,15 +9,28 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, multiply_dtype, wide, widen
+from seqkit._base.arrays import PyTree, at_most, multiply_dtype, wide, widen
 from seqkit.ops.product import times
 from seqkit.ops.product.call import mapped_over
 
 
 def project(layer: object, name: str, x: Array) -> Array:
     """``x`` times the layer's ``{name}_kernel``, plus any ``{name}_bias``, in ``x``'s dtype."""
-    y = times(x, getattr(layer, f"{name}_kernel"))
-    bias = getattr(layer, f"{name}_bias", None)
+    return _affine(x, getattr(layer, f"{name}_kernel"), getattr(layer, f"{name}_bias", None))
+
+
+def project_apart(layer: object, name: str, values: Array, at: Sequence[int]) -> list[Array]:
+    """Projects a batch's values, and splits the result. Of it and the weights, it cuts the smaller."""
+    kernel, bias = getattr(layer, f"{name}_kernel"), getattr(layer, f"{name}_bias", None)
+    if at_most(values.shape[0] * values.shape[1], len(kernel)):
+        return over_slots(lambda x: jnp.split(_affine(x, kernel, bias), at), values)
+    biases = [None] * (len(at) + 1) if bias is None else jnp.split(bias, at)
+    parts = list(zip(jnp.split(kernel, at, axis=1), biases, strict=True))
+    return over_slots(lambda x: [_affine(x, *part) for part in parts], values)
+
+
+def _affine(x: Array, kernel: Array, bias: Array | None) -> Array:
+    y = times(x, kernel)
     return y if bias is None else (widen(y) + bias.astype(wide(x.dtype))).astype(x.dtype)
 
 

@@ -121,21 +121,16 @@ class Mamba2(MatrixLayer):
             "output_bias": (width,),
         }
 
-    def _activated(self, convolved: Array) -> tuple[Array, Array]:
-        """Values ``[heads, head_size]``, and keys and queries ``[2, groups, state_size]``."""
-        if self.conv_bias is not None:
-            convolved += self.conv_bias.astype(convolved.dtype)
-        v, kq = jnp.split(jax.nn.silu(convolved), [len(self.gain)])
-        return v.reshape(len(self.skip), -1), kq.reshape(2, self.groups, -1)
-
-    def _heads(self, convolved: Array, gates: Array) -> Heads:
-        v, (k, q) = self._activated(convolved)
-        step, rate = self._decay(gates[len(self.gain) :])
+    def _heads(self, convolved: Array, controls: Array) -> Heads:
+        v, kq = jnp.split(convolved, [len(self.gain)])
+        v, (k, q) = v.reshape(len(self.skip), -1), kq.reshape(2, self.groups, -1)
+        step, rate = self._decay(controls)
         step = step.clip(*self.step_limits)
-        return Heads(q, k, step[:, None] * v, -rate * step)
+        return Heads(q, k, step[:, None] * v, -rate * step, bypass=v)
 
-    def _output(self, y: Array, convolved: Array, gates: Array) -> Array:
-        y += self.skip.astype(y.dtype)[:, None] * self._activated(convolved)[0]
-        gated = y.ravel() * jax.nn.silu(widen(gates[: y.size]))
+    def _output(self, y: Array, bypass: Array | None, gates: Array) -> Array:
+        assert bypass is not None
+        y += self.skip.astype(y.dtype)[:, None] * bypass
+        gated = y.ravel() * jax.nn.silu(widen(gates))
         normed = rms_norm(gated.reshape(self.groups, -1), self.epsilon)
-        return self.gain.astype(y.dtype) * normed.ravel()
+        return (self.gain.astype(y.dtype).reshape(normed.shape) * normed).ravel()

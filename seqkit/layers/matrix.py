@@ -17,9 +17,10 @@ from seqkit.layers.dense import (
     init_kernel,
     over_slots,
     project,
+    project_apart,
     require_floating,
 )
-from seqkit.ops.convolution import causal_conv
+from seqkit.ops.convolution import convolve
 from seqkit.ragged import Ragged, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
@@ -46,12 +47,15 @@ class Heads(NamedTuple):
     values: Array
     log_decay: Array
     beta: Array | None = None
+    bypass: Array | None = None
+    """What goes round the attention, to the output."""
 
 
 class MatrixLayer(abc.ABC):
     """A subclass says what happens at one step, on either side of the attention.
 
-    The input is projected to the convolution's channels, followed by any number of gates.
+    The input is projected to the convolution's channels, a gate for each of the attention's
+    outputs, and a few ``controls`` for each head.
     """
 
     input_kernel: Array
@@ -75,10 +79,10 @@ class MatrixLayer(abc.ABC):
         """The shape that each weight should have."""
 
     @abc.abstractmethod
-    def _heads(self, convolved: Array, gates: Array) -> Heads: ...
+    def _heads(self, convolved: Array, controls: Array) -> Heads: ...
 
     @abc.abstractmethod
-    def _output(self, y: Array, convolved: Array, gates: Array) -> Array:
+    def _output(self, y: Array, bypass: Array | None, gates: Array) -> Array:
         """What goes into the output kernel, from the attention's result ``[heads, V]``."""
 
     def zero_state(
@@ -121,27 +125,35 @@ class MatrixLayer(abc.ABC):
         recent, memory = checks.state(
             "state", state, self.zero_state(dtype=x.dtype), "one example's"
         )
-        channels, gates = self._project(x)
+        channels, gates, controls = jnp.split(project(self, "input", x), self._parts)
         window = jnp.concatenate([recent, channels[None]])
         convolved = (widen(window) * self.conv_kernel.astype(memory.dtype)).sum(axis=0)
-        q, k, v, log_decay, beta = self._heads(convolved, gates)
+        convolved = jax.nn.silu(convolved + self._conv_bias(memory.dtype))
+        q, k, v, log_decay, beta, bypass = self._heads(convolved, controls)
         q, k = (jnp.repeat(a, len(v) // len(a), axis=0) for a in (q, k))
         memory *= jnp.exp(log_decay)[:, None, None]
         if beta is not None:
             v = beta[:, None] * (v - (k[..., None] * memory).sum(axis=1))
         memory += k[..., None] * v[:, None]
-        y = self._finish((q[..., None] * memory).sum(axis=1), convolved, gates)
+        y = self._finish((q[..., None] * memory).sum(axis=1), bypass, gates)
         return MatrixState(window[1:], memory), y
 
     def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
         check_weights(self, self._shapes())
         return checked_input(name, x, leading, self.input_size, self.input_kernel)
 
-    def _project(self, x: Array) -> list[Array]:
-        return jnp.split(project(self, "input", x), [self.conv_kernel.shape[1]])
+    @property
+    def _parts(self) -> tuple[int, int]:
+        """Where the projection's gates and its controls begin."""
+        channels = self.conv_kernel.shape[1]
+        return channels, channels + len(self.output_kernel)
 
-    def _finish(self, y: Array, convolved: Array, gates: Array) -> Array:
-        return project(self, "output", self._output(widen(y), convolved, gates).astype(gates.dtype))
+    def _conv_bias(self, dtype: DTypeLike) -> Array:
+        bias = getattr(self, "conv_bias", None)
+        return jnp.zeros(self.conv_kernel.shape[1], dtype) if bias is None else bias.astype(dtype)
+
+    def _finish(self, y: Array, bypass: Array | None, gates: Array) -> Array:
+        return project(self, "output", self._output(widen(y), bypass, gates).astype(gates.dtype))
 
     def _decay(self, raw: Array) -> tuple[Array, Array]:
         """Each head's time step, and the rate at which it decays in a unit of time."""
@@ -158,18 +170,13 @@ def _run(
     done: Array | None,
 ) -> tuple[MatrixState, Array]:
     dtype, (recent, memory) = x.values.dtype, state or (None, None)
-    channels, gates = over_slots(layer._project, select(x.mask, x.values))
-    recent, convolved = causal_conv(
-        x.with_values(widen(channels)),
-        layer.conv_kernel.astype(wide(dtype)),
-        initial_state=widen(recent),
-        reset=reset,
-        done=done,
-    )
-    heads = over_slots(layer._heads, convolved.values, gates)
+    channels, gates, controls = project_apart(layer, "input", select(x.mask, x.values), layer._parts)
+    convolution = x.with_values(widen(channels)), layer.conv_kernel, widen(recent), reset, done
+    recent, convolved = convolve(*convolution, silu_bias=layer._conv_bias(wide(dtype)))
+    heads = over_slots(layer._heads, convolved, controls)
     # Only the norm that follows brings the attention's result back within float16's range.
     q, k, v = (x.with_values(a if dtype == jnp.float16 else a.astype(dtype)) for a in heads[:3])
-    log_decay, beta = jax.tree.map(x.with_values, heads[3:])
+    log_decay, beta = jax.tree.map(x.with_values, heads[3:5])
     memory, y = linear_attention(
         q,
         k,
@@ -181,7 +188,7 @@ def _run(
         reset=reset,
         done=done,
     )
-    y = over_slots(layer._finish, y.values, convolved.values, gates)
+    y = over_slots(layer._finish, y.values, heads.bypass, gates)
     return MatrixState(recent.astype(dtype), memory), select(x.mask, y)
 
 

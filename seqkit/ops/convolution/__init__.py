@@ -59,18 +59,25 @@ def causal_conv(
         axes = "[num_segments, window - 1, channels]"
         initial = checks.state("initial_state", initial_state, like, axes)
     reset, done, sources = read_flags(x, False, reset, done)
-    state, y = _convolve(x.with_values(values.astype(dtype)), kernel, initial, reset, done)
+    state, y = convolve(x.with_values(values.astype(dtype)), kernel, initial, reset, done)
     return poison_broken((state, x.with_values(y)), *sources)
 
 
 @compiling.jit
-def _convolve(
-    x: Ragged, kernel: Array, initial: Array | None, reset: Array | None, done: Array | None
+def convolve(
+    x: Ragged,
+    kernel: Array,
+    initial: Array | None,
+    reset: Array | None,
+    done: Array | None,
+    silu_bias: Array | None = None,
 ) -> tuple[Array, Array]:
+    """The final states and the outputs' values, for checked arguments."""
     dtype, history = x.values.dtype, len(kernel) - 1
     episode = episodes(x, reset, done)
     reach = episode.positions + jnp.where(episode.continuing, history, 0).astype(jnp.int32)
-    y = BACKENDS.run("auto", Call(widen(x), kernel.astype(wide(dtype)), widen(initial), reach))
+    call = Call(widen(x), kernel.astype(wide(dtype)), silu_bias, widen(initial), reach)
+    y = BACKENDS.run("auto", call)
 
     last = layout.bounds(x.segment_ids, x.num_segments)[1][:, None]
     tail, steps = episode.tail[:, None], jnp.arange(history, dtype=jnp.int32)[None]

@@ -11,10 +11,12 @@ class Call(NamedTuple):
     """All are in float32 or wider.
 
     Attributes:
+        silu_bias: With one, the outputs are ``silu(y + silu_bias)``.
         reach: ``[rows, time]``, how far back each step may look, into ``initial`` too.
     """
 
     x: Ragged
     kernel: Array
+    silu_bias: Array | None
     initial: Array | None
     reach: Array

@@ -29,13 +29,13 @@ def _forward(keep: bool, call: Call) -> tuple[Array, None]:
 
 def _backward(wanted: Call, call: Call, y: Array, residuals: None, d_y: Array) -> Call:
     results = native.types_if(_floats(wanted), _floats(call))
-    d_x, d_kernel, d_initial = _run("backward", call, [d_y], results)
+    d_x, d_kernel, d_bias, d_initial = _run("backward", call, [d_y], results)
     x = assemble(d_x, call.x.segment_ids, call.x.segment_mask)
-    return Call(x, d_kernel, d_initial, call.reach)
+    return Call(x, d_kernel, d_bias, d_initial, call.reach)
 
 
 def _floats(call: Call) -> list[Array | None]:
-    return [call.x.values, call.kernel, call.initial]
+    return [call.x.values, call.kernel, call.silu_bias, call.initial]
 
 
 def _run(
@@ -48,5 +48,5 @@ def _run(
     return native.run_pass(LIBRARY, direction, shape, arrays, results)
 
 
-_DEFINITION = wrapper.Definition("xla", xla.run, weights=("kernel",))
+_DEFINITION = wrapper.Definition("xla", xla.run, weights=("kernel", "silu_bias"))
 _PASSES = wrapper.Passes(_forward, _backward, native.cannot_lower)

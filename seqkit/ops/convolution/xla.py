@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,7 +16,7 @@ def declines(call: Call) -> None:
 
 
 def run(call: Call) -> Array:
-    x, kernel, initial, reach = call
+    x, kernel, silu_bias, initial, reach = call
     history, time = len(kernel) - 1, x.segment_ids.shape[1]
     positions = jnp.where(x.mask, jnp.minimum(reach, x.positions), -1)
     padded = jnp.pad(x.values, ((0, 0), (history, 0), (0, 0)))
@@ -35,4 +36,5 @@ def run(call: Call) -> Array:
             for t in range(history)
         ]
         y = put(y, slots, jnp.stack([terms.sum(axis=1) for terms in early], axis=1), add=True)
+    y = y if silu_bias is None else jax.nn.silu(y + silu_bias[None])
     return select(x.mask, y.reshape(x.values.shape))
