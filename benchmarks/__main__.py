@@ -24,6 +24,7 @@ from benchmarks import (
     parts,
     report,
     setting,
+    tokens,
 )
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
@@ -36,8 +37,8 @@ SUITES = {
         *(cases.half, cases.paddle, cases.rows, parts.pooling, parts.nce, parts.directions),
         *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
         *(attention.linear, attention.linear_imdb, attention.linear_scaling),
-        *(attention.attention, attention.decoding),
-        *(layers.cache, layers.late_tokens, layers.stack_scaling, layers.depth),
+        *(attention.attention, attention.decoding, tokens.one_token, tokens.short_chunk),
+        *(layers.whole_layers, layers.cache, layers.late_tokens, layers.stack_scaling, layers.depth),
         *(data.stream, data.table, data.ctc, classes.sparse, classes.softmax, cases.fused),
     )
 }
@@ -95,7 +96,7 @@ def main() -> None:
             print(report.table_rows(records), flush=True)
             results["records"] += records
             results["left_out"] |= setting.missing
-            loaded = {"jax", "flax", "torch", "transformers"} & sys.modules.keys()
+            loaded = {"jax", "flax", "onnxruntime", "torch", "transformers"} & sys.modules.keys()
             results["versions"] |= {name: sys.modules[name].__version__ for name in loaded}
             # The process may be killed at any moment, and must not leave half of the results.
             path.with_suffix(".new").write_text(json.dumps(results, indent=1) + "\n")
@@ -106,7 +107,7 @@ def main() -> None:
         classes.draw(results["records"], results["hardware"], arguments.out / "classes.png")
     print(f"Wrote {arguments.out}.")
     # A peer may be absent, but a side that fails or disagrees is a fault.
-    optional = {"flax", "grain", "pandas", "torch", "transformers", "The cores' peak"}
+    optional = {"flax", "grain", "onnxruntime", "pandas", "torch", "transformers", "The cores' peak"}
     if failed := setting.missing.keys() - optional:
         sys.exit(f"These sides are left out: {'; '.join(sorted(failed))}")
 

@@ -10,8 +10,8 @@ import numpy as np
 
 import seqkit as sk
 from benchmarks.cases import ROWS
-from benchmarks.measure import Case, Side, jax_side, norms
-from benchmarks.reviews import LONGEST, Reviews
+from benchmarks.measure import Case, Side, jax_side, norms, without_kernels
+from benchmarks.reviews import LONGEST, Reviews, packed, some
 from benchmarks.setting import attempt, on_cpu, peer, size
 
 HEADS, WIDTH = 4, size(64, 4)
@@ -56,11 +56,17 @@ def _side(name: str, layer: Any, steps: Any, x: sk.Ragged) -> Side:
     return jax_side(name, program, [(steps, x)], int(x.mask.sum()), numbers=norms)
 
 
+def _both_paths(function: Any, steps: Any, x: sk.Ragged) -> list[Side]:
+    program = jax.jit(function, compiler_options=sk.compiler_options())
+    work = program, [(steps, x)], int(x.mask.sum())
+    return [jax_side("seqkit", *work, numbers=norms), *without_kernels(*work, numbers=norms)]
+
+
 def _beside_transformers(title: str, x: sk.Ragged) -> Iterator[Case]:
     # A GPU's time is short, and a rehearsal's too.
     for form in FORMS if on_cpu() else list(FORMS)[: size(2, 1)]:
         steps = steps_for(x, *FORMS[form])
-        sides = [_side("seqkit", chunked, steps, x)]
+        sides = _both_paths(gradient_of(chunked), steps, x)
         if form != "decay by channel" and (module := peer("transformers")):
             padded, lengths = jax.device_get(x.with_values(steps).to_padded())
             used = np.asarray(x.segment_mask)
@@ -98,25 +104,26 @@ def linear_scaling(reviews: Reviews) -> Iterator[Case]:
         yield Case(f"Scaling, {form}", sides)
 
 
-def self_attention(values: jax.Array, x: sk.Ragged) -> jax.Array:
-    return sk.attend(*map(x.with_values, values), causal=True).values
+def self_attention(steps: Any, x: sk.Ragged) -> jax.Array:
+    return sk.attend(*map(x.with_values, steps), causal=True).values
 
 
-def one_row(steps: int, count: int) -> tuple[np.ndarray, sk.Ragged]:
-    rng = np.random.default_rng(0)
-    offsets = [0, *sorted(rng.choice(np.arange(1, steps), count - 1, replace=False)), steps]
-    values = rng.normal(size=(3, 1, steps, HEADS, 32)).astype(np.float32)
-    return values, sk.Ragged.from_offsets(np.zeros(steps, np.float32), offsets)
+def attention_steps(x: sk.Ragged) -> list[np.ndarray]:
+    shape = 3, *x.segment_ids.shape, 2 * HEADS, WIDTH
+    return list(np.random.default_rng(0).normal(size=shape).astype(np.float32))
 
 
 def attention(reviews: Reviews) -> Iterator[Case]:
-    def masked(values: jax.Array, x: sk.Ragged) -> jax.Array:
-        return jax.nn.dot_product_attention(*values, mask=sk.attention_mask(x, x, causal=True))
-
-    steps, count = size((6144, 48), (64, 4))
-    layers = {"seqkit": self_attention, "dot_product_attention": masked}
-    sides = [_side(name, layer, *one_row(steps, count)) for name, layer in layers.items()]
-    yield Case(f"Causal attention, {count} sequences in a row of {steps:,}", sides)
+    """PyTorch is called on each sequence alone, which is faster than padding or a mask."""
+    imdb, long = packed(some(reviews, 32)), sk.pack([np.zeros(4 * LONGEST, np.int32)])
+    cases = [("32 reviews", imdb, True), ("32 reviews", imdb, False)]
+    cases += [(f"one sequence of {4 * LONGEST:,}", long, True)]
+    for title, x, train in cases[: size(3, 1)]:
+        steps = attention_steps(x)
+        sides = _both_paths(gradient_of(self_attention) if train else self_attention, steps, x)
+        if module := peer("torch"):
+            sides.append(module.attention_side([sk.unpack(x.with_values(a)) for a in steps], train))
+        yield Case(f"Causal attention, {title}, {'training' if train else 'forward'}", sides)
 
 
 def decoding(reviews: Reviews) -> Iterator[Case]:

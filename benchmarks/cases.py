@@ -13,7 +13,7 @@ import numpy as np
 import seqkit as sk
 from benchmarks import classifier
 from benchmarks.measure import Case, Side, jax_side, norms
-from benchmarks.reviews import LONGEST, Reviews, padded, tokens
+from benchmarks.reviews import LONGEST, Reviews, padded, some, tokens
 from benchmarks.setting import REHEARSING, attempt, on_cpu, peer, size
 from seqkit.recipes.training.kernels import refusal
 
@@ -250,13 +250,9 @@ def paddle(reviews: Reviews) -> Iterator[Case]:
             yield _equal_lengths(batch, 128, hidden, every_side=on_cpu())
 
 
-def some_64(reviews: Reviews) -> Reviews:
-    return [reviews[i] for i in np.random.default_rng(0).permutation(len(reviews))[:64]]
-
-
 def layouts(reviews: Reviews) -> Iterator[Case]:
     """The whole classifier on the same reviews. A lead is how much longer a layout takes."""
-    chosen, params = some_64(reviews), classifier.init(sk.LSTM, 128, 128)
+    chosen, params = some(reviews, 64), classifier.init(sk.LSTM, 128, 128)
     longest, total = max(map(len, chosen)), sum(map(len, chosen))
     batches = {
         "packed": sk.pack(chosen, rows=-(-total * 102 // (100 * longest)), time=longest),

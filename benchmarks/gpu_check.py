@@ -2,7 +2,8 @@
 
 It counts the kernels and copies that each recurrent loop launches in a step, and fails if there
 are too many, or if the host would have to read a loop's trip count. It counts pooling's kernels
-too, and checks the loops and the memory of attention. Run it with ``make gpu-check``.
+too, and checks the loops and the memory of attention and of the layers.
+ Run it with ``make gpu-check``.
 """
 
 import argparse
@@ -19,13 +20,14 @@ import numpy as np
 from jax.experimental import topologies
 
 import seqkit as sk
-from benchmarks import attention
+from benchmarks import attention, layers
 from seqkit.recipes import training
 from seqkit.recipes.tasks import sentiment
 from seqkit.recipes.training.devices import Devices
 
 ROWS, TIME, HIDDEN = 16, 1024, 256
-POOLING_KERNELS = 10
+POOLING_KERNELS, STEP_KERNELS = 10, 24
+LAYER_FLOATS = 100  # Of temporary memory, for each unit of each slot.
 
 # Each cell, and the most launches that a step may take forward and backward.
 CELLS: dict[str, tuple[Any, dict[str, Any], tuple[int, int]]] = {
@@ -158,10 +160,31 @@ def attention_is_sound() -> bool:
         sound &= (fine := len(turns) == 2 and all(n and n <= TIME // 16 for n in turns))
         print(f"Linear attention, {name}: loops of {turns} turns. {'OK' if fine else 'Too many'}")
     gradient = attention.gradient_of(attention.self_attention)
-    program = _lowered(gradient, *attention.one_row(6144, 48)).compile()
+    x = sk.Ragged.from_offsets(np.zeros(6144, np.float32), np.arange(0, 6145, 128))
+    program = _lowered(gradient, np.zeros((3, 1, 6144, 4, 32), np.float32), x).compile()
     mebibytes = program.memory_analysis().temp_size_in_bytes / 2**20
     print(f"Attention: {mebibytes:.0f} MiB. {'OK' if mebibytes < 200 else 'Over 200'}")
     return sound and mebibytes < 200
+
+
+def layers_are_sound() -> bool:
+    """Each must train in memory that follows the slots, and take one token with no loop."""
+    x = sk.Ragged(np.zeros((ROWS, TIME)), np.full((ROWS, TIME), -1), np.ones(128, bool))
+    values, sound = np.zeros((ROWS, TIME, HIDDEN), np.float32), True
+    for name, layer in layers.one_of_each(HIDDEN).items():
+        program = _lowered(layers.layer_gradient, layer, values, x).compile()
+        floats = program.memory_analysis().temp_size_in_bytes / values.nbytes
+        step = jax.vmap(type(layer).step, (None, 0, 0))
+        state = layer.zero_state(ROWS, max_length=TIME)
+        text, listing = _compiled(_lowered(step, layer, state, values[:, 0]))
+        kernels = len(re.findall(r"\d+: k(?!CommandBuffer)", listing))
+        fine = floats < LAYER_FLOATS and kernels <= STEP_KERNELS and not loops(text, listing)
+        print(
+            f"{name}: {floats:.0f} floats a unit to train, and {kernels} kernels a token. "
+            f"{'OK' if fine else 'Too many'}"
+        )
+        sound &= fine
+    return sound
 
 
 def faults(found: list[Loop], limits: tuple[int, int]) -> list[str]:
@@ -191,7 +214,7 @@ def main() -> int:
             f"{name}, {dtype}: {counts} launches a step. {'; '.join(problems) or 'OK'}", flush=True
         )
         failed |= bool(problems)
-    return int(failed | (not arguments.no_attention and not attention_is_sound()))
+    return int(failed | (not arguments.no_attention and not attention_is_sound() & layers_are_sound()))
 
 
 if __name__ == "__main__":

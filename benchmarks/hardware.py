@@ -25,15 +25,16 @@ class Stage(NamedTuple):
 
 # The most valuable figures come first, and the fused kernel, which may hang, last.
 STAGES = [
-    Stage("imdb", 26),
+    Stage("imdb", 22),
     Stage("tests/gpu", 17),
     Stage("rows", 7),
-    Stage("linear", 10),
-    Stage("attention", 4),
+    Stage("whole_layers", 7),
+    Stage("linear", 8),
+    Stage("attention", 6),
     Stage("pooling", 4),
     Stage("directions", 5),
     Stage("tests/rnn/backends/fused/test_hardware.py", 12),
-    Stage("fused", 15),
+    Stage("fused", 12),
 ]
 FILES = ("summary.txt", "table.md", "results.json", "chart.png", "benchmark.txt", "tests.txt")
 

@@ -1,5 +1,6 @@
 """Stacks of layers: how generating and training grow with length, batch and depth."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from jax import lax
 
 import seqkit as sk
-from benchmarks.measure import Case, Side, jax_side, norms
-from benchmarks.reviews import Reviews
+from benchmarks.measure import Case, Side, jax_side, norms, without_kernels
+from benchmarks.reviews import Reviews, packed, some
+from benchmarks.setting import size
 
 WIDTH, WORDS, BATCH = 128, 1000, 16
 
@@ -72,8 +74,8 @@ def late_tokens(reviews: Reviews) -> Iterator[Case]:
     model, sides = hybrid(2), []
     for read in (10, 1000):
         state, _ = model(_texts(BATCH, read), initial_state=model.zero_state(BATCH))
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 2**20
-        name = f"after {read:,} tokens, a state of {size:.1f} MiB"
+        mebibytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 2**20
+        name = f"after {read:,} tokens, a state of {mebibytes:.1f} MiB"
         sides.append(_generating(name, _decoded, model, state, 16))
         sides[-1].numbers = None
     yield Case("Decoding through a window", sides)
@@ -83,6 +85,37 @@ def _training(name: str, model: sk.CausalLM, tokens: sk.Ragged) -> Side:
     jax.clear_caches()  # An earlier side would otherwise have traced the layers for this one.
     program = jax.jit(jax.value_and_grad(lambda model, tokens: model.loss(tokens).sum()))
     return jax_side(name, program, [(model, tokens)], int(tokens.mask.sum()))
+
+
+def one_of_each(width: int) -> dict[str, sk.Layer]:
+    key = jax.random.key(0)
+    return {
+        "LSTM": sk.StackedRNN.init(key, width, width),
+        "Mamba2": sk.Mamba2.init(key, width),
+        "GatedDeltaNet": sk.GatedDeltaNet.init(key, width),
+        "Attention": sk.Attention.init(key, width, heads=4),
+    }
+
+
+def layer_gradient(layer: sk.Layer, values: jax.Array, x: sk.Ragged) -> Any:
+    def loss(layer: sk.Layer, values: jax.Array) -> jax.Array:
+        return jnp.square(layer(x.with_values(values))[1].values).sum()
+
+    return jax.value_and_grad(loss, (0, 1))(layer, values)
+
+
+def whole_layers(reviews: Reviews) -> Iterator[Case]:
+    """A token counts in proportion to the layer's weights, so a lead of 2 is half the LSTM's rate."""
+    x, width, sides = packed(some(reviews, 32)), size(256, 8), []
+    values = np.random.default_rng(0).normal(size=(*x.values.shape, width)).astype(np.float32)
+    program = jax.jit(layer_gradient, compiler_options=sk.compiler_options())
+    layers = one_of_each(width)
+    weights = {name: sum(a.size for a in jax.tree.leaves(own)) for name, own in layers.items()}
+    for name in size(layers, ["Attention"]):
+        work = program, [(layers[name], values, x)], int(x.mask.sum()) * weights[name] // weights["LSTM"]
+        sides.append(jax_side(name, *work))
+        sides += [dataclasses.replace(s, name=f"{name}, XLA") for s in without_kernels(*work)]
+    yield Case(f"A layer of {width} on 32 reviews, by weights × tokens", sides)
 
 
 def stack_scaling(reviews: Reviews) -> Iterator[Case]:

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.setting import attempt, size
+import seqkit as sk
+from benchmarks.setting import attempt, on_cpu, size
 
 
 @dataclasses.dataclass
@@ -75,6 +76,12 @@ def jax_side(
         compile_seconds=statistics.median(seconds),
         temp_bytes=max(p.memory_analysis().temp_size_in_bytes for p in programs.values()),
     )
+
+
+def without_kernels(*work: Any, **options: Any) -> list[Side]:
+    """``jax_side`` on the plain JAX forms. There is none on a GPU, where those run anyway."""
+    with sk.without_kernels():
+        return [jax_side("seqkit, XLA", *work, **options)] if on_cpu() else []
 
 
 def _on_device(leaf: Any) -> jax.Array:

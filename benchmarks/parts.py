@@ -10,9 +10,9 @@ import numpy as np
 import optax
 
 import seqkit as sk
-from benchmarks.cases import ROWS, some_64
+from benchmarks.cases import ROWS
 from benchmarks.measure import Case, Side, jax_side, norms
-from benchmarks.reviews import LONGEST, Reviews
+from benchmarks.reviews import LONGEST, Reviews, some
 from benchmarks.setting import peer, size
 
 
@@ -94,7 +94,7 @@ def directions(reviews: Reviews) -> Iterator[Case]:
 
 
 def shrink(reviews: Reviews) -> Iterator[Case]:
-    x = sk.pack(some_64(reviews), rows=64, time=LONGEST)
+    x = sk.pack(some(reviews, 64), rows=64, time=LONGEST)
     sides = [_layer_side(f"shrink={on}", x, shrink=on, kernel="scan") for on in (True, False)]
     yield Case("The scan, 64 reviews padded to 1024", sides)
 

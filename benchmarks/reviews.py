@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+import seqkit as sk
 from benchmarks.setting import size
 from seqkit.recipes.reading.labelled import read_labelled
 
@@ -35,3 +36,12 @@ def padded(sequences: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Ids ``[batch, longest]`` and lengths."""
     lengths = np.array([len(sequence) for sequence in sequences], np.int32)
     return np.stack([np.pad(s, (0, lengths.max() - len(s))) for s in sequences]), lengths
+
+
+def some(reviews: Reviews, count: int) -> Reviews:
+    return [reviews[i] for i in np.random.default_rng(0).permutation(len(reviews))[:count]]
+
+
+def packed(reviews: Reviews) -> sk.Ragged:
+    """In rows of about ``LONGEST`` steps, which are as full as they can be."""
+    return sk.pack(reviews, rows=-(-sum(map(len, reviews)) // LONGEST))

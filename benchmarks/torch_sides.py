@@ -137,6 +137,43 @@ def one_sequence_sides(rnn: sk.StackedRNN, values: np.ndarray) -> list[Side]:
     ]
 
 
+def attention_side(steps: list[list[np.ndarray]], train: bool) -> Side:
+    """``steps`` holds each sequence's queries, then their keys, then their values."""
+    given = [[_tensor(s.swapaxes(0, 1)[None].copy()).requires_grad_() for s in a] for a in steps]
+
+    def alone(*own: torch.Tensor) -> list[torch.Tensor]:
+        with torch.set_grad_enabled(train):
+            y = torch.nn.functional.scaled_dot_product_attention(*own, is_causal=True)
+        if not train:
+            return [y]
+        loss = y.square().sum()
+        return [loss.detach(), *torch.autograd.grad(loss, own)]
+
+    def step() -> list[list[torch.Tensor]]:
+        return list(map(alone, *given))
+
+    numbers = [
+        sum(a.item() for a in parts)
+        if parts[0].ndim == 0
+        else torch.cat([a.ravel() for a in parts]).double().norm().item()
+        for parts in zip(*step(), strict=True)
+    ]
+    tolerance = 1e-3 if on_cpu() else 1e-2
+    return Side("PyTorch", finished(step), sum(map(len, steps[0])), numbers, tolerance)
+
+
+def products_sides(kernels: list[Any]) -> list[Side]:
+    """One row times each matrix, with the matrices stored either way round."""
+    stored = {"PyTorch's products": lambda w: w.T.contiguous().T, "The same, transposed": torch.clone}
+
+    def side(name: str) -> Side:
+        matrices = [stored[name](_tensor(kernel)) for kernel in kernels]
+        pairs = [(matrix.new_ones(1, len(matrix)), matrix) for matrix in matrices]
+        return Side(name, finished(lambda: [x @ matrix for x, matrix in pairs]), 1)
+
+    return list(map(side, stored))
+
+
 def pooling_side(values: np.ndarray, lengths: np.ndarray, mode: str) -> Side:
     data, sizes = _tensor(values).requires_grad_(), _tensor(lengths)
 

@@ -1,6 +1,6 @@
 // The product of a few rows with a large matrix, whose cost is that of reading the matrix.
 //
-// So it reads that once, where it lies, in its own dtype, and in the order of memory.
+// So it reads that once, where it lies, and in its own dtype.
 #pragma once
 
 #include "core/product.h"
@@ -8,39 +8,48 @@
 namespace seqkit {
 namespace thin {
 
-// The rows of the right factor that are read side by side, and the most rows and columns of sums.
-inline constexpr Index kDepth = 8, kRows = 3 * kTileRows, kColumns = 1024;
+// Up to so many rows go along the matrix in the order of memory. More are worth copying it for, a
+// block at a time, into panels.
+inline constexpr Index kRows = std::min(kTileRows, 4), kBlock = 64;
+inline constexpr Index kRoom = tiles::kDepth * kBlock;  // In floats, for sums or for panels.
 
-struct Band {
-  Matrix<float> left, sums;
-  Index depth, ahead;  // The second leads from a place in `right` to one that should be fetched.
-  bool add;
-};
+// Calls use(height) with that number as a constant.
+template <int kMost, class Use>
+inline void WithHeight(Index height, Use use) {
+  if constexpr (kMost > 1) {
+    if (height < kMost) return WithHeight<kMost - 1>(height, use);
+  }
+  use(std::integral_constant<int, kMost>());
+}
 
-// Goes along a band of `right`, adding to kHeight rows of sums.
-template <int kHeight, class Real>
-[[gnu::noinline]] void Run(const Band& band, Matrix<const Real> right) {
-  const auto add = [&](Index column, auto width, auto load) __attribute__((always_inline)) {
+// Adds `left @ right` to kHeight rows of sums, for kDepth rows of `right`, which it reads side by
+// side. `ahead` leads from each place there to one that it fetches for later.
+template <int kHeight, int kDepth, class Real>
+[[gnu::always_inline]] inline void AddRows(Matrix<float> left, Matrix<const Real> right,
+                                           Matrix<float> sums, Index ahead) {
+  float x[kHeight][kDepth];
+  Unrolled<kHeight>([&](int r) { std::memcpy(x[r], left.data + r * left.stride, sizeof x[r]); });
+  const auto add = [&](Index column, auto width, auto load) {
     constexpr int kWidth = width;
-    Vec sums[kHeight * kWidth];
-    const auto at = [&](int i) { return band.sums.data + i / kWidth * band.sums.stride + column + i % kWidth * kLanes; };
-    Unrolled<kHeight * kWidth>([&](int i) { sums[i] = band.add ? Load(at(i)) : Vec{}; });
-    const Real* from = right.data + column;
-#pragma GCC unroll 2
-    for (Index k = 0; k < band.depth; ++k, from += right.stride) {
+    const auto at = [&](int i) {
+      return sums.data + i / kWidth * sums.stride + column + i % kWidth * kLanes;
+    };
+    Vec own[kHeight * kWidth];
+    Unrolled<kHeight * kWidth>([&](int i) { own[i] = Load(at(i)); });
+    Unrolled<kDepth>([&](int k) {
+      const Real* from = right.data + k * right.stride + column;
       Vec weights[kWidth];
       Unrolled<kWidth>([&](int v) {
-        if (v * kLanes * sizeof(Real) % kLine == 0) __builtin_prefetch(from + band.ahead + v * kLanes, 0, 2);
+        if (v * kLanes * sizeof(Real) % kLine == 0) __builtin_prefetch(from + ahead + v * kLanes);
         weights[v] = load(from + v * kLanes);
       });
       Unrolled<kHeight * kWidth>([&](int i) {
-        const Vec x = Splat(band.left.data[i / kWidth * band.left.stride + k]);
-        sums[i] = MultiplyAdd(x, weights[i % kWidth], sums[i]);
+        own[i] = MultiplyAdd(Splat(x[i / kWidth][k]), weights[i % kWidth], own[i]);
       });
-    }
-    Unrolled<kHeight * kWidth>([&](int i) { Store(at(i), sums[i]); });
+    });
+    Unrolled<kHeight * kWidth>([&](int i) { Store(at(i), own[i]); });
   };
-  constexpr int kWidest = std::min(kTileSums / kHeight >= 4 ? 4 : 2, kTileSums / kHeight);
+  constexpr int kWidest = kTileSums / kHeight >= 4 ? 4 : 2;
   Index column = 0;
   for (; column + kWidest * kLanes <= right.width; column += kWidest * kLanes) {
     add(column, std::integral_constant<int, kWidest>(), [](const Real* at) { return Load(at); });
@@ -51,13 +60,57 @@ template <int kHeight, class Real>
   }
 }
 
-// Calls use(height) with that number as a constant.
-template <int kMost, class Use>
-inline void WithHeight(Index height, Use use) {
-  if constexpr (kMost > 1) {
-    if (height < kMost) return WithHeight<kMost - 1>(height, use);
+// The same for the rows `k`.
+template <int kHeight, class Real>
+[[gnu::noinline, gnu::flatten]] void AddBand(Matrix<float> left, Matrix<const Real> right,
+                                             Matrix<float> sums, Range k) {
+  constexpr int kDepth = kHeight > 2 ? 4 : 2;
+  for (; k.size() >= kDepth; k.begin += kDepth) {
+    const Index ahead = k.begin + 2 * kDepth <= left.width ? kDepth * right.stride : 0;
+    AddRows<kHeight, kDepth>(left.Columns(k.begin, kDepth), right.From(k.begin), sums, ahead);
   }
-  use(std::integral_constant<int, kMost>());
+  for (; k.size(); ++k.begin) {
+    AddRows<kHeight, 1>(left.Columns(k.begin, 1), right.From(k.begin), sums, 0);
+  }
+}
+
+template <class Real>
+[[gnu::noinline]] void Stream(Matrix<float> left, Matrix<const Real> right, Matrix<float> out,
+                              Range rows, Range columns, Range k, float* room) {
+  const Index stride = ((kRoom / kPanel / rows.size() - 1) | 1) * kPanel;
+  const Index parts = DivideUp(columns.size(), stride - 3 * kPanel);
+  for (Index part = 0; part < parts; ++part) {
+    const Range own = columns.Part(part, parts, 2 * kPanel);
+    const Matrix<float> sums{room, RoundUp(own.size(), kPanel), stride};
+    for (Index r = 0; r < rows.size(); ++r) sums[r].Clear();
+    WithHeight<kRows>(rows.size(), [&](auto height) {
+      AddBand<height>(left.From(rows.begin), right.Columns(own.begin, own.size()), sums, k);
+    });
+    for (Index r = 0; r < rows.size(); ++r) {
+      const Row<float> to = out.Columns(own.begin, own.size())[rows.begin + r];
+      k.begin ? to.Add(sums[r]) : to.Copy(sums[r]);
+    }
+  }
+}
+
+template <class Real>
+[[gnu::noinline]] void ByBlocks(Matrix<float> left, Matrix<const Real> right, Matrix<float> out,
+                                Range rows, Range columns, Range k, float* room) {
+  const Panels<float> panels{room, k.size(), (k.size() | 1) * kPanel};
+  for (Index first = columns.begin; first < columns.end; first += kBlock) {
+    const Index width = std::min(kBlock, columns.end - first);
+    const Matrix<const Real> block = right.From(k.begin).Columns(first, width);
+    panels.Fill({0, k.size()}, {0, width}, [&](Index i) { return block[i]; });
+    PrefetchQueue prefetches;
+    const Range next = Range{first + kBlock, first + 2 * kBlock}.Below(columns.end);
+    for (Index i = k.begin; i < k.end; ++i) {
+      next.size() ? prefetches.Add(right[i], next)
+                  : prefetches.Add(right[i + k.size() < left.width ? i + k.size() : -1],
+                                   columns.Below(columns.begin + kBlock));
+    }
+    Multiply<float>(left.Columns(k.begin, k.size()), panels, out.Columns(first, width), rows,
+                    {0, width}, &prefetches, k.begin > 0);
+  }
 }
 
 // Sums kHeight rows of `left` with each of four of `right`, which may be the same.
@@ -84,30 +137,11 @@ template <int kHeight, class Real>
 template <class Real>
 [[gnu::noinline]] void MultiplyThin(Matrix<float> left, Matrix<const Real> right, Matrix<float> out,
                                     Range rows, Range columns) {
-  alignas(kLine) float room[thin::kRows][thin::kColumns + kPanel];
-  const Index slices = DivideUp(left.width, tiles::kDepth);
-  const Index blocks = DivideUp(rows.size(), thin::kRows), parts = DivideUp(columns.size(), thin::kColumns);
-  for (Index i = 0; i < parts * slices * blocks; ++i) {
-    const Range own = columns.Part(i / blocks / slices, parts, 2 * kPanel);
-    const Range slice = Range{0, left.width}.Part(i / blocks % slices, slices);
-    const Range block = rows.Part(i % blocks, blocks);
-    const Matrix<float> sums{room[0], own.size(), thin::kColumns + kPanel};
-    const Index count = DivideUp(block.size(), kTileRows);
-    for (Index k = slice.begin; k < slice.end; k += thin::kDepth) {
-      const Index depth = std::min(thin::kDepth, slice.end - k);
-      const Index ahead = k + 2 * thin::kDepth <= left.width ? thin::kDepth * right.stride : 0;
-      for (Index tile = 0; tile < count; ++tile) {
-        const Range some = block.Part(tile, count);
-        const thin::Band band{left.From(some.begin).Columns(k, depth), sums.From(some.begin - block.begin), depth, ahead, k > slice.begin};
-        thin::WithHeight<kTileRows>(some.size(), [&](auto height) {
-          thin::Run<height>(band, right.From(k).Columns(own.begin, own.size()));
-        });
-      }
-    }
-    for (Index r = block.begin; r < block.end; ++r) {
-      const Row<float> to = out.Columns(own.begin, own.size())[r];
-      slice.begin ? to.Add(sums[r - block.begin]) : to.Copy(sums[r - block.begin]);
-    }
+  alignas(kLine) float room[thin::kRoom + thin::kBlock];
+  const Index slices = rows.size() ? DivideUp(left.width, tiles::kDepth) : 0;
+  for (Index slice = 0; slice < slices; ++slice) {
+    const Range k = Range{0, left.width}.Part(slice, slices);
+    (rows.size() <= thin::kRows ? thin::Stream<Real> : thin::ByBlocks<Real>)(left, right, out, rows, columns, k, room);
   }
 }
 

@@ -1,6 +1,7 @@
 // A few rows times a layer's weights. The gradients are left to XLA, so it has no backward pass.
 #include "core/passes.h"
 #include "core/thin.h"
+#include "core/total.h"
 
 namespace seqkit {
 namespace {
@@ -16,35 +17,43 @@ struct Shape {
 template <class Real>
 class Product : Shape {
  public:
-  Product(const Shape& shape, Arrays& arrays, Arena&)
+  Product(const Shape& shape, Arrays& arrays, Arena& arena)
       : Shape(shape),
         x_{arrays.Next<float>(rows * inputs, kRequired), inputs},
         weights_{arrays.Next<const Real>(inputs * outputs, kRequired), transposed ? inputs : outputs},
-        y_{arrays.Next<float>(rows * outputs, kRequired), outputs} {}
+        y_(arena, arrays.Next<float>(rows * outputs, kRequired), rows, outputs, slices()) {}
 
   // Waiting for a weight takes as long as many multiplications.
   double work() const { return (rows + 16.0) * inputs * outputs; }
 
   void Run(Worker& worker) const {
-    // Each takes a part of every row of the weights, which must be long to be read fast.
-    const Index parts = worker.team_size() * (transposed ? 4 : 1);
-    worker.ForEach(parts, [&](Index i) {
-      const Range own = Range{0, outputs}.Part(i, parts, 2 * kPanel);
-      (transposed ? MultiplyThinTransposed<Real> : MultiplyThin<Real>)(x_, weights_, y_, {0, rows}, own);
+    const Index parts = transposed ? 4 * worker.team_size() : DivideUp(worker.team_size(), slices());
+    worker.ForEach(slices() * parts, [&](Index i) {
+      const Range own = Range{0, outputs}.Part(i % parts, parts, 2 * kPanel);
+      if (transposed) return MultiplyThinTransposed(x_, weights_, y_[0], {0, rows}, own);
+      const Range slice = Range{0, inputs}.Part(i / parts, slices());
+      MultiplyThin(x_.Columns(slice.begin, slice.size()), weights_.From(slice.begin), y_[i / parts],
+                   {0, rows}, own);
     });
+    y_.Finish(worker);
   }
 
  private:
+  // Memory is read fastest in one piece, so tasks take whole rows of the weights where they can.
+  Index slices() const { return transposed || inputs < 256 ? 1 : 4; }
+
   const Matrix<float> x_;
   const Matrix<const Real> weights_;
-  const Matrix<float> y_;
+  const Total y_;
 };
 
 }  // namespace
 
 const int operation::kInterface = 1;
 
-std::size_t operation::WorkspaceBytes(Attributes, bool) { return 0; }
+std::size_t operation::WorkspaceBytes(Attributes attributes, bool) {
+  return BytesFor<Product<float>>(attributes.As<Shape>());
+}
 
 void operation::Run(Attributes attributes, bool backward, Arrays& arrays,
                     const Resources& resources) {

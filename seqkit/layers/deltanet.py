@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -99,6 +100,10 @@ class GatedDeltaNet(MatrixLayer):
         key_channels = self.conv_kernel.shape[-1] - heads * value_size
         return heads, key_channels // (2 * self.key_heads), value_size
 
+    @property
+    def _divide(self) -> int:
+        return 2 * self.key_heads * self.memory_shape[1]
+
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         heads, key_size, value_size = self.memory_shape
         channels = 2 * self.key_heads * key_size + heads * value_size
@@ -110,9 +115,9 @@ class GatedDeltaNet(MatrixLayer):
             "output_kernel": (heads * value_size, self.input_size),
         }
 
-    def _heads(self, convolved: Array, controls: Array) -> Heads:
+    def _heads(self, convolved: Sequence[Array], controls: Array) -> Heads:
         heads, size, value_size = self.memory_shape
-        qk, v = jnp.split(convolved, [2 * self.key_heads * size])
+        qk, v = convolved
         q, k = rms_norm(qk.reshape(2, self.key_heads, size), _LENGTH_EPSILON / size) * size**-0.5
         b, dt = controls.reshape(2, heads)
         step, rate = self._decay(dt)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +107,10 @@ class Mamba2(MatrixLayer):
         heads, inner = self.skip.shape[-1], self.gain.shape[-1]
         return heads, (self.conv_kernel.shape[-1] - inner) // (2 * self.groups), inner // heads
 
+    @property
+    def _divide(self) -> int:
+        return len(self.gain)
+
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         heads, state_size, head_size = self.memory_shape
         inner, width = heads * head_size, self.input_size
@@ -121,8 +126,8 @@ class Mamba2(MatrixLayer):
             "output_bias": (width,),
         }
 
-    def _heads(self, convolved: Array, controls: Array) -> Heads:
-        v, kq = jnp.split(convolved, [len(self.gain)])
+    def _heads(self, convolved: Sequence[Array], controls: Array) -> Heads:
+        v, kq = convolved
         v, (k, q) = v.reshape(len(self.skip), -1), kq.reshape(2, self.groups, -1)
         step, rate = self._decay(controls)
         step = step.clip(*self.step_limits)

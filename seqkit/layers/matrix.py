@@ -2,7 +2,8 @@
 
 import abc
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,12 +75,18 @@ class MatrixLayer(abc.ABC):
     def memory_shape(self) -> tuple[int, int, int]:
         """``(heads, K, V)``."""
 
+    @property
+    @abc.abstractmethod
+    def _divide(self) -> int:
+        """The channel that parts the values from the keys and queries."""
+
     @abc.abstractmethod
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape that each weight should have."""
 
     @abc.abstractmethod
-    def _heads(self, convolved: Array, controls: Array) -> Heads: ...
+    def _heads(self, convolved: Sequence[Array], controls: Array) -> Heads:
+        """``convolved`` is in the two parts that ``_divide`` makes."""
 
     @abc.abstractmethod
     def _output(self, y: Array, bypass: Array | None, gates: Array) -> Array:
@@ -129,7 +136,7 @@ class MatrixLayer(abc.ABC):
         window = jnp.concatenate([recent, channels[None]])
         convolved = (widen(window) * self.conv_kernel.astype(memory.dtype)).sum(axis=0)
         convolved = jax.nn.silu(convolved + self._conv_bias(memory.dtype))
-        q, k, v, log_decay, beta, bypass = self._heads(convolved, controls)
+        q, k, v, log_decay, beta, bypass = self._heads(self._apart(convolved), controls)
         q, k = (jnp.repeat(a, len(v) // len(a), axis=0) for a in (q, k))
         memory *= jnp.exp(log_decay)[:, None, None]
         if beta is not None:
@@ -147,6 +154,9 @@ class MatrixLayer(abc.ABC):
         """Where the projection's gates and its controls begin."""
         channels = self.conv_kernel.shape[1]
         return channels, channels + len(self.output_kernel)
+
+    def _apart(self, channels: Array | None) -> Sequence[Any]:
+        return [None, None] if channels is None else jnp.split(channels, [self._divide], axis=-1)
 
     def _conv_bias(self, dtype: DTypeLike) -> Array:
         bias = getattr(self, "conv_bias", None)
@@ -170,9 +180,15 @@ def _run(
     done: Array | None,
 ) -> tuple[MatrixState, Array]:
     dtype, (recent, memory) = x.values.dtype, state or (None, None)
-    channels, gates, controls = project_apart(layer, "input", select(x.mask, x.values), layer._parts)
-    convolution = x.with_values(widen(channels)), layer.conv_kernel, widen(recent), reset, done
-    recent, convolved = convolve(*convolution, silu_bias=layer._conv_bias(wide(dtype)))
+    at = layer._divide, *layer._parts
+    *channels, gates, controls = project_apart(layer, "input", select(x.mask, x.values), at)
+    # Convolving the two parts by themselves spares a copy of each, in either pass.
+    weights = layer.conv_kernel, layer._conv_bias(wide(dtype))
+    parts = zip(channels, *map(layer._apart, (*weights, widen(recent))), strict=True)
+    recents, convolved = zip(
+        *(convolve(x.with_values(widen(a)), w, s, reset, done, b) for a, w, b, s in parts),
+        strict=True,
+    )
     heads = over_slots(layer._heads, convolved, controls)
     # Only the norm that follows brings the attention's result back within float16's range.
     q, k, v = (x.with_values(a if dtype == jnp.float16 else a.astype(dtype)) for a in heads[:3])
@@ -189,7 +205,7 @@ def _run(
         done=done,
     )
     y = over_slots(layer._finish, y.values, heads.bypass, gates)
-    return MatrixState(recent.astype(dtype), memory), select(x.mask, y)
+    return MatrixState(jnp.concatenate(recents, axis=-1).astype(dtype), memory), select(x.mask, y)
 
 
 def init_weights(

@@ -11,6 +11,7 @@ DTYPES = ("float32", "bfloat16")
 _MOST_SLOTS = 2**31 - 1
 # Where the scan was measured to overtake it.
 _FEWEST_UNITS, _SMALL_WEIGHTS, _FEWEST_SLOTS, _FEWEST_STEPS = 6, 2**17, 128, 4
+_FEW_SLOTS = 32  # As kFewSlots in native/rnn/forward.h.
 _PASSES = wrapper.Passes(passes.forward, passes.backward, native.cannot_lower)
 
 
@@ -38,11 +39,12 @@ def _unless_arrays_suit(call: Call) -> Refusal | None:
 
 
 def _unless_faster(call: Call) -> Refusal | None:
-    """The kernel works in vectors of 16 units, and copies the weights at the start of each pass."""
+    """The kernel works in vectors of 16 units, and copies the weights unless the slots are few."""
     cell, (rows, time) = call.cell, call.x.segment_ids.shape
     if cell.hidden_size < _FEWEST_UNITS:
         return Refusal(f"is slower than the scan for hidden sizes below {_FEWEST_UNITS}")
     large = cell.input_kernel.size + cell.recurrent_kernel.size > _SMALL_WEIGHTS
-    if large and (rows * time < _FEWEST_SLOTS or time < _FEWEST_STEPS):
+    in_place = rows * time <= _FEW_SLOTS and call.x.values.dtype == "float32"
+    if large and not in_place and (rows * time < _FEWEST_SLOTS or time < _FEWEST_STEPS):
         return Refusal("is slower than the scan for so few steps of so large a cell")
     return None
