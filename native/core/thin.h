@@ -8,10 +8,8 @@
 namespace seqkit {
 namespace thin {
 
-// Up to so many rows go along the matrix in the order of memory. More are worth copying it for, a
-// block at a time, into panels.
-inline constexpr Index kRows = std::min(kTileRows, 4), kBlock = 64;
-inline constexpr Index kRoom = tiles::kDepth * kBlock;  // In floats, for sums or for panels.
+// The most rows of a tile, the most that share one reading, and the room for their sums.
+inline constexpr Index kTile = 4, kRows = 32, kRoom = kRows * 576;
 
 // Calls use(height) with that number as a constant.
 template <int kMost, class Use>
@@ -22,34 +20,44 @@ inline void WithHeight(Index height, Use use) {
   use(std::integral_constant<int, kMost>());
 }
 
-// Adds `left @ right` to kHeight rows of sums, for kDepth rows of `right`, which it reads side by
-// side. `ahead` leads from each place there to one that it fetches for later.
+// Adds `left @ right` to some `rows` of sums, in tiles of kHeight, for the kDepth rows of `right`
+// from `first` on. It goes along those side by side, and fetches the next ones as it does.
 template <int kHeight, int kDepth, class Real>
 [[gnu::always_inline]] inline void AddRows(Matrix<float> left, Matrix<const Real> right,
-                                           Matrix<float> sums, Index ahead) {
-  float x[kHeight][kDepth];
-  Unrolled<kHeight>([&](int r) { std::memcpy(x[r], left.data + r * left.stride, sizeof x[r]); });
+                                           Matrix<float> sums, Index rows, Index first) {
+  const Index padded = kHeight < kTile ? kHeight : RoundUp(rows, kTile);
+  float x[kHeight < kTile ? kHeight : kRows][kDepth];
+  for (Index r = 0; r < padded; ++r) {
+    std::memcpy(x[r], left.data + std::min(r, rows - 1) * left.stride + first, sizeof x[r]);
+  }
+  const Index ahead = first + 2 * kDepth <= left.width ? kDepth * right.stride : 0;
   const auto add = [&](Index column, auto width, auto load) {
     constexpr int kWidth = width;
-    const auto at = [&](int i) {
-      return sums.data + i / kWidth * sums.stride + column + i % kWidth * kLanes;
-    };
-    Vec own[kHeight * kWidth];
-    Unrolled<kHeight * kWidth>([&](int i) { own[i] = Load(at(i)); });
+    const Real* from = right.data + first * right.stride + column;
     Unrolled<kDepth>([&](int k) {
-      const Real* from = right.data + k * right.stride + column;
-      Vec weights[kWidth];
-      Unrolled<kWidth>([&](int v) {
-        if (v * kLanes * sizeof(Real) % kLine == 0) __builtin_prefetch(from + ahead + v * kLanes);
-        weights[v] = load(from + v * kLanes);
-      });
-      Unrolled<kHeight * kWidth>([&](int i) {
-        own[i] = MultiplyAdd(Splat(x[i / kWidth][k]), weights[i % kWidth], own[i]);
+      Unrolled<DivideUp(kWidth * kLanes * sizeof(Real), kLine)>([&](int line) {
+        __builtin_prefetch(from + ahead + k * right.stride + line * kLine / sizeof(Real), 0,
+                           kHeight < kTile ? 3 : 2);
       });
     });
-    Unrolled<kHeight * kWidth>([&](int i) { Store(at(i), own[i]); });
+    for (Index row = 0; row < padded; row += kHeight) {
+      const auto at = [&](int i) {
+        return sums.data + (row + i / kWidth) * sums.stride + column + i % kWidth * kLanes;
+      };
+      Vec own[kHeight * kWidth];
+      Unrolled<kHeight * kWidth>([&](int i) { own[i] = Load(at(i)); });
+#pragma GCC unroll 8
+      for (int k = 0; k < kDepth; ++k) {
+        Vec weights[kWidth];
+        Unrolled<kWidth>([&](int v) { weights[v] = load(from + k * right.stride + v * kLanes); });
+        Unrolled<kHeight * kWidth>([&](int i) {
+          own[i] = MultiplyAdd(Splat(x[row + i / kWidth][k]), weights[i % kWidth], own[i]);
+        });
+      }
+      Unrolled<kHeight * kWidth>([&](int i) { Store(at(i), own[i]); });
+    }
   };
-  constexpr int kWidest = kTileSums / kHeight >= 4 ? 4 : 2;
+  constexpr int kWidest = std::min(kTileSums / kHeight, 4);
   Index column = 0;
   for (; column + kWidest * kLanes <= right.width; column += kWidest * kLanes) {
     add(column, std::integral_constant<int, kWidest>(), [](const Real* at) { return Load(at); });
@@ -60,57 +68,15 @@ template <int kHeight, int kDepth, class Real>
   }
 }
 
-// The same for the rows `k`.
+// The same for any rows `k` of it.
 template <int kHeight, class Real>
-[[gnu::noinline, gnu::flatten]] void AddBand(Matrix<float> left, Matrix<const Real> right,
-                                             Matrix<float> sums, Range k) {
-  constexpr int kDepth = kHeight > 2 ? 4 : 2;
+[[gnu::noinline, gnu::flatten]] void AddSlice(Matrix<float> left, Matrix<const Real> right,
+                                              Matrix<float> sums, Index rows, Range k) {
+  constexpr int kDepth = kHeight < kTile ? 4 : 8;
   for (; k.size() >= kDepth; k.begin += kDepth) {
-    const Index ahead = k.begin + 2 * kDepth <= left.width ? kDepth * right.stride : 0;
-    AddRows<kHeight, kDepth>(left.Columns(k.begin, kDepth), right.From(k.begin), sums, ahead);
+    AddRows<kHeight, kDepth>(left, right, sums, rows, k.begin);
   }
-  for (; k.size(); ++k.begin) {
-    AddRows<kHeight, 1>(left.Columns(k.begin, 1), right.From(k.begin), sums, 0);
-  }
-}
-
-template <class Real>
-[[gnu::noinline]] void Stream(Matrix<float> left, Matrix<const Real> right, Matrix<float> out,
-                              Range rows, Range columns, Range k, float* room) {
-  const Index stride = ((kRoom / kPanel / rows.size() - 1) | 1) * kPanel;
-  const Index parts = DivideUp(columns.size(), stride - 3 * kPanel);
-  for (Index part = 0; part < parts; ++part) {
-    const Range own = columns.Part(part, parts, 2 * kPanel);
-    const Matrix<float> sums{room, RoundUp(own.size(), kPanel), stride};
-    for (Index r = 0; r < rows.size(); ++r) sums[r].Clear();
-    WithHeight<kRows>(rows.size(), [&](auto height) {
-      AddBand<height>(left.From(rows.begin), right.Columns(own.begin, own.size()), sums, k);
-    });
-    for (Index r = 0; r < rows.size(); ++r) {
-      const Row<float> to = out.Columns(own.begin, own.size())[rows.begin + r];
-      k.begin ? to.Add(sums[r]) : to.Copy(sums[r]);
-    }
-  }
-}
-
-template <class Real>
-[[gnu::noinline]] void ByBlocks(Matrix<float> left, Matrix<const Real> right, Matrix<float> out,
-                                Range rows, Range columns, Range k, float* room) {
-  const Panels<float> panels{room, k.size(), (k.size() | 1) * kPanel};
-  for (Index first = columns.begin; first < columns.end; first += kBlock) {
-    const Index width = std::min(kBlock, columns.end - first);
-    const Matrix<const Real> block = right.From(k.begin).Columns(first, width);
-    panels.Fill({0, k.size()}, {0, width}, [&](Index i) { return block[i]; });
-    PrefetchQueue prefetches;
-    const Range next = Range{first + kBlock, first + 2 * kBlock}.Below(columns.end);
-    for (Index i = k.begin; i < k.end; ++i) {
-      next.size() ? prefetches.Add(right[i], next)
-                  : prefetches.Add(right[i + k.size() < left.width ? i + k.size() : -1],
-                                   columns.Below(columns.begin + kBlock));
-    }
-    Multiply<float>(left.Columns(k.begin, k.size()), panels, out.Columns(first, width), rows,
-                    {0, width}, &prefetches, k.begin > 0);
-  }
+  for (; k.size(); ++k.begin) AddRows<kHeight, 1>(left, right, sums, rows, k.begin);
 }
 
 // Sums kHeight rows of `left` with each of four of `right`, which may be the same.
@@ -137,11 +103,25 @@ template <int kHeight, class Real>
 template <class Real>
 [[gnu::noinline]] void MultiplyThin(Matrix<float> left, Matrix<const Real> right, Matrix<float> out,
                                     Range rows, Range columns) {
-  alignas(kLine) float room[thin::kRoom + thin::kBlock];
-  const Index slices = rows.size() ? DivideUp(left.width, tiles::kDepth) : 0;
-  for (Index slice = 0; slice < slices; ++slice) {
-    const Range k = Range{0, left.width}.Part(slice, slices);
-    (rows.size() <= thin::kRows ? thin::Stream<Real> : thin::ByBlocks<Real>)(left, right, out, rows, columns, k, room);
+  alignas(kLine) float room[thin::kRoom];
+  for (Index row = rows.begin; row < rows.end; row += thin::kRows) {
+    const Index count = std::min(thin::kRows, rows.end - row), padded = RoundUp(count, thin::kTile);
+    const Index stride = ((thin::kRoom / kPanel / padded - 1) | 1) * kPanel;
+    const Index parts = DivideUp(columns.size(), stride - kPanel);
+    const Index slices = DivideUp(left.width, tiles::kDepth);
+    for (Index i = 0; i < parts * slices; ++i) {
+      const Range own = columns.Part(i / slices, parts, kPanel);
+      const Range k = Range{0, left.width}.Part(i % slices, slices);
+      const Matrix<float> sums{room, RoundUp(own.size(), kPanel), stride};
+      for (Index r = 0; r < (count < thin::kTile ? count : padded); ++r) sums[r].Clear();
+      thin::WithHeight<thin::kTile>(count, [&](auto height) {
+        thin::AddSlice<height>(left.From(row), right.Columns(own.begin, own.size()), sums, count, k);
+      });
+      for (Index r = 0; r < count; ++r) {
+        const Row<float> to = out.Columns(own.begin, own.size())[row + r];
+        k.begin ? to.Add(sums[r]) : to.Copy(sums[r]);
+      }
+    }
   }
 }
 

@@ -74,20 +74,12 @@ class ForwardSweep : public Sweep {
     for (const Range steps : route_.blocks) {
       const Range tokens = route_.Tokens(steps);
       Project(worker, tokens);
-      constexpr Index kTurns = 1 + Cell::kResetsFirst;
-      Recur(worker, route_.Lanes(steps.begin), kTurns * steps.size(), [&](Index turn, Patch patch) {
-        const Index step = steps.begin + turn / kTurns;
+      const Index turns = (1 + Cell::kResetsFirst) * (1 + kernels_.in_place);
+      Recur(worker, route_.Lanes(steps.begin), turns * steps.size(), [&](Index turn, Patch patch) {
+        const Index step = steps.begin + turn / turns;
         const auto projected = work_.projected.From(route_.firsts[step] - tokens.begin);
         patch.rows = patch.rows.Below(route_.Lanes(step));
-        if (Cell::kResetsFirst && turn % 2 == 0) return Reset(step, patch, projected);
-        PrefetchQueue prefetches;
-        QueuePrefetches(prefetches, step, patch, tokens.size());
-        if (Cell::kResetsFirst) {
-          MultiplyGates(work_.reset, {2, 3}, patch, &prefetches);
-        } else {
-          MultiplyGates(work_.h[step % 2], {0, kGates}, patch, &prefetches);
-        }
-        Step(step, patch, projected);
+        Turn(step, turn % turns, patch, projected, tokens.size());
       });
     }
   }
@@ -116,6 +108,22 @@ class ForwardSweep : public Sweep {
     });
   }
 
+  // A step has a product and then its arithmetic, or two of each for a GRU that resets first. A
+  // task's product in place is not for its own units, so that takes a turn of its own.
+  void Turn(Index step, Index turn, Patch patch, Matrix<float> projected, Index block) const {
+    const bool in_place = kernels_.in_place, resets = Cell::kResetsFirst && turn < 1 + in_place;
+    const Matrix<Factor> left = Cell::kResetsFirst && !resets ? work_.reset : work_.h[step % 2];
+    const Range gates = !Cell::kResetsFirst ? Range{0, kGates} : resets ? Range{0, 2} : Range{2, 3};
+    if (!in_place) {
+      PrefetchQueue prefetches;
+      if (!resets) QueuePrefetches(prefetches, step, patch, block);
+      MultiplyGates(left, gates, patch, &prefetches);
+    } else if (turn % 2 == 0) {
+      return MultiplyInPlace(left.Columns(0, hidden), layer_.weights.recurrent_kernel, work_.products, gates, patch);
+    }
+    resets ? Reset(patch, projected) : Step(step, patch, projected);
+  }
+
   // Readies a lane for a step at which a run begins.
   void StartRun(Index step, Index lane, Range own) const {
     const Index id = route_.tokens[route_.firsts[step] + lane].load;
@@ -134,19 +142,17 @@ class ForwardSweep : public Sweep {
     }
   }
 
+  // It takes as large a share of the gates' columns as the patch has of the units, in one piece.
   void MultiplyInPlace(Matrix<Factor> left, const float* kernel, Matrix<float> out, Range gates,
                        Patch patch) const {
+    const auto at = [&](Index unit) { return gates.begin * hidden + gates.size() * unit; };
     if constexpr (sizeof(Real) == 4) {
-      for (Index gate = gates.begin; gate < gates.end; ++gate) {
-        MultiplyThin(left, Gate(*this, kernel, gate, kGates), Plane(out, gate), patch.rows, patch.units);
-      }
+      MultiplyThin(left, Matrix<const float>{kernel, kGates * hidden}, out, patch.rows,
+                   {at(patch.units.begin), at(patch.units.end)});
     }
   }
 
-  void MultiplyGates(Matrix<Factor> left, Range gates, Patch patch, PrefetchQueue* prefetches) const {
-    if (kernels_.in_place) {
-      return MultiplyInPlace(left.Columns(0, hidden), layer_.weights.recurrent_kernel, work_.products, gates, patch);
-    }
+  void MultiplyGates(Left left, Range gates, Patch patch, PrefetchQueue* prefetches) const {
     const auto multiply = [&](Range columns) {
       Multiply(left, kernels_.recurrent, work_.products, patch.rows, columns, prefetches);
     };
@@ -157,8 +163,7 @@ class ForwardSweep : public Sweep {
   }
 
   // The first half of a step, for a GRU that resets first.
-  void Reset(Index step, Patch patch, Matrix<float> projected) const {
-    MultiplyGates(work_.h[step % 2], {0, 2}, patch, nullptr);
+  void Reset(Patch patch, Matrix<float> projected) const {
     for (Index lane = patch.rows.begin; lane < patch.rows.end; ++lane) {
       const auto x_r = projected[lane], h_r = work_.products[lane], h = work_.memory[lane];
       const Row<Factor> reset = work_.reset[lane];
@@ -176,8 +181,9 @@ class ForwardSweep : public Sweep {
       const Row<float> memory = work_.memory[lane];
       const Row<Factor> next_h = work_.h[(step + 1) % 2][lane];
       const Row<Real> output = y()[token.slot];
-      const Planes<float> from_x{projected[lane].data, plane, hidden};
-      const Planes<float> from_h{work_.products[lane].data, plane, hidden};
+      const Index apart = kernels_.in_place ? hidden : plane;
+      const Planes<float> from_x{projected[lane].data, apart, hidden};
+      const Planes<float> from_h{work_.products[lane].data, apart, hidden};
       const Planes<const float> biases{layer_.weights.bias, hidden, hidden};
       const Planes<float> records = Recorded(out_.record, index);
 
