@@ -38,7 +38,13 @@ SUITES = {
         *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
         *(attention.linear, attention.linear_imdb, attention.linear_scaling),
         *(attention.attention, attention.decoding, tokens.one_token, tokens.short_chunk),
-        *(layers.whole_layers, layers.cache, layers.late_tokens, layers.stack_scaling, layers.depth),
+        *(
+            layers.whole_layers,
+            layers.cache,
+            layers.late_tokens,
+            layers.stack_scaling,
+            layers.depth,
+        ),
         *(data.stream, data.table, data.ctc, classes.sparse, classes.softmax, cases.fused),
     )
 }
@@ -107,7 +113,15 @@ def main() -> None:
         classes.draw(results["records"], results["hardware"], arguments.out / "classes.png")
     print(f"Wrote {arguments.out}.")
     # A peer may be absent, but a side that fails or disagrees is a fault.
-    optional = {"flax", "grain", "onnxruntime", "pandas", "torch", "transformers", "The cores' peak"}
+    optional = {
+        "flax",
+        "grain",
+        "onnxruntime",
+        "pandas",
+        "torch",
+        "transformers",
+        "The cores' peak",
+    }
     if failed := setting.missing.keys() - optional:
         sys.exit(f"These sides are left out: {'; '.join(sorted(failed))}")
 

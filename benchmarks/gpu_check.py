@@ -214,7 +214,9 @@ def main() -> int:
             f"{name}, {dtype}: {counts} launches a step. {'; '.join(problems) or 'OK'}", flush=True
         )
         failed |= bool(problems)
-    return int(failed | (not arguments.no_attention and not attention_is_sound() & layers_are_sound()))
+    return int(
+        failed | (not arguments.no_attention and not attention_is_sound() & layers_are_sound())
+    )
 
 
 if __name__ == "__main__":

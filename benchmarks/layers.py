@@ -112,7 +112,11 @@ def whole_layers(reviews: Reviews) -> Iterator[Case]:
     layers = one_of_each(width)
     weights = {name: sum(a.size for a in jax.tree.leaves(own)) for name, own in layers.items()}
     for name in size(layers, ["Attention"]):
-        work = program, [(layers[name], values, x)], int(x.mask.sum()) * weights[name] // weights["LSTM"]
+        work = (
+            program,
+            [(layers[name], values, x)],
+            int(x.mask.sum()) * weights[name] // weights["LSTM"],
+        )
         sides.append(jax_side(name, *work))
         sides += [dataclasses.replace(s, name=f"{name}, XLA") for s in without_kernels(*work)]
     yield Case(f"A layer of {width} on 32 reviews, by weights × tokens", sides)

@@ -164,7 +164,10 @@ def attention_side(steps: list[list[np.ndarray]], train: bool) -> Side:
 
 def products_sides(kernels: list[Any]) -> list[Side]:
     """One row times each matrix, with the matrices stored either way round."""
-    stored = {"PyTorch's products": lambda w: w.T.contiguous().T, "The same, transposed": torch.clone}
+    stored = {
+        "PyTorch's products": lambda w: w.T.contiguous().T,
+        "The same, transposed": torch.clone,
+    }
 
     def side(name: str) -> Side:
         matrices = [stored[name](_tensor(kernel)) for kernel in kernels]

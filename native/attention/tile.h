@@ -42,7 +42,8 @@ struct Tile {
   Range SeenBy(Range columns) const {
     Range all{kFar, 0};
     for (Index c = columns.begin; c < std::min(columns.end, count); ++c) {
-      if (seen[c].size()) all = {std::min(all.begin, seen[c].begin), std::max(all.end, seen[c].end)};
+      if (seen[c].size())
+        all = {std::min(all.begin, seen[c].begin), std::max(all.end, seen[c].end)};
     }
     return all.Below(all.end);
   }

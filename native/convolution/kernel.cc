@@ -50,7 +50,8 @@ class Call : protected Shape {
   // A real slot's output, before any activation.
   void Convolve(Row<float> to, Index slot) const {
     to.Copy(silu_bias_[0]);
-    for (Index d = 0; d < window; ++d) AddProduct(to, Behind(x_, initial_, slot, d), kernel_[Tap(d)]);
+    for (Index d = 0; d < window; ++d)
+      AddProduct(to, Behind(x_, initial_, slot, d), kernel_[Tap(d)]);
   }
 
   // Unlike Sigmoid, this keeps its precision where it is small.
@@ -72,7 +73,8 @@ class Forward : public Call {
       const Row<float> y = y_[slot];
       if (!sequences_.IsReal(slot)) return y.Clear();
       Convolve(y, slot);
-      if (silu_bias_.data) ForVectors({0, channels}, [&](auto c) { y.Set(c, y[c] * Logistic(y[c])); });
+      if (silu_bias_.data)
+        ForVectors({0, channels}, [&](auto c) { y.Set(c, y[c] * Logistic(y[c])); });
     });
   }
 
@@ -111,8 +113,10 @@ class Backward : public Call {
       GradientAt(d, slot);
       if (slot < own.end) d_bias_[part][0].Add(d);
       for (Index distance = 0; distance < window; ++distance) {
-        const Index tap = Tap(distance), to = std::max(slot - distance, sequences_[ids_[slot]].begin);
-        if (slot < own.end) AddProduct(d_kernel_[part][tap], Behind(x_, initial_, slot, distance), d);
+        const Index tap = Tap(distance),
+                    to = std::max(slot - distance, sequences_[ids_[slot]].begin);
+        if (slot < own.end)
+          AddProduct(d_kernel_[part][tap], Behind(x_, initial_, slot, distance), d);
         if (to < own.begin || to >= own.end) continue;
         AddProduct(Behind(d_x_, d_initial_, slot, distance), d, kernel_[tap]);
       }
@@ -151,8 +155,8 @@ std::size_t operation::WorkspaceBytes(Attributes attributes, bool backward) {
 
 void operation::Run(Attributes attributes, bool backward, Arrays& arrays,
                     const Resources& resources) {
-  (backward ? RunPass<Backward, Shape>
-            : RunPass<Forward, Shape>)(ShapeOf(attributes), arrays, resources);
+  (backward ? RunPass<Backward, Shape> : RunPass<Forward, Shape>)(ShapeOf(attributes), arrays,
+                                                                  resources);
 }
 
 }  // namespace seqkit

@@ -36,8 +36,7 @@ template <int kHeight, int kDepth, class Real>
     const Real* from = right.data + first * right.stride + column;
     Unrolled<kDepth>([&](int k) {
       Unrolled<DivideUp(kWidth * kLanes * sizeof(Real), kLine)>([&](int line) {
-        __builtin_prefetch(from + ahead + k * right.stride + line * kLine / sizeof(Real), 0,
-                           kHeight < kTile ? 3 : 2);
+        __builtin_prefetch(from + ahead + k * right.stride + line * kLine / sizeof(Real), 0, 2);
       });
     });
     for (Index row = 0; row < padded; row += kHeight) {
@@ -115,7 +114,8 @@ template <class Real>
       const Matrix<float> sums{room, RoundUp(own.size(), kPanel), stride};
       for (Index r = 0; r < (count < thin::kTile ? count : padded); ++r) sums[r].Clear();
       thin::WithHeight<thin::kTile>(count, [&](auto height) {
-        thin::AddSlice<height>(left.From(row), right.Columns(own.begin, own.size()), sums, count, k);
+        thin::AddSlice<height>(left.From(row), right.Columns(own.begin, own.size()), sums, count,
+                               k);
       });
       for (Index r = 0; r < count; ++r) {
         const Row<float> to = out.Columns(own.begin, own.size())[row + r];
@@ -138,7 +138,8 @@ void MultiplyThinTransposed(Matrix<float> left, Matrix<const Real> right, Matrix
     for (Index row = rows.begin; row < rows.end; row += kMost) {
       Quad sums[kMost];
       const Index height = std::min<Index>(kMost, rows.end - row);
-      thin::WithHeight<kMost>(height, [&](auto h) { thin::Dots<h>(left.From(row), four, ahead, sums); });
+      thin::WithHeight<kMost>(height,
+                              [&](auto h) { thin::Dots<h>(left.From(row), four, ahead, sums); });
       for (Index r = 0; r < height; ++r) {
         for (Index c = 0; c < count; ++c) out[row + r].data[first + c] = sums[r][c];
       }

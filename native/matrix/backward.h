@@ -122,8 +122,8 @@ class Backward : public Call {
       }
     }
     const Index width = padded_keys(), count = strand.columns.size();
-    TakeIn(work.states,
-         steps.begin ? CheckpointOf(checkpoints_, strand, steps.begin) : StateOf(initial_, strand));
+    TakeIn(work.states, steps.begin ? CheckpointOf(checkpoints_, strand, steps.begin)
+                                    : StateOf(initial_, strand));
     for (Index t = 0; t + 1 < steps.size(); ++t) {
       const Row<float> u = work.written[t], key = work.keys[t], decay = work.decays[t];
       for (Index first = 0; first < width; first += 2 * kLanes) {

@@ -23,8 +23,8 @@ std::size_t operation::WorkspaceBytes(Attributes attributes, bool backward) {
 
 void operation::Run(Attributes attributes, bool backward, Arrays& arrays,
                     const Resources& resources) {
-  (backward ? RunPass<Backward, Shape>
-            : RunPass<Forward, Shape>)(ShapeOf(attributes), arrays, resources);
+  (backward ? RunPass<Backward, Shape> : RunPass<Forward, Shape>)(ShapeOf(attributes), arrays,
+                                                                  resources);
 }
 
 }  // namespace seqkit

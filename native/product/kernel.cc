@@ -20,14 +20,16 @@ class Product : Shape {
   Product(const Shape& shape, Arrays& arrays, Arena& arena)
       : Shape(shape),
         x_{arrays.Next<float>(rows * inputs, kRequired), inputs},
-        weights_{arrays.Next<const Real>(inputs * outputs, kRequired), transposed ? inputs : outputs},
+        weights_{arrays.Next<const Real>(inputs * outputs, kRequired),
+                 transposed ? inputs : outputs},
         y_(arena, arrays.Next<float>(rows * outputs, kRequired), rows, outputs, slices()) {}
 
   // Waiting for a weight takes as long as many multiplications.
   double work() const { return (rows + 16.0) * inputs * outputs; }
 
   void Run(Worker& worker) const {
-    const Index parts = transposed ? 4 * worker.team_size() : DivideUp(worker.team_size(), slices());
+    const Index parts =
+        transposed ? 4 * worker.team_size() : DivideUp(worker.team_size(), slices());
     worker.ForEach(slices() * parts, [&](Index i) {
       const Range own = Range{0, outputs}.Part(i % parts, parts, 2 * kPanel);
       if (transposed) return MultiplyThinTransposed(x_, weights_, y_[0], {0, rows}, own);
@@ -59,8 +61,8 @@ void operation::Run(Attributes attributes, bool backward, Arrays& arrays,
                     const Resources& resources) {
   const auto shape = attributes.As<Shape>();
   Require(!backward && shape.inputs);
-  (shape.half ? RunPass<Product<Bfloat>, Shape>
-              : RunPass<Product<float>, Shape>)(shape, arrays, resources);
+  (shape.half ? RunPass<Product<Bfloat>, Shape> : RunPass<Product<float>, Shape>)(shape, arrays,
+                                                                                  resources);
 }
 
 }  // namespace seqkit

@@ -99,7 +99,8 @@ class ForwardSweep : public Sweep {
     if (kernels_.in_place) {
       return worker.ForEach(worker.team_size(), [&](Index i) {
         const Patch patch{{0, tokens.size()}, units.Part(i, worker.team_size(), kPanel)};
-        MultiplyInPlace(work_.x.Columns(0, inputs), layer_.weights.input_kernel, work_.projected, {0, kGates}, patch);
+        MultiplyInPlace(work_.x.Columns(0, inputs), layer_.weights.input_kernel, work_.projected,
+                        {0, kGates}, patch);
       });
     }
     const Grid grid = Spread(worker, tokens.size(), kGates * plane);
@@ -119,7 +120,8 @@ class ForwardSweep : public Sweep {
       if (!resets) QueuePrefetches(prefetches, step, patch, block);
       MultiplyGates(left, gates, patch, &prefetches);
     } else if (turn % 2 == 0) {
-      return MultiplyInPlace(left.Columns(0, hidden), layer_.weights.recurrent_kernel, work_.products, gates, patch);
+      return MultiplyInPlace(left.Columns(0, hidden), layer_.weights.recurrent_kernel,
+                             work_.products, gates, patch);
     }
     resets ? Reset(patch, projected) : Step(step, patch, projected);
   }

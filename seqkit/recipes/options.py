@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 import seqkit as sk
 from seqkit._base.folders import is_url
 from seqkit.recipes.errors import InputError
-from seqkit.rnn.backends import KERNELS, Kernel
+from seqkit.rnn.backends import KERNELS
 
 CellType = type[sk.LSTM] | type[sk.GRU] | type[sk.MinGRU]
 CELLS: dict[str, CellType] = {"lstm": sk.LSTM, "gru": sk.GRU, "mingru": sk.MinGRU}
@@ -82,7 +82,7 @@ class RunOptions:
         choices=("float32", "bfloat16", "float16"),
     )
     seed: int = option(0, "for the weights, the order of the data and dropout", SEED)
-    kernel: Kernel = use_option("auto", "what runs the recurrent layers", choices=KERNELS)
+    kernel: str = use_option("auto", "what runs the recurrent layers", choices=(*KERNELS, "xla"))
     deterministic: bool = use_option(
         False, "on a GPU, give the same bits in every run, more slowly"
     )

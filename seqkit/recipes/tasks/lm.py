@@ -109,6 +109,8 @@ def features(
     rnn: Callable[..., tuple[PyTree, sk.Ragged]] = params["rnn"]
     if options.cell in CELLS:
         rnn = functools.partial(rnn, kernel=options.kernel)
+    elif options.kernel in ("xla", "scan"):
+        rnn = sk.without_kernels()(rnn)
     if key is None:
         state, y = rnn(x, initial_state=state)
         return state, y.values

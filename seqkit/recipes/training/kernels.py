@@ -1,11 +1,14 @@
 """Which back end runs a recipe's layers on this machine."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 
 from seqkit._base.arrays import PyTree
-from seqkit.kernels.choice import Unsupported
+from seqkit.kernels.choice import Unsupported, which_kernels
 from seqkit.ragged import Ragged
+from seqkit.recipes import residual
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import CELLS, CellType, RunOptions
 from seqkit.recipes.training import report
@@ -14,27 +17,35 @@ from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
 
 _DTYPES = {"fused": fused.DTYPES, "native": native.DTYPES}
+_PLAIN = ("xla", "scan")
 
 
 def check(options: RunOptions) -> None:
     """Raises now, before any file is touched, what the first step would."""
     kernel = options.kernel
-    if options.cell not in CELLS and kernel != "auto":
-        raise InputError(f"--cell {options.cell} always runs in chunks. Leave out --kernel.")
+    if options.cell not in CELLS:
+        return _check_stack(options)
+    if kernel == "xla":
+        raise InputError(
+            f"The plain JAX form of --cell {options.cell} is --kernel scan. Pass that."
+        )
     if kernel in ("auto", "scan"):
         return
     if options.dtype not in _DTYPES.get(kernel, [options.dtype]):
         dtypes = " or ".join(_DTYPES[kernel])
         raise InputError(f"--kernel {kernel} needs --dtype {dtypes}. Pass one, or --kernel scan.")
     for size in (options.hidden_dim, getattr(options, "char_dim", options.hidden_dim)):
-        if refused := refusal(kernel, CELLS[options.cell], size, options.dtype):
+        if refused := refusal(cast(Kernel, kernel), CELLS[options.cell], size, options.dtype):
             raise InputError(refused.worded("--kernel {}"))
 
 
 def announce(options: RunOptions, batch: PyTree) -> str:
     """Logs the back end for such a batch, with why if a CPU gets the scan, and returns its name."""
     if options.cell not in CELLS:
-        return "chunked"
+        why = "was not asked for" if options.kernel in _PLAIN else _stack_declines(options)
+        note = f" The native one {why}." if why and jax.default_backend() == "cpu" else ""
+        report.log(options, f"The layers run on the {'xla' if why else 'native'} kernels.{note}")
+        return "chunked" if why else "native"
     cell, x = jax.eval_shape(lambda: _layer(CELLS[options.cell], options.hidden_dim, options.dtype))
     first = jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, Ragged))[0]
     cell = jax.tree.map(jnp.zeros_like, cell)
@@ -45,6 +56,24 @@ def announce(options: RunOptions, batch: PyTree) -> str:
         why = f" The native one {declined['native']}."
     report.log(options, f"The recurrent layers run on the {kernel} kernel.{why}")
     return kernel
+
+
+def _check_stack(options: RunOptions) -> None:
+    if options.kernel == "native" and (why := _stack_declines(options)):
+        raise InputError(f"--kernel native {why}, or pass --kernel xla.")
+    if options.kernel not in ("auto", "native", *_PLAIN):
+        raise InputError(
+            f"--cell {options.cell} has no {options.kernel} kernel. Pass auto, native or xla."
+        )
+
+
+def _stack_declines(options: RunOptions) -> str | None:
+    def run() -> None:
+        stack = residual.init(jax.random.key(0), options.cell, 2, 1, 0.0)
+        stack(Ragged.from_padded(jnp.zeros((1, 1, 2), options.dtype)))
+
+    choices = (choice for name, choice in which_kernels(run) if name != "product")
+    return next((choice.declined["native"] for choice in choices if choice.declined), None)
 
 
 def refusal(kernel: Kernel, kind: CellType, hidden: int, dtype: str) -> Unsupported | None:
