@@ -55,16 +55,17 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The C++ on random shapes and layouts: under sanitisers, on each instruction set, and emulated.
-# BUILDS=sanitisers or BUILDS=neon picks some, and SEED and TRIALS change what is drawn.
+# BUILDS=sanitisers or BUILDS=neon picks some, and OPERATIONS=matrix some kernels. SEED and TRIALS
+# change what is drawn.
 test-native: $(VENV)/.dev
-	$(MAKE) -f tests/rnn/backends/native/fuzz.mk PYTHON=$(BIN)/python $(BUILDS)
+	$(MAKE) -f tests/kernels/fuzz/Makefile PYTHON=$(BIN)/python $(BUILDS)
 
-# The native kernel's tests, on a build by Clang. It is not stripped, so that it names its compiler.
+# The native kernels' tests, on a build by Clang. It is not stripped, so that it names its compiler.
 test-clang: $(VENV)/.dev
 	$(UV_VENV) -p $(BIN)/python .venv-clang
 	CXX=clang++ $(UV_INSTALL) -p .venv-clang --reinstall-package seqkit -C install.strip=false -e . $(TEST_TOOLS)
 	grep -q 'clang version' .venv-clang/lib/*/site-packages/seqkit/kernels/librnn_portable.so
-	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) tests/rnn/backends/native $(ARGS)
+	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) tests/rnn/backends/native tests/kernels/test_native.py $(ARGS)
 
 # SOURCES=wheel tries only the first of: wheel git no-compiler.
 test-install:

@@ -1,6 +1,7 @@
 """Settings for the tests and the doctests."""
 
 import collections
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -11,7 +12,9 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from tests.helpers import flax_nnx
+from seqkit.kernels.library import INSTRUCTION_SETS
+from seqkit.rnn.backends.native.passes import LIBRARY
+from tests.helpers import flax_nnx, has_native
 
 collect_ignore = ["seqkit/interop/adapter.py"]  # It imports nnx, and its doctest is to_nnx's.
 
@@ -64,6 +67,33 @@ def with_optax():
     """Optax's schedules and moments mix integers with floats, which strict promotion forbids."""
     with jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture
+def native_kernels():
+    """CI sets SEQKIT_EXPECT_NATIVE, so that a build that was left out cannot pass as a skip."""
+    if refusal := LIBRARY.unavailable():
+        assert not os.environ.get("SEQKIT_EXPECT_NATIVE"), refusal
+        pytest.skip(f"the native kernel {refusal.problem}")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch, native_kernels):
+    if request.param not in LIBRARY.runnable():
+        pytest.skip(f"this CPU has no {request.param}")
+    monkeypatch.setenv("SEQKIT_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(params=["native", "xla"])
+def either_path(request):
+    """What "auto" takes for matrix states, attention, convolution and products."""
+    if request.param == "native" and not has_native():
+        pytest.skip("the native kernels were not built")
+    with sk.without_kernels() if request.param == "xla" else contextlib.nullcontext():
+        yield request.param
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def layer_gradient(layer: sk.Layer, values: jax.Array, x: sk.Ragged) -> Any:
 
 
 def whole_layers(reviews: Reviews) -> Iterator[Case]:
-    """A token counts in proportion to the layer's weights, so a lead of 2 is half the LSTM's rate."""
+    """A token counts in proportion to the weights, so a lead of 2 is half the LSTM's rate."""
     x, width, sides = packed(some(reviews, 32)), size(256, 8), []
     values = np.random.default_rng(0).normal(size=(*x.values.shape, width)).astype(np.float32)
     program = jax.jit(layer_gradient, compiler_options=sk.compiler_options())

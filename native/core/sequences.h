@@ -14,8 +14,7 @@ class Sequences {
  public:
   Sequences(const std::int32_t* ids, Index rows, Index time, Index segments)
       : slots_(segments, Range{0, 0}), is_real_(rows * time) {
-    if (!ids) return;
-    for (Index begin = 0, end; begin < rows * time; begin = end) {
+    for (Index begin = 0, end; ids && begin < rows * time; begin = end) {
       const Index id = ids[begin], row_end = RoundUp(begin + 1, time);
       for (end = begin + 1; end < row_end && ids[end] == id;) ++end;
       if (id < 0 || id >= segments || slots_[id].size()) continue;

@@ -21,7 +21,7 @@ _DIVIDED = Refusal("cannot be divided among devices by jit", "Call it inside jax
 
 
 def cannot_take(library: Library, asked: str, call: PyTree, dtype: np.dtype) -> Refusal | None:
-    """``cannot_trace``, for a kernel that computes in float32, and a call that does in ``dtype``."""
+    """``cannot_trace``, for a kernel that computes in float32, and a call in ``dtype``."""
     if asked == "auto" and not hardware.on_cpu():
         return Refusal("runs only on a CPU")
     if wide(dtype) != np.float32:

@@ -20,7 +20,7 @@ def project(layer: object, name: str, x: Array) -> Array:
 
 
 def project_apart(layer: object, name: str, values: Array, at: Sequence[int]) -> list[Array]:
-    """Projects a batch's values, and splits the result. Of it and the weights, it cuts the smaller."""
+    """Projects a batch's values in parts. It splits the smaller of the result and the weights."""
     kernel, bias = getattr(layer, f"{name}_kernel"), getattr(layer, f"{name}_bias", None)
     if at_most(values.shape[0] * values.shape[1], len(kernel)):
         return over_slots(lambda x: jnp.split(_affine(x, kernel, bias), at), values)

@@ -10,6 +10,7 @@ VARIANTS = {
     *("min_gru_reverse_scan", "min_gru_done_scan", "gru_shrink", "recurrent_dropout"),
     *("min_gru_reverse_associative", "min_gru_done_associative", "negative_sampling"),
     *("deltanet", "function_block", "gru_paddle_reverse_scan", "gru_reset_native"),
+    *("mamba2_xla", "product_xla"),
 }
 # Between them, they meet each transform by every route that an operation can take.
 TRANSFORMED = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}
@@ -21,6 +22,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
         if item.path.name == "test_promises.py" and name is not None:
-            quick = name not in VARIANTS if item.get_closest_marker("core") else name in TRANSFORMED
+            varies = {name, name.removesuffix("_xla")} & VARIANTS
+            quick = not varies if item.get_closest_marker("core") else name in TRANSFORMED
             if not quick:
                 item.add_marker("exhaustive")

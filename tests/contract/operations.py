@@ -15,6 +15,7 @@ import numpy as np
 
 import seqkit as sk
 from seqkit._base.arrays import align, select, widen
+from seqkit.ops.product import times
 from tests import reference
 from tests.helpers import has_native, randomised
 
@@ -349,6 +350,15 @@ def plain_spans_found(_, s, i):
     return counts.astype(s.dtype) / 4 + s.sum(0) / max(len(s), 1)
 
 
+def wide_products(w, h, times):
+    """Its weights are many enough for the native product."""
+    return times(jnp.tanh(times(h, w)), w, transposed=True) / w.shape[1]
+
+
+def plain_times(x, w, transposed=False):
+    return x @ (w.T if transposed else w)
+
+
 def dropping(rnn, x):
     return rnn(x, key=KEY)
 
@@ -461,6 +471,11 @@ OPERATIONS = {
     ),
     "mamba2": matrix_layer(sk.Mamba2.init(KEY, WIDTH, state_size=2, head_size=3, window=2)),
     "deltanet": matrix_layer(sk.GatedDeltaNet.init(KEY, WIDTH, window=2)),
+    "product": Operation(
+        lambda w, x: wide_products(w, sk.pool(x, "sum"), times),
+        lambda w, s, i: wide_products(w, s.sum(0), plain_times),
+        weights(WIDTH, 2**14 // WIDTH + 1),
+    ),
     "rank_steps": Operation(through_steps, lambda _, s, i: jnp.cumsum(s, axis=0)),
     "nce": sampled(sk.nce_loss, logistic),
     "negative_sampling": sampled(sk.negative_sampling_loss, logistic),
@@ -480,6 +495,27 @@ OPERATIONS = {
     "function_reverse": function(reverse=True, remat=4),
     "bidirectional": stacked(direction="bidirectional", cell=sk.GRU),
     "alternating": stacked(6, direction="alternating"),  # Wide enough for the native kernel.
+}
+
+# On a CPU these take native kernels, of just the operations that are listed. So each joins the
+# suite a second time, without those.
+WITH_KERNELS = {
+    "attend": ["attend"],
+    "attend_window": ["attend"],
+    "attend_offset": ["attend"],
+    "attention_cached": ["attend"],
+    "causal_conv": ["causal_conv"],
+    "causal_conv_done": ["causal_conv"],
+    "linear_attention_reverse": ["linear_attention"],
+    "linear_attention_channels_delta_done": ["linear_attention"],
+    "linear_attention_reset_to": ["linear_attention"],
+    "mamba2": ["causal_conv", "linear_attention"],
+    "product": ["product"],
+}
+OPERATIONS |= {
+    f"{name}_xla": OPERATIONS[name]._replace(run=sk.without_kernels()(OPERATIONS[name].run))
+    for name in WITH_KERNELS
+    if has_native()
 }
 
 # Each of these joins the suite once for every back end that is listed, and test_backends.py fails

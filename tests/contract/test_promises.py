@@ -14,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
 from tests.contract import deployment
-from tests.contract.operations import OPERATIONS, SEGMENTS, WIDTH
+from tests.contract.operations import OPERATIONS, SEGMENTS, WIDTH, WITH_KERNELS
 from tests.helpers import (
     LAYOUTS,
     assert_close,
@@ -200,7 +200,7 @@ def test_6_forward_mode_and_second_derivatives_match_finite_differences(name):
     )
     want = jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
     slope = jax.jit(lambda point, direction: jax.jvp(gradient, (point,), (direction,))[1])
-    if name.endswith("native"):  # It runs only in float32.
+    if name.endswith("native") or name in WITH_KERNELS:  # Kernels run only in float32.
         assert_close(slope(*cast((point, direction), jnp.float32)), want, 2e-5)
     else:
         assert_close(slope(point, direction), want, 1e-6)
@@ -263,7 +263,7 @@ def test_6_rows_divided_over_an_explicit_mesh_stay_on_their_devices(name):
     ((d_params, d_values), results), want = got, run(name, batch(sequences()))
     assert_close(by_sequence((results, x.with_values(d_values))), by_sequence(want[::2]))
     assert_close(d_params, want[1])
-    assert name in deployment.MOVING or not exchanged & {13, 2 * 13, 4 * 13}
+    assert name.removesuffix("_xla") in deployment.MOVING or not exchanged & {13, 2 * 13, 4 * 13}
 
 
 def test_7_half_precision(name):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from tests.helpers import assert_close, lists, randomised
+from tests.helpers import assert_close, assert_within, lists, randomised
 
 KEY = jax.random.key(0)
 LAYERS = {
@@ -61,6 +61,19 @@ def test_silence_has_sane_gradients(name):
         return max(abs(leaf).max() for leaf in jax.tree.leaves(grads))
 
     assert largest(10) < 10 * largest(0)
+
+
+@pytest.mark.variants(2)
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("make", [sk.Mamba2.init, sk.GatedDeltaNet.init])
+def test_large_inputs_in_float16(make):
+    layer, x = make(KEY, 64), np.random.default_rng(0).normal(0, 30, (2, 100, 64))
+    got, want = (
+        layer(sk.Ragged.from_padded(x.astype(np.float16).astype(dtype)))[1].values
+        for dtype in (np.float16, np.float32)
+    )
+    assert got.dtype == np.float16
+    assert_within(got, want, 0.1)
 
 
 def test_it_prints_its_shapes_and_saves(layer, tmp_path):

@@ -1,4 +1,6 @@
-"""``attend`` on sequences of several blocks."""
+"""``attend`` on sequences of several blocks, on both paths."""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,8 @@ import pytest
 
 import seqkit as sk
 from tests.helpers import assert_close, temp_bytes
+
+pytestmark = pytest.mark.usefixtures("either_path")
 
 
 def plain(q, k, v, scale, causal=False, window=None):
@@ -17,7 +21,7 @@ def plain(q, k, v, scale, causal=False, window=None):
     return jnp.einsum("hqk,khd->qhd", weights, v)
 
 
-@pytest.mark.variants(1)
+@pytest.mark.variants(2)
 @pytest.mark.parametrize(
     ("options", "key_heads", "scale"),
     [
@@ -78,6 +82,21 @@ def test_the_gradient_of_a_vmap_and_of_a_gradient():
 def test_huge_scores_pick_the_best_key():
     x = sk.pack([np.float32([[1e9, 0], [0, 3e9], [-1e9, 1e8]])])
     assert_close(sk.attend(x, x, scale=0.37), x, 0)
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"causal": True, "window": 9}])
+def test_a_step_that_is_not_seen_has_no_effect_whatever_it_holds(options):
+    arrays = np.random.default_rng(0).normal(size=(3, 1, 70, 2, 4)).astype(np.float32)
+    unseen = np.r_[:40, 40 + options.get("window", 70) : 70]
+
+    def outputs(arrays):
+        return sk.attend(*map(sk.Ragged.from_padded, arrays), **options).values[0]
+
+    for which, junk in itertools.product((1, 2), (np.nan, np.inf, 3e38)):
+        spoiled = arrays.copy()
+        spoiled[which, 0, 40] = junk
+        assert_close(outputs(spoiled)[unseen], outputs(arrays)[unseen], 0)
+        assert junk == junk or np.isnan(outputs(spoiled)[40:49]).all()
 
 
 def test_one_long_row_needs_little_memory():

@@ -12,6 +12,6 @@ BACKENDS = Backends("product", __name__)
 def times(
     x: Array, weights: Array, *, transposed: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
-    """``x @ weights``, or with ``weights.T``, multiplied in ``x``'s dtype and given in ``dtype``."""
+    """``x @ weights``, or with ``weights.T``, multiplied in ``x``'s dtype, as a ``dtype``."""
     options = Options(transposed, x.dtype if dtype is None else dtype)
     return BACKENDS.run("auto", Call(x, weights, options))

@@ -57,8 +57,8 @@ def by_head(readers: list[Array], keys: Array, log_decay: Array | None, dtype: n
     if log_decay is None:
         scores = [jnp.where(causal, each, 0) for each in scores]
         return Decayed(scores, readers, keys, jnp.ones_like(keys[..., :1, :1]))
-    # Each stretch of steps is summed by itself. A difference of running sums would round weak decays
-    # away after a strong one, and its gradient would be what is left of large terms that cancel.
+    # Each stretch of steps is summed by itself. A difference of running sums would round weak
+    # decays away after a strong one, and its gradient would be the rest of large terms that cancel.
     log_decay = jnp.maximum(log_decay, FLOOR)
     after = jnp.tril(jnp.nan_to_num(log_decay, posinf=0) * jnp.ones_like(scores[0]), -1)
     sums = jnp.einsum("it,...tj->...ij", causal.astype(after.dtype), after, precision="highest")

@@ -1,6 +1,7 @@
-"""``linear_attention`` against a loop in float64, on sequences of several chunks."""
+"""``linear_attention`` against a loop in float64, on both paths and on several chunks."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import seqkit as sk
 from seqkit._base import hardware
 from tests import reference
 from tests.helpers import assert_close, assert_within, lay_out, layout_ids, temp_bytes
+
+pytestmark = pytest.mark.usefixtures("either_path")
 
 HEADS, K, V = 2, 4, 3
 LENGTHS = (150, 0, 64, 1, 65)
@@ -79,20 +82,20 @@ def assert_matches_the_loop(form, hard=False, flag=None, reverse=False, reset_to
     assert_within(d_initial, d_want, 1e-4)
 
 
-@pytest.mark.variants(1)
+@pytest.mark.variants(3)
 @pytest.mark.core
 @pytest.mark.parametrize("form", ["head", "channel_delta"])
 def test_the_optimised_program(form):
     assert_matches_the_loop(form)
 
 
-@pytest.mark.variants(1)
+@pytest.mark.variants(2)
 @pytest.mark.parametrize("form", FORMS)
 def test_any_decay_and_a_beta_of_two(form):
     assert_matches_the_loop(form, hard=True)
 
 
-@pytest.mark.variants(1)
+@pytest.mark.variants(2)
 @pytest.mark.parametrize(
     ("form", "flag", "reverse"),
     [
@@ -106,6 +109,7 @@ def test_flags_and_reverse(form, flag, reverse):
     assert_matches_the_loop(form, flag=flag, reverse=reverse)
 
 
+@pytest.mark.parametrize("either_path", ["xla"], indirect=True)
 @pytest.mark.parametrize("form", ["head", "head_delta"])
 def test_an_accelerators_lanes(form, monkeypatch):
     jax.clear_caches()
@@ -126,7 +130,7 @@ def test_a_decay_of_minus_infinity_is_a_reset(shape):
     assert np.isfinite(jax.grad(lambda a: run(a).sum())(log_decay)).all()
 
 
-@pytest.mark.variants(1)
+@pytest.mark.variants(2)
 @pytest.mark.parametrize(
     ("form", "flag", "reverse"),
     [("channel_delta", "done", False), ("plain", "reset", False), ("head", "reset", True)],
@@ -149,6 +153,73 @@ def test_a_nan_stays_in_its_episode():
     ones = x.map(jnp.ones_like)
     _, y = sk.linear_attention(ones, ones, ones, initial_state=np.nan, reset=[[0, 1, 0, 0, 0]])
     np.testing.assert_array_equal(y.values.ravel(), [np.nan, 1, 2, 3, 4])
+
+
+@pytest.mark.variants(2)
+@pytest.mark.parametrize("form", ["head_delta", "plain", "channel_delta"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_no_output_depends_on_a_later_step(form, reverse):
+    steps = sequence(np.random.default_rng(0), 70, form, hard=False)
+    earlier = slice(41, None) if reverse else slice(40)
+
+    def outputs(steps):
+        batches = {name: sk.Ragged.from_padded(a[None]) for name, a in steps.items()}
+        return sk.linear_attention(**batches, reverse=reverse)[1].values[0]
+
+    for name, junk in itertools.product(steps, (np.nan, np.inf, 3e38)):
+        spoiled = steps[name].copy()
+        spoiled[40] = junk
+        got = outputs({**steps, name: spoiled})
+        assert_close(got[earlier], outputs(steps)[earlier], 0)
+        assert junk == junk or np.isnan(got[40]).all()
+
+
+def test_the_delta_rule_in_bfloat16_on_a_key_that_repeats():
+    rng = np.random.default_rng(0)
+    key = rng.normal(size=16)
+    steps = {"keys": np.tile(key / np.linalg.norm(key), (64, 1, 1)), "beta": np.full((64, 1), 1.9)}
+    steps |= {name: rng.normal(size=(64, 1, 16)) for name in ("queries", "values")}
+    steps = jax.tree.map(jnp.bfloat16, steps)
+    state, y = sk.linear_attention(**{n: sk.Ragged.from_padded(a[None]) for n, a in steps.items()})
+    want = reference.linear_attention(jnp.zeros((1, 16, 16)), **jax.tree.map(jnp.float32, steps))
+    assert_within((state[0], y.values[0]), want, 0.02)
+
+
+@pytest.mark.variants(3)
+@pytest.mark.parametrize("form", ["head", "head_delta", "channel"])
+def test_the_gradient_of_a_strong_decay(form):
+    steps = sequence(np.random.default_rng(0), 64, form, hard=False)
+    strong = np.full_like(steps.pop("log_decay"), -15)
+
+    def ours(log_decay):
+        given = {**steps, "log_decay": log_decay}
+        batches = {name: sk.Ragged.from_padded(a[None]) for name, a in given.items()}
+        return jnp.sin(sk.linear_attention(**batches)[1].values).sum()
+
+    def loop(log_decay):
+        wide, zero = jax.tree.map(np.float64, steps), jnp.zeros((HEADS, K, V))
+        return jnp.sin(reference.linear_attention(zero, **wide, log_decay=log_decay)[1]).sum()
+
+    got = jax.grad(ours)(strong)
+    with jax.enable_x64():
+        assert_within(got, jax.grad(loop)(np.float64(strong)), 1e-4)
+
+
+def test_values_may_have_a_multiple_of_the_keys_heads():
+    rng = np.random.default_rng(0)
+    shapes = (2, K), (2, K), (6, V), (6,), (6,)
+    x = sk.pack([np.zeros(n) for n in (40, 3)], rows=1)
+    arrays = [np.float32(rng.random((1, 43, *shape)) / 2) for shape in shapes]
+
+    def loss(arrays, copies):
+        q, k, v, rate, beta = arrays
+        q, k = (x.with_values(jnp.repeat(a, copies, axis=2)) for a in (q, k))
+        gates = {"log_decay": x.with_values(-rate), "beta": x.with_values(beta)}
+        state, y = sk.linear_attention(q, k, x.with_values(v), **gates)
+        return jnp.sin(state).sum() + jnp.sin(y.values).sum()
+
+    run = jax.jit(jax.value_and_grad(loss), static_argnums=1)
+    assert_close(run(arrays, 1), run(arrays, 3))
 
 
 def test_pieces_and_other_layouts_equal_the_whole():
@@ -196,6 +267,7 @@ X, GATE = sk.pack([np.ones((2, 2, 3))]), sk.pack([np.ones((2, 2))])
             lambda: sk.linear_attention(X, X, X, initial_state=GATE.values),
             "initial_state has shape",
         ),
+        (lambda: sk.linear_attention(X, X, X, kernel="scan"), "kernel is 'scan'.*'xla'"),
         (lambda: sk.linear_attention(X, X, X.map(jnp.int32)), "values.values has dtype int32"),
     ],
 )

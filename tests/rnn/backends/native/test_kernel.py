@@ -59,6 +59,8 @@ CASES = [
     Case("lstm", 128, 128, mode="reverse", rows=16, time=90),  # Several blocks, on two threads.
     Case("lstm", 1, 1, mode="done", rows=300, time=4),  # More sequences than lanes.
     Case("lstm", 300, 272, rows=1, time=3),
+    Case("reset_first", 37, 270, mode="done", rows=4, time=8),  # Weights read where they lie.
+    Case("gru", 300, 21, mode="reverse", rows=2, time=9),
     Case("lstm", 50, 50),  # Rows that begin at no multiple of a vector.
     Case("lstm", 100, 100, mode="reverse"),
     Case("gru", 7, 33, mode="reset"),
