@@ -137,5 +137,6 @@ class Mamba2(MatrixLayer):
         assert bypass is not None
         y += self.skip.astype(y.dtype)[:, None] * bypass
         gated = y.ravel() * jax.nn.silu(widen(gates))
-        normed = rms_norm(gated.reshape(self.groups, -1), self.epsilon)
+        # With an axis of 1, XLA's sum for the gain's gradient can take a third of a CPU's step.
+        normed = rms_norm(gated.reshape(self.groups, -1) if self.groups > 1 else gated, self.epsilon)
         return (self.gain.astype(y.dtype).reshape(normed.shape) * normed).ravel()
