@@ -2,8 +2,8 @@
 
 It counts the kernels and copies that each recurrent loop launches in a step, and fails if there
 are too many, or if the host would have to read a loop's trip count. It counts pooling's kernels
-too, and checks the loops and the memory of attention and of the layers.
- Run it with ``make gpu-check``.
+too, and checks the loops and the memory of attention and of the layers. Run it with
+``make gpu-check``.
 """
 
 import argparse

@@ -138,5 +138,7 @@ class Mamba2(MatrixLayer):
         y += self.skip.astype(y.dtype)[:, None] * bypass
         gated = y.ravel() * jax.nn.silu(widen(gates))
         # With an axis of 1, XLA's sum for the gain's gradient can take a third of a CPU's step.
-        normed = rms_norm(gated.reshape(self.groups, -1) if self.groups > 1 else gated, self.epsilon)
+        normed = rms_norm(
+            gated.reshape(self.groups, -1) if self.groups > 1 else gated, self.epsilon
+        )
         return (self.gain.astype(y.dtype).reshape(normed.shape) * normed).ravel()

@@ -90,6 +90,18 @@ def test_lm_trains_matrix_layers_and_sparsely_and_loads_them(text, tmp_path, mor
     assert model.complete("one two", top_p=0.5) == "one two three four five"
 
 
+@pytest.mark.exhaustive
+def test_a_hybrid_learns_the_same_on_the_kernels_as_in_plain_jax(text, tmp_path, native_kernels):
+    def train(kernel):
+        how = f"--cell hybrid --hidden-dim 16 --epochs 1 --overwrite --kernel {kernel}"
+        assert main([*text, *how.split()]) == 0
+        return metrics(tmp_path)
+
+    native, plain = train("native"), train("xla")
+    assert (native["kernel"], plain["kernel"]) == ("native", "chunked")
+    assert native["test_perplexity"] == pytest.approx(plain["test_perplexity"], rel=0.01)
+
+
 def test_lm_carries_state_across_chunks(text, tmp_path):
     """In chunks of one step, only the carried state can tell which "a" this is."""
     (tmp_path / "text.txt").write_text("a a b\n" * 200)

@@ -46,7 +46,9 @@ def _backward(wanted: Call, call: Call, y: Array, record: Array, d_y: Array) -> 
     by_query = Type(y.shape[:3], np.float32) if wanted.scale else None
     results = [by_query, *native.types_if(_floats(wanted), arrays)]
     d_scale, *d = _run("backward", call, [y, record, d_y], results)
-    d_q, *d = (g if g is None else g.astype(a.dtype) for g, a in zip(d, arrays, strict=True))
+    d_q, *d = (
+        g if g is None or a is None else g.astype(a.dtype) for g, a in zip(d, arrays, strict=True)
+    )
     queries, pairs, cache = call.queries, call.pairs, call.cache
     return call._replace(
         queries=assemble(d_q, queries.segment_ids, queries.segment_mask),

@@ -33,8 +33,8 @@ def _in_episodes(call: Call) -> Result:
         lambda fine: jnp.where(fine, 0, jnp.nan).astype(jnp.float32), (sound, began)
     )
     spreading = x.with_values((jnp.ones_like(marks[0]), marks[0]))
-    flags = (None, cut) if options.reverse else (cut, None)
-    lost = associative.recur(spreading, marks[1][0], *flags, options.reverse, marks[1][1])
+    reset, done = (None, cut) if options.reverse else (cut, None)
+    lost = associative.recur(spreading, marks[1][0], reset, done, options.reverse, marks[1][1])
 
     cut = jnp.broadcast_to(cut[..., None, None], (*steps.keys.shape[:-1], 1))
     x = x.with_values(select(sound, steps)._replace(cut=cut))

@@ -28,7 +28,7 @@ from tests.helpers import (
     temp_bytes,
 )
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.usefixtures("native_kernels")]
 
 KEY = jax.random.key(0)
 CELLS = {

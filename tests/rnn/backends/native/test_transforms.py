@@ -14,6 +14,8 @@ import seqkit as sk
 from seqkit.recipes.cli import main
 from tests.helpers import assert_close, randomised
 
+pytestmark = pytest.mark.usefixtures("native_kernels")
+
 KEY = jax.random.key(0)
 CELL = randomised(sk.LSTM.init(KEY, 3, 6))
 X = sk.pack([np.zeros((n, 3), np.float32) for n in (3, 0, 4, 1)], rows=2, time=5)
