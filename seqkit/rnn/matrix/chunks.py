@@ -77,8 +77,10 @@ def run(call: Call) -> Result:
         updates = _Update(fresh, start, total, inherited, v, keys, readers[1], ut_transform)
     before, after, written = _carry(updates, blocks, x, dtype)
     y = product("ik,kv->iv", readers[0], before, dtype)
-    times = functools.partial(product, "ij,jv->iv", dtype=dtype)
-    y += causally(times, scores[0], v if written is None else written)
+    if written is None:
+        y += causally(functools.partial(product, "ij,jv->iv", dtype=dtype), scores[0], v)
+    else:
+        y += causally(exactly, scores[0], written)
     if inherited is not None:
         y += product("ik,kv->iv", q * share, restart, dtype)
 
@@ -143,9 +145,9 @@ def _carry(updates: _Update, blocks: Blocks, x: Ragged, dtype: np.dtype) -> _Sta
         before, written = select(~fresh, state, start), None
         if keys is not None and read_keys is not None and ut_transform is not None:
             errors = gain - product("ik,kv->iv", read_keys, before, dtype)
-            # Keys that repeat make its entries large, with signs that alternate.
+            # Keys that repeat make these large, with signs that alternate, so none is rounded.
             written = causally(exactly, ut_transform, errors)
-            gain = product("ik,iv->kv", keys, written, dtype)
+            gain = exactly(keys.mT.astype(written.dtype), written)
         after = total * before + (gain if inherited is None else gain + inherited)
         return after, (before, after, written)
 
