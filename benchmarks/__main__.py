@@ -16,6 +16,7 @@ import jax
 from benchmarks import (
     attention,
     cases,
+    cells,
     classes,
     data,
     layers,
@@ -36,6 +37,7 @@ SUITES = {
         *(cases.imdb, cases.imdb_variants, cases.equal, cases.wide, cases.alone, cases.layouts),
         *(cases.half, cases.paddle, cases.rows, parts.pooling, parts.nce, parts.directions),
         *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
+        *(cells.own_cells, cells.own_cells_scan),
         *(attention.linear, attention.linear_imdb, attention.linear_scaling),
         *(attention.attention, attention.decoding, tokens.one_token, tokens.short_chunk),
         *(

@@ -37,7 +37,7 @@ endif()
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
-add_library(core OBJECT core/ffi.cc)
+add_library(core OBJECT core/ffi.cc core/plan.cc)
 target_include_directories(core SYSTEM PRIVATE ${JAXLIB}/include)
 
 include(CheckCXXSymbolExists)

@@ -163,6 +163,17 @@ inline Vec Clamp(Vec v, float limit) {
 #endif
 }
 
+inline Vec Sqrt(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(-1, v);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(v);
+#else
+  for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+#endif
+}
+
 // A minimax ratio of polynomials on [0, 9]. Its relative error is below 4e-7, and it is exactly
 // 1 from 9.4 up, so what it multiplies neither leaks nor grows.
 [[gnu::always_inline]] inline Vec Tanh(Vec x) {

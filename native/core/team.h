@@ -100,6 +100,18 @@ class Worker {
   Index stage_ = 0, due_ = 0;
 };
 
+// Calls Run(worker) on each job: with the whole team if there is only one, and else with a worker
+// that is alone.
+template <class Job>
+void RunEach(Worker& worker, const std::vector<Job>& jobs) {
+  if (jobs.size() == 1) return jobs[0].Run(worker);
+  worker.ForEach(jobs.size(), [&](Index i) {
+    Team only(1);
+    Worker alone(only, 0);
+    jobs[i].Run(alone);
+  });
+}
+
 // How many of `most` threads are worth waking for so many multiplications.
 inline Index WorkersFor(double work, Index most) {
   return std::clamp<double>(work / (1 << 21), 1, std::max<Index>(most, 1));

@@ -20,7 +20,14 @@ class Pass {
   }
 
   Pass(const Layer& layer, const Io& io, Arena arena)
-      : layer_(layer), sizes_(layer), plan_(layer), io_(io), kernels_(sizes_, arena) {
+      : layer_(layer),
+        sizes_(layer),
+        plan_(
+            {layer.rows, layer.time, layer.segments, layer.reverse != 0, layer.ids, layer.reset,
+             layer.done},
+            {sizes_.most_routes, sizes_.most_tokens, layer.hidden * layer.gates() * layer.hidden}),
+        io_(io),
+        kernels_(sizes_, arena) {
     for (const Route& route : plan_.routes) {
       const typename Direction::Workspace work(sizes_, sweeps_.size(), arena);
       sweeps_.emplace_back(layer_, route, io, kernels_, work);
@@ -32,15 +39,7 @@ class Pass {
   void Run(Worker& worker) const {
     FillIdleParts(worker, io_);
     if (!sweeps_.empty()) kernels_.Pack(worker, layer_);
-    if (sweeps_.size() == 1) {
-      sweeps_[0].Run(worker);
-    } else {
-      worker.ForEach(sweeps_.size(), [&](Index i) {
-        Team only(1);
-        Worker alone(only, 0);
-        sweeps_[i].Run(alone);
-      });
-    }
+    RunEach(worker, sweeps_);
     Direction::Finish(worker, layer_, io_, sweeps_);
   }
 

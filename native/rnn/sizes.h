@@ -3,13 +3,12 @@
 
 #include <algorithm>
 
+#include "core/plan.h"
 #include "rnn/layer.h"
 
 namespace seqkit {
 
-inline constexpr Index kMostLanes = 128, kBlockTokens = 512;
-// A product of fewer rows than this takes as long, since it waits for its weights.
-inline constexpr Index kFewestRows = 4;
+inline constexpr Index kBlockTokens = 512;
 
 struct Sizes : Shape {
   explicit Sizes(const Shape& shape) : Shape(shape) {}

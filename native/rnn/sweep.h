@@ -4,7 +4,7 @@
 #include "core/product.h"
 #include "core/team.h"
 #include "rnn/cells.h"
-#include "rnn/plan.h"
+#include "rnn/sizes.h"
 
 namespace seqkit {
 

@@ -65,6 +65,11 @@ class Passes(NamedTuple):
 @functools.partial(compiling.jit, static_argnames=("definition", "passes", "asked"))
 def run(definition: Definition, passes: Passes, asked: str, call: Call) -> Result:
     """Runs a call on a kernel. ``asked`` is the kernel's name if the user gave that, or "auto"."""
+    return run_uncached(definition, passes, asked, call)
+
+
+def run_uncached(definition: Definition, passes: Passes, asked: str, call: Call) -> Result:
+    """The same, for a call whose static parts are new each time."""
     # The gradients of shared weights add up over devices at this place.
     return _Kernel(definition, passes, asked)(varying_as(call, call))
 

@@ -13,7 +13,7 @@ from seqkit.ragged.flags import Flags, read_flags
 from seqkit.rnn import foreign
 from seqkit.rnn.backends import KERNELS
 from seqkit.rnn.backends.call import Call, Options
-from seqkit.rnn.cells.base import Cell, Step, compute_dtype
+from seqkit.rnn.cells.base import Cell, Step, cast_input, compute_dtype
 from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.cells.mingru import LinearCell
 
@@ -103,8 +103,9 @@ def _for_cell(
 ) -> tuple[Ragged, PyTree, PyTree]:
     """The inputs and both states, cast to the dtypes that the cell will work in."""
     dtype = compute_dtype(cell, x.values, "x.values")
-    expected = (*x.segment_ids.shape, cell.input_size)
-    checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
+    if hasattr(x.values, "shape"):
+        expected = (*x.segment_ids.shape, cell.input_size)
+        checks.shape("x.values", x.values, expected, "[rows, time, input_size]")
     zero = functools.partial(cell.zero_state, x.num_segments, dtype=dtype)
     if initial is not None:
         initial = checks.state("initial_state", initial, zero(), "[num_segments, hidden]")
@@ -114,7 +115,7 @@ def _for_cell(
     if type(cell).zero_state not in _ZEROS:
         initial = zero() if initial is None else initial
         reset_to = zero() if reset_to is None and flagged else reset_to
-    return assemble(x.values.astype(dtype), x.segment_ids, x.segment_mask), initial, reset_to
+    return assemble(cast_input(x.values, dtype), x.segment_ids, x.segment_mask), initial, reset_to
 
 
 def _spread(initial: PyTree, x: Ragged) -> PyTree:

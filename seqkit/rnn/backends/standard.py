@@ -8,13 +8,13 @@ from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM
 
-_SCAN = wrapper.Definition("scan", scan.run, weights=("cell",))
+SCAN = wrapper.Definition("scan", scan.run, weights=("cell",))
 _EXTRAS = ("peepholes", "layer_norm")
 _ACTIVATIONS = {"gate_activation": "sigmoid", "activation": "tanh", "cell_activation": "tanh"}
 
 
 def unless_standard(call: Call) -> Refusal | None:
-    """Refuses all but a plain LSTM or GRU, run with none of the scan's own options."""
+    """Refuses all but a plain LSTM or GRU, run with no option that changes its steps."""
     cell = call.cell
     # A subclass may have a step of its own.
     if type(cell) not in (LSTM, GRU):
@@ -25,7 +25,7 @@ def unless_standard(call: Call) -> Refusal | None:
     for name, standard in _ACTIVATIONS.items():
         if (value := getattr(cell, name, standard)) != standard:
             return Refusal(f"needs {name}={standard!r}, but the cell has {value!r}")
-    if option := call.options.first_set("shrink", "remat", "unroll", "recurrent_dropout"):
+    if option := call.options.first_set("remat", "recurrent_dropout"):
         return Refusal(f"does not do {option}", "Leave that out")
     if call.reset_to is not None:
         return Refusal("does not do reset_to", "Leave that out")
@@ -34,4 +34,4 @@ def unless_standard(call: Call) -> Refusal | None:
 
 def run_kernel(passes: wrapper.Passes, call: Call) -> Result:
     # Gradients add up in the dtype that the weights have here.
-    return wrapper.run(_SCAN, passes, call.options.kernel, call._replace(cell=widen(call.cell)))
+    return wrapper.run(SCAN, passes, call.options.kernel, call._replace(cell=widen(call.cell)))

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks, hardware
-from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, wide, widen
+from seqkit._base.arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
 from seqkit._base.summary import layer_repr
 from seqkit.ops.product import times
 
@@ -74,8 +74,12 @@ class Cell(abc.ABC):
         dtype = jnp.result_type(self.input_kernel) if dtype is None else dtype
         return jnp.zeros((*batch, self.hidden_size), dtype)
 
-    def project(self, x: Array) -> PyTree:
-        """The part of a step that needs no state, for one input ``[input_size]``."""
+    def project(self, x: PyTree) -> PyTree:
+        """The part of a step that needs no state, for one input ``[input_size]``.
+
+        A subclass that overrides it may take any pytree, such as ``(x, dt)``. Its first array of
+        floats then sets the precision.
+        """
         return product_with(self.input_kernel, x.dtype)(x, self.bias.astype(wide(x.dtype)))
 
     def recurrent_kernels(self) -> tuple[Array, ...]:
@@ -93,17 +97,21 @@ class Cell(abc.ABC):
     def check(self) -> None:  # noqa: B027  # Optional, so not abstract.
         """Raises if the weights do not fit together."""
 
-    def __call__(self, state: PyTree, x: Array) -> tuple[PyTree, Array]:
+    def __call__(self, state: PyTree, x: PyTree) -> tuple[PyTree, Array]:
         """Takes one step of one example: ``x`` is ``[input_size]``. Use ``vmap`` for a batch."""
-        x = checks.array("x", x)
+        parts = jax.tree.leaves(x)
+        several = not hasattr(x, "dtype") and (isinstance(x, dict) or any(map(np.ndim, parts)))
+        x = jax.tree.map(jnp.asarray, x) if several else checks.array("x", x)
         dtype = compute_dtype(self, x, "x")
-        checks.shape("x", x, (self.input_size,), "one example (vmap maps a batch), [input_size]")
+        if not several:
+            axes = "one example (vmap maps a batch), [input_size]"
+            checks.shape("x", x, (self.input_size,), axes)
         state = checks.state(
             "state", state, self.zero_state(dtype=dtype), "one example's, [hidden]"
         )
         token = _outside_a_loop.set(True)
         try:
-            return plain_step(self, state, jnp.asarray(x, dtype))
+            return plain_step(self, state, cast_input(x, dtype))
         finally:
             _outside_a_loop.reset(token)
 
@@ -114,8 +122,16 @@ def plain_step(cell: Cell, state: PyTree, x: PyTree) -> tuple[PyTree, Array]:
 
 
 def input_dtype(x: PyTree) -> np.dtype:
-    """The dtype of a cell's input, which comes first if a dropout mask travels with it."""
-    return jax.tree.leaves(x)[0].dtype
+    """The dtype of a cell's input: that of its first array of floats."""
+    return next(filter(is_floating, jax.tree.leaves(x))).dtype
+
+
+def cast_input(x: PyTree, dtype: np.dtype) -> PyTree:
+    """Casts that array. The others, such as times, keep their precision."""
+    leaves, structure = flatten(x)
+    first = list(map(is_floating, leaves)).index(True)
+    leaves[first] = jnp.asarray(leaves[first]).astype(dtype)
+    return structure.unflatten(leaves)
 
 
 def product_with(kernel: Array, dtype: DTypeLike | None = None) -> Product:
@@ -129,20 +145,22 @@ def product_with(kernel: Array, dtype: DTypeLike | None = None) -> Product:
     return product
 
 
-def compute_dtype(cell: Cell, x: Array, name: str) -> np.dtype:
+def compute_dtype(cell: Cell, x: PyTree, name: str) -> np.dtype:
     """Checks a cell and its input, and returns the dtype to multiply in."""
     cell.check()
-    if not hasattr(x, "dtype"):
+    if not hasattr(x, "dtype") and type(cell).project.__module__.startswith("seqkit."):
         raise TypeError(
             f"{name} is a {type(x).__name__}, but {type(cell).__name__} takes one array. "
-            "Join the parts with jnp.concatenate."
+            "Join the parts with jnp.concatenate, or subclass it with a project that takes them."
         )
-    if not is_floating(x):
+    leaves = jax.tree.leaves(x)
+    if not any(map(is_floating, leaves)):
+        dtypes = " and ".join(str(leaf.dtype) for leaf in leaves) or "None"
         raise TypeError(
-            f"{name} has dtype {x.dtype}, but {type(cell).__name__} takes floats. "
+            f"{name} has dtype {dtypes}, but {type(cell).__name__} takes floats. "
             "Embed token ids with sk.lookup, or cast the values."
         )
-    return multiply_dtype(x, cell.input_kernel)
+    return multiply_dtype(next(filter(is_floating, leaves)), cell.input_kernel)
 
 
 def activation_named(name: str, activation: Activation) -> Callable[[Array], Array]:

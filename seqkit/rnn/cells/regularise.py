@@ -15,7 +15,7 @@ from seqkit._base.arrays import PyTree, wide
 from seqkit._base.numerics import rms_norm
 from seqkit.ops.stepwise import expand
 from seqkit.ragged import Ragged
-from seqkit.rnn.cells.base import Cell, Product, product_with
+from seqkit.rnn.cells.base import Cell, Product, input_dtype, product_with
 
 _EPSILON = 1e-5
 
@@ -95,6 +95,6 @@ def _masks(x: Ragged, key: Array, rate: float, size: int) -> Array:
         kept = jax.random.bernoulli(
             jax.random.fold_in(key, segment), jnp.float32(1 - rate), (size,)
         )
-        return kept.astype(wide(x.values.dtype)) / (1 - rate)
+        return kept.astype(wide(input_dtype(x.values))) / (1 - rate)
 
     return expand(jax.vmap(draw)(jnp.arange(x.num_segments)), x).values

@@ -43,5 +43,10 @@ $(BUILD)/%/main.o: $(FUZZ)/main.cc $(FUZZ)/problem.h native/core/operation.h
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(flags_$*) -c $< -o $@
 
-$(BUILD)/%.fuzz: $(BUILD)/$$(*D)/main.o $(FUZZ)/$$(*F).cc $$(wildcard native/$$(*F)/* native/core/*.h)
+$(BUILD)/%/plan.o: native/core/plan.cc native/core/plan.h native/core/range.h
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(flags_$*) -c $< -o $@
+
+$(BUILD)/%.fuzz: $(BUILD)/$$(*D)/main.o $(BUILD)/$$(*D)/plan.o $(FUZZ)/$$(*F).cc \
+		$$(wildcard native/$$(*F)/* native/core/*.h)
 	$(CXX) $(FLAGS) $(flags_$(*D)) $(filter %.o %.cc,$^) -pthread -o $@

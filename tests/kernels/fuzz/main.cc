@@ -56,7 +56,7 @@ class Trial {
  public:
   explicit Trial(unsigned seed) : seed_(seed), random_(seed), problem_(Draw(random_)) {}
 
-  void Check() {
+  void Check() try {
     const Results alone = Run(1), together = Run(random_.Between(2, 32));
     Expect(alone.outputs == together.outputs, "the outputs depend on the threads");
     Expect(alone.gradients == together.gradients, "the gradients depend on the threads");
@@ -64,13 +64,19 @@ class Trial {
     const Arguments expected = problem_.reference(problem_.arguments);
     for (std::size_t k = 0; k < expected.size(); ++k) {
       const Doubles got = alone.outputs[k].values();
-      for (std::size_t i = 0; i < got.size(); ++i) {
-        Expect(std::abs(got[i] - expected[k][i]) < problem_.tolerance, "an output is wrong");
+      double scale = 1;
+      for (const double each : expected[k])
+        scale = std::max(scale, problem_.relative * std::abs(each));
+      for (std::size_t i = 0; i < got.size() && !expected[k].empty(); ++i) {
+        Expect(std::abs(got[i] - expected[k][i]) < scale * problem_.tolerance,
+               "an output is wrong");
       }
     }
     for (std::size_t k = 0; k < alone.gradients.size(); ++k) {
       CheckGradient(problem_.gradients[k].argument, alone.gradients[k].values());
     }
+  } catch (const std::invalid_argument&) {
+    Expect(problem_.broken, "a sound call is refused");
   }
 
  private:
@@ -107,10 +113,11 @@ class Trial {
     std::vector<std::thread> helpers;
     const auto schedule = [&](std::function<void()> task) { helpers.emplace_back(task); };
     const Attributes attributes{problem_.attributes.data(), problem_.attributes.size()};
-    for (int backward = 0; backward <= !problem_.gradients.empty(); ++backward) {
+    for (int pass = 0; pass <= !problem_.gradients.empty(); ++pass) {
+      const bool backward = pass || problem_.only_backward;
       std::vector<std::byte> workspace(operation::WorkspaceBytes(attributes, backward),
                                        std::byte{0xff});
-      operation::Run(attributes, backward, passes[backward], {workspace.data(), threads, schedule});
+      operation::Run(attributes, backward, passes[pass], {workspace.data(), threads, schedule});
     }
     for (std::thread& helper : helpers) helper.join();
     return results;

@@ -35,15 +35,17 @@ struct Problem {
   Arguments arguments;
   std::vector<Kind> kinds;
   std::vector<Result> results;  // The outputs, and then what is recorded for the backward pass.
-  std::function<Arguments(const Arguments&)> reference;  // It makes the outputs.
+  std::function<Arguments(const Arguments&)> reference;  // Makes those to be checked.
 
   // The backward pass takes the arguments, these of the results, and a cotangent for each output.
   std::vector<int> handed_on;
   Arguments cotangents;
   std::vector<Gradient> gradients;
 
-  bool broken = false;  // Whether its ids are, so that no result is the right one.
+  bool only_backward = false;  // Whether the arguments and the results are that pass's.
+  bool broken = false;         // Whether no result is the right one. It may then be refused.
   double tolerance = 1e-5;
+  bool relative = false;  // Whether that grows with an output's largest entry.
 
   void Add(const Doubles& values, Kind kind = kFloat) {
     arguments.push_back(values), kinds.push_back(kind);

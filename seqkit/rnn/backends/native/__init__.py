@@ -1,10 +1,11 @@
-"""``kernel="native"``: a C++ kernel for a standard LSTM or GRU on a CPU."""
+"""``kernel="native"``: C++ on a CPU, by hand for a standard LSTM or GRU and else as a program."""
 
 from seqkit._base import hardware
+from seqkit._base.arrays import is_symbolic
 from seqkit.kernels import native, wrapper
 from seqkit.kernels.choice import Refusal
 from seqkit.rnn.backends.call import Call, Result
-from seqkit.rnn.backends.native import passes
+from seqkit.rnn.backends.native import passes, program
 from seqkit.rnn.backends.standard import run_kernel, unless_standard
 
 DTYPES = ("float32", "bfloat16")
@@ -18,23 +19,28 @@ _PASSES = wrapper.Passes(passes.forward, passes.backward, native.cannot_lower)
 def declines(call: Call) -> Refusal | None:
     if not call.options.forced and not hardware.on_cpu():
         return Refusal("runs only on a CPU")
-    refusal = unless_standard(call) or _unless_arrays_suit(call)
-    return refusal or (None if call.options.forced else _unless_faster(call))
+    if not is_symbolic(slots := call.x.segment_ids.size) and slots > _MOST_SLOTS:
+        return Refusal(f"takes at most {_MOST_SLOTS:,} slots")
+    if not _is_standard(call):
+        return program.declines(call)
+    return _unless_arrays_suit(call) or (None if call.options.forced else _unless_faster(call))
 
 
 def run(call: Call) -> Result:
-    return run_kernel(_PASSES, call)
+    return run_kernel(_PASSES, call) if _is_standard(call) else program.run(call)
+
+
+def _is_standard(call: Call) -> bool:
+    return unless_standard(call) is None and not call.options.with_states
 
 
 def _unless_arrays_suit(call: Call) -> Refusal | None:
-    if call.options.with_states:
-        return Refusal("does not do with_states", "Leave that out")
     if (dtype := call.x.values.dtype.name) not in DTYPES:
         return Refusal(f"needs {' or '.join(DTYPES)}, but this call is in {dtype}", "Cast it")
     if refusal := native.cannot_trace(passes.LIBRARY, call):
         return refusal
-    if call.x.segment_ids.size > _MOST_SLOTS or call.cell.input_kernel.size == 0:
-        return Refusal(f"needs weights that are not empty, and at most {_MOST_SLOTS:,} slots")
+    if call.cell.input_kernel.size == 0:
+        return Refusal("needs weights that are not empty")
     return None
 
 

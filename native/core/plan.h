@@ -10,9 +10,26 @@
 
 #include <vector>
 
-#include "rnn/sizes.h"
+#include "core/range.h"
 
 namespace seqkit {
+
+inline constexpr Index kMostLanes = 128;
+// A product of fewer rows than this takes as long, since it waits for its weights.
+inline constexpr Index kFewestRows = 4;
+
+// A batch's layout. A null array holds no flags.
+struct Batch {
+  Index rows, time, segments;
+  bool reverse;
+  const std::int32_t* ids;
+  const std::uint8_t *reset, *done;
+};
+
+struct Limits {
+  Index most_routes, block_tokens;
+  Index step_weights;  // What each step must read.
+};
 
 struct Token {
   std::int32_t slot;   // Where it lies in the flattened rows.
@@ -40,7 +57,7 @@ struct Route {
 struct Plan {
   // It accepts any ids at all. If one is out of range, or comes up again in another place, the
   // tokens there neither load nor store a state.
-  explicit Plan(const Layer& layer);
+  Plan(const Batch& batch, const Limits& limits);
 
   std::vector<Route> routes;    // None is empty.
   std::vector<bool> has_steps;  // For each id.

@@ -1,7 +1,8 @@
-#include "rnn/plan.h"
+#include "core/plan.h"
 
 #include <numeric>
 #include <queue>
+#include <tuple>
 
 namespace seqkit {
 namespace {
@@ -15,27 +16,27 @@ struct Run {
 bool Flagged(const std::uint8_t* flags, Index slot) { return flags && flags[slot]; }
 
 // Cuts one sequence's slots at its resets. `id` is -1 if the sequence has no states of its own.
-void AddRuns(const Layer& layer, Range slots, std::int32_t id, std::vector<Run>& runs) {
+void AddRuns(const Batch& batch, Range slots, std::int32_t id, std::vector<Run>& runs) {
   Index begin = slots.begin;
   for (Index end = begin + 1; end <= slots.end; ++end) {
-    if (end < slots.end && !Flagged(layer.reset, end) && !Flagged(layer.done, end - 1)) continue;
-    const bool loads = begin == slots.begin && !Flagged(layer.reset, begin);
-    const bool stores = end == slots.end && !Flagged(layer.done, end - 1);
+    if (end < slots.end && !Flagged(batch.reset, end) && !Flagged(batch.done, end - 1)) continue;
+    const bool loads = begin == slots.begin && !Flagged(batch.reset, begin);
+    const bool stores = end == slots.end && !Flagged(batch.done, end - 1);
     runs.push_back({begin, end - begin, loads ? id : -1, stores ? id : -1});
     begin = end;
   }
 }
 
-std::vector<Run> FindRuns(const Layer& layer, std::vector<bool>& has_steps) {
+std::vector<Run> FindRuns(const Batch& batch, std::vector<bool>& has_steps) {
   std::vector<Run> runs;
-  for (Index begin = 0, end; begin < layer.slots(); begin = end) {
-    const std::int32_t id = layer.ids[begin];
-    const Index row_end = RoundUp(begin + 1, layer.time);
-    for (end = begin + 1; end < row_end && layer.ids[end] == id;) ++end;
+  for (Index begin = 0, end; begin < batch.rows * batch.time; begin = end) {
+    const std::int32_t id = batch.ids[begin];
+    const Index row_end = RoundUp(begin + 1, batch.time);
+    for (end = begin + 1; end < row_end && batch.ids[end] == id;) ++end;
     if (id < 0) continue;
-    const bool valid = id < layer.segments && !has_steps[id];
+    const bool valid = id < batch.segments && !has_steps[id];
     if (valid) has_steps[id] = true;
-    AddRuns(layer, {begin, end}, valid ? id : -1, runs);
+    AddRuns(batch, {begin, end}, valid ? id : -1, runs);
   }
   return runs;
 }
@@ -106,11 +107,11 @@ Route RouteThrough(std::vector<Run> runs, bool reverse, Index block_tokens, Inde
 }
 
 // A share of the runs for each core, or all in one if the cores would do better together.
-std::vector<std::vector<Run>> ShareRuns(const Sizes& sizes, std::vector<Run> runs) {
-  const Index count = sizes.most_routes, tokens = TokensOf(runs);
+std::vector<std::vector<Run>> ShareRuns(const Limits& limits, std::vector<Run> runs) {
+  const Index count = limits.most_routes, tokens = TokensOf(runs);
   // A thin product waits for its weights, and goes faster if each core holds only some of them.
   const bool thin = LanesFor(runs) < kFewestRows * count;
-  if (count == 1 || (thin && sizes.hidden * sizes.gates() * sizes.hidden > kCachedFloats)) {
+  if (count == 1 || (thin && limits.step_weights > kCachedFloats)) {
     return {runs};
   }
   const std::vector<Index> lengths = DealRuns(runs, count);
@@ -122,15 +123,14 @@ std::vector<std::vector<Run>> ShareRuns(const Sizes& sizes, std::vector<Run> run
 
 }  // namespace
 
-Plan::Plan(const Layer& layer) : has_steps(layer.segments) {
-  std::vector<Run> runs = FindRuns(layer, has_steps);
+Plan::Plan(const Batch& batch, const Limits& limits) : has_steps(batch.segments) {
+  std::vector<Run> runs = FindRuns(batch, has_steps);
   std::stable_sort(runs.begin(), runs.end(),
                    [](const Run& a, const Run& b) { return a.length > b.length; });
-  const Sizes sizes(layer);
-  std::vector<std::vector<Run>> shares = ShareRuns(sizes, std::move(runs));
+  std::vector<std::vector<Run>> shares = ShareRuns(limits, std::move(runs));
   for (std::vector<Run>& share : shares) {
     if (share.empty()) continue;
-    routes.push_back(RouteThrough(std::move(share), layer.reverse, sizes.most_tokens, tokens));
+    routes.push_back(RouteThrough(std::move(share), batch.reverse, limits.block_tokens, tokens));
     tokens += routes.back().tokens.size();
   }
 }

@@ -1,0 +1,50 @@
+// Functions of vectors that hold for all floats: NaN, infinities and both zeros come out as in XLA.
+#pragma once
+
+#include <cmath>
+
+#include "core/simd.h"
+
+namespace seqkit::whole {
+
+inline constexpr float kInfinity = HUGE_VALF;
+
+inline Vec Abs(Vec x) { return (Vec)((Words)x & 0x7fffffff); }
+inline Vec Sign(Vec x) { return x > 0 ? Splat(1) : x < 0 ? Splat(-1) : x; }
+
+inline Vec Max(Vec a, Vec b) {
+  return a == b ? (Vec)((Words)a & (Words)b) : (a > b) | (a != a) ? a : b;
+}
+inline Vec Min(Vec a, Vec b) { return -Max(-a, -b); }
+
+inline Vec Exp(Vec x) {
+  const auto large = x > 88;
+  return seqkit::Exp(large ? x - 1 : x) * (large ? Splat(2.71828183f) : Splat(1));
+}
+
+inline Vec Expm1(Vec x) {
+  const Vec t = Tanh(0.5f * x);
+  return Abs(x) < 0.5f ? 2 * t / (1 - t) : Exp(x) - 1;
+}
+
+inline Vec Logistic(Vec x) { return 1 / (1 + Exp(-x)); }
+
+// With x = m * 2^e and m near 1, the series of atanh gives log m.
+inline Vec Log(Vec x) {
+  constexpr std::uint32_t kRootOfHalf = 0x3f3504f3, kOne = 0x3f800000;
+  const Words bits = (Words)x + (kOne - kRootOfHalf);
+  const Vec m = (Vec)((bits & 0x7fffff) + kRootOfHalf);
+  const Vec e = (Vec)(bits >> 23 | 0x4b000000) - (0x1p23f + 127);
+  const Vec s = (m - 1) / (m + 1), z = s * s;
+  const Vec rest = (((2.0f / 9 * z + 2.0f / 7) * z + 2.0f / 5) * z + 2.0f / 3) * z * s;
+  const Vec edge = x == 0 ? Splat(-kInfinity) : x > 0 ? x : Splat(NAN);
+  return (x > 0) & (x < kInfinity) ? e * 0.693147181f + (2 * s + rest) : edge;
+}
+
+// The ratio makes up for what rounding took from 1 + x.
+inline Vec Log1p(Vec x) {
+  const Vec u = 1 + x;
+  return (u == 1) | (u == kInfinity) ? x : Log(u) * (x / (u - 1));
+}
+
+}  // namespace seqkit::whole
