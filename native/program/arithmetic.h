@@ -112,7 +112,7 @@ inline void Run(const Instruction& it, const Frame& frame, Index rows) {
     case kCos: return one(EachLane(cosf));
     case kAtan: return one(EachLane(atanf));
     case kErf: return one(EachLane(erff));
-    case kErfc: return one(EachLane(erfcf));
+    case kErfc: return one([](Vec x) { return whole::Erfc(x); });
     case kAdd: return two(add);
     case kSub: return two([](Vec a, Vec b) { return a - b; });
     case kMul: return two([](Vec a, Vec b) { return a * b; });

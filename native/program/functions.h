@@ -47,4 +47,17 @@ inline Vec Log1p(Vec x) {
   return (u == 1) | (u == kInfinity) ? x : Log(u) * (x / (u - 1));
 }
 
+// A fit of erfc(z) * exp(z * z) / t on [0, 10], beyond which erfc is 0 in floats.
+inline Vec Erfc(Vec x) {
+  constexpr float kFit[] = {0.0135340216f, -0.0687069595f, 0.0461664647f, 0.0976084322f,
+                            -0.102939963f, -0.172040582f,  0.145742759f,  0.55894351f,
+                            0.687160909f,  0.510791361f};
+  const Vec t = 2 / (2 + Abs(x)), u = t - 0.5f;
+  Vec fit{};
+#pragma GCC unroll 10
+  for (const float coefficient : kFit) fit = fit * u + coefficient;
+  const Vec tail = t * fit * seqkit::Exp(-x * x);
+  return x < 0 ? 2 - tail : tail;
+}
+
 }  // namespace seqkit::whole

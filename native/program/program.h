@@ -1,4 +1,4 @@
-// One step of any cell, forward or backward, as seqkit/rnn/backends/native/program/assemble.py
+// One step of any cell, forward or backward, as seqkit/rnn/backends/native/program/assembly.py
 // writes it.
 //
 // An instruction says what happens to one token, and is run for many at once. A program has no
@@ -31,7 +31,7 @@ enum Phase : std::int32_t { kBefore, kStep, kAfter, kPhases };
 enum Op : std::int32_t {
   kRead,     // out = the token's row of input number `depth`.
   kWrite,    // The token's row of output number `depth` = in[0].
-  kProduct,  // out = in[0] @ in[1], which is [depth, width] in panels of depth | 1 rows.
+  kProduct,  // out = in[0] @ in[1], which is [depth, width], panel by panel.
   kOuter,    // out, which is [depth, width], += the outer product of in[0] and in[1].
   kSum, kLargest, kSmallest,  // One number from `width` of them.
   // The rest go element by element. Truth is 1, and falsehood 0.
@@ -59,7 +59,6 @@ struct Instruction {
   Operand out, in[3];
 
   bool IsProduct() const { return op == kProduct || op == kOuter; }
-  Index PanelStride() const { return (depth | 1) * kPanel; }
 };
 
 // A call's attributes.
@@ -135,7 +134,7 @@ class Program {
       const bool apart = a.space != it.out.space || a.offset + depth <= it.out.offset ||
                          it.out.offset + width <= a.offset;
       return writes(width) && lasts(it.out) && reads(a, depth) && lasts(a) && apart &&
-             b.space == kShared && fits(b, DivideUp(width, kPanel) * it.PanelStride());
+             b.space == kShared && fits(b, depth * RoundUp(width, kPanel));
     }
     if (it.op == kOuter) {
       return it.phase != kStep && it.out.space == kTotals && fits(it.out, depth * width) &&

@@ -216,7 +216,7 @@ class Sweep {
     const Matrix<float> left = frame.At(it.in[0], it.depth), right = frame.At(it.in[1], it.width);
     const Range tokens{0, rows.own.size()}, columns = Range{0, it.width}.Part(part, parts, kPanel);
     if (it.op == kProduct) {
-      const Panels<float> weights{right.data, it.depth, it.PanelStride()};
+      const Panels<float> weights{right.data, it.depth};
       Multiply(left, weights, frame.At(it.out, it.width), tokens, columns, prefetches);
     } else {
       Multiply(Left::Transposed(left), InPlace(right, tokens),

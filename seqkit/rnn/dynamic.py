@@ -52,17 +52,18 @@ def dynamic_rnn(
             The step's own output is kept.
         reset_to: The state after a flag, in place of zeros: ``[num_segments, ...]``, or a scalar.
             It is differentiable, so it can be learned.
-        shrink: Has the scan skip rows while they hold only padding, as the native kernel always
-            does. It takes longer to compile, and rematerialises as ``remat`` does.
+        shrink: A hint for the scan: to skip rows while they hold only padding, as the native kernel
+            always does. It then takes longer to compile, and rematerialises as ``remat`` does.
         kernel: The back end. "auto" takes the fastest that can run the call, and ``which_kernel``
-            says which that is. The others are "native", C++ for a standard LSTM or GRU on a CPU;
-            "fused", the same in half precision on a Hopper GPU; "associative", for a ``MinGRU``;
-            and "scan", which runs every call. One that is named and cannot run it raises.
+            says which that is. The others are "native", C++ for most cells on a CPU; "fused", for
+            a standard LSTM or GRU in half precision on a Hopper GPU; "associative", for a
+            ``MinGRU``; and "scan", which runs every call. One that is named and cannot run it
+            raises.
         with_states: Makes the output's values a pair: the outputs, and each step's new state.
         remat: Keeps only one state in this many steps for the backward pass, and computes the
-            rest again. It need not divide ``time``.
-        unroll: How many steps XLA compiles into one turn of the loop. By default 1 on a
-            CPU, and 8 elsewhere.
+            rest again. It need not divide ``time``. Only the scan does this.
+        unroll: A hint for the scan: how many steps XLA compiles into one turn of the loop. By
+            default 1 on a CPU, and 8 elsewhere.
         parallel: Runs a ``MinGRU`` by ``lax.associative_scan``, not step by step. That is the
             default on an accelerator, unless ``shrink``, ``remat`` or ``unroll`` is given.
         recurrent_dropout: The share of the state to drop as it enters each recurrent product,
@@ -109,8 +110,8 @@ def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoic
     mesh with explicit axes each device runs its own rows, so ask about a batch of that size.
 
     Examples:
-        >>> cell = sk.LSTM.init(jax.random.key(0), 3, 8, peepholes=True)
-        >>> choice = sk.which_kernel(cell, sk.pack([np.ones((5, 3))]))
+        >>> cell = sk.LSTM.init(jax.random.key(0), 3, 8)
+        >>> choice = sk.which_kernel(cell, sk.pack([np.ones((5, 3))]), remat=2)
         >>> choice.kernel, list(choice.declined)
         ('scan', ['native', 'fused', 'associative'])
     """

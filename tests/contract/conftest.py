@@ -4,13 +4,15 @@ import pytest
 VARIANTS = {
     *("pool_sqrt", "pool_min", "pool_last", "pool_first", "pool_std", "pool_argmax", "shift_ahead"),
     *("attend", "attend_offset", "causal_conv", "function_reverse", "hostile_cell_reverse"),
-    *("bidirectional", "gru_layer_norm", "lstm_peepholes_reverse", "lstm_done_remat"),
+    *("bidirectional", "gru_layer_norm", "lstm_peepholes_reverse_scan", "lstm_done_remat"),
     *("discounted_returns", "linear_attention_reverse", "linear_attention_reset_to"),
     *("lstm_scan", "lstm_done_scan", "gru_reset_scan", "lstm_native", "gru_paddle_reverse_native"),
     *("min_gru_reverse_scan", "min_gru_done_scan", "gru_shrink", "recurrent_dropout"),
     *("min_gru_reverse_associative", "min_gru_done_associative", "negative_sampling"),
     *("deltanet", "function_block", "gru_paddle_reverse_scan", "gru_reset_native"),
-    *("mamba2_xla", "product_xla"),
+    *("mamba2_xla", "product_xla", "lstm_peepholes_reverse_native", "lstm_layer_norm_native"),
+    *("min_gru_reverse_native", "min_gru_done_native", "min_gru_reset_to_native"),
+    "hostile_cell_native",
 }
 # Between them, they meet each transform by every route that an operation can take.
 TRANSFORMED = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}

@@ -40,6 +40,11 @@ def pooling(mode, reduce):
     return Operation(lambda _, x: sk.pool(x, mode, empty=7), plain)
 
 
+def able(kernel, x):
+    """The native kernel has no float64, which the finite differences need."""
+    return "scan" if kernel == "native" and x.values.dtype == jnp.float64 else kernel
+
+
 def recurrent(cell, *, initial=True, flags=None, reset_to=False, kernel="auto", **options):
     def flagged(values):
         return {flags: values[..., 0] > 0.3} if flags else {}
@@ -49,10 +54,8 @@ def recurrent(cell, *, initial=True, flags=None, reset_to=False, kernel="auto", 
 
     def run(params, x):
         cell, state = params
-        # The native kernel has no float64, which the finite differences need.
-        own = "scan" if kernel == "native" and x.values.dtype == jnp.float64 else kernel
         given = {**flagged(x.values), **options, **restarting(state)}
-        return sk.dynamic_rnn(cell, x, initial_state=state, kernel=own, **given)
+        return sk.dynamic_rnn(cell, x, initial_state=state, kernel=able(kernel, x), **given)
 
     def plain(params, s, i):
         cell, states = params
@@ -65,7 +68,7 @@ def recurrent(cell, *, initial=True, flags=None, reset_to=False, kernel="auto", 
     return Operation(run, plain, (randomised(cell), states))
 
 
-def function(**options):
+def function(kernel="auto", **options):
     def step(w):
         # The norm has no finite gradient at zero, so this fails if padding is merely zeroed.
         def cell(h, x):
@@ -74,8 +77,13 @@ def function(**options):
 
         return cell
 
+    def run(p, x):
+        # A function's weights may lie on the mesh, so it is not run device by device.
+        own = "auto" if jax.typeof(x.values).sharding.mesh.explicit_axes else able(kernel, x)
+        return sk.dynamic_rnn(step(p[0]), x, initial_state=p[1], kernel=own, **options)
+
     return Operation(
-        lambda p, x: sk.dynamic_rnn(step(p[0]), x, initial_state=p[1], **options),
+        run,
         lambda p, s, i: reference.loop(step(p[0]), p[1][i], s, options.get("reverse", False)),
         (weights(WIDTH, WIDTH) + jnp.eye(WIDTH)[::-1] * 0.3, weights(SEGMENTS, WIDTH, seed=3)),
     )
@@ -480,15 +488,12 @@ OPERATIONS = {
     "nce": sampled(sk.nce_loss, logistic),
     "negative_sampling": sampled(sk.negative_sampling_loss, logistic),
     "sampled_softmax": sampled(sk.sampled_softmax_loss, softmax_among),
-    "lstm_peepholes_reverse": recurrent(lstm(peepholes=True), reverse=True),
     "lstm_done_remat": recurrent(lstm(), flags="done", remat=4),
     "gru_shrink": recurrent(gru(), shrink=True, remat=4),
-    "lstm_layer_norm": recurrent(sk.LSTM.init(KEY, WIDTH, 4, layer_norm=True)),
     "gru_layer_norm": recurrent(sk.GRU.init(KEY, WIDTH, 4, layer_norm=True)),
     "recurrent_dropout": Operation(dropping, None, randomised(DROPPING)),
     "linear_recurrence": Operation(linear, plain_linear, weights(SEGMENTS, WIDTH)),
     "discounted_returns": Operation(returns, plain_returns, weights(SEGMENTS, WIDTH)),
-    "hostile_cell": recurrent(HOSTILE, initial=False),
     "hostile_cell_reverse": recurrent(HOSTILE, reverse=True, remat=4),
     "crf": Operation(crf, plain_crf, CRF),
     "function": function(),
@@ -520,11 +525,14 @@ OPERATIONS |= {
 
 # Each of these joins the suite once for every back end that is listed, and test_backends.py fails
 # unless those are just the ones that take it. The fused kernel takes no float32.
-STANDARD, LINEAR = ("native", "scan"), ("associative", "scan")
+STANDARD, LINEAR = ("native", "scan"), ("native", "associative", "scan")
 LAYERS = {
     "lstm": (lstm(), {"initial": False}, STANDARD),
     "lstm_done": (lstm(), {"flags": "done"}, STANDARD),
-    "lstm_done_reset_to": (lstm(), {"flags": "done", "reset_to": True}, ("scan",)),
+    "lstm_done_reset_to": (lstm(), {"flags": "done", "reset_to": True}, STANDARD),
+    "lstm_peepholes_reverse": (lstm(peepholes=True), {"reverse": True}, STANDARD),
+    "lstm_layer_norm": (sk.LSTM.init(KEY, WIDTH, 4, layer_norm=True), {}, STANDARD),
+    "hostile_cell": (HOSTILE, {"initial": False}, STANDARD),
     "min_gru_reset_to": (MIN_GRU, {"flags": "reset", "reset_to": True}, LINEAR),
     "gru_reset": (gru(), {"flags": "reset"}, STANDARD),
     "gru_paddle_reverse": (gru(reset_after=False, update="replace"), {"reverse": True}, STANDARD),
@@ -537,3 +545,4 @@ OPERATIONS |= {
     for kernel in kernels
     if kernel != "native" or has_native()
 }
+OPERATIONS |= {"function_native": function("native")} if has_native() else {}

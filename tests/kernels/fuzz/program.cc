@@ -81,7 +81,7 @@ class Writer {
       const Value a = Any(), b = Any();
       if (choice < 2) {
         const Value out = New(AnySpace(kLane), Width());
-        const Value panels = New(kShared, RoundUp(out.width, kPanel) * (a.width | 1));
+        const Value panels = New(kShared, RoundUp(out.width, kPanel) * a.width);
         Add({phase_, kProduct, out.width, a.width, out.at, {a.at, panels.at}});
         known_.push_back(out);
       } else if (choice == 2 && phase_ != kStep) {
@@ -131,7 +131,7 @@ void Interpret(const Writer& program, Arguments& spaces, const double* input, do
       } else if (it.op == kWrite) {
         output[i] = at(a)[i];
       } else if (it.op == kProduct) {
-        const double* column = at(b) + i / kPanel * it.PanelStride() + i % kPanel;
+        const double* column = at(b) + i / kPanel * it.depth * kPanel + i % kPanel;
         out[i] = 0;
         for (Index k = 0; k < it.depth; ++k) out[i] += at(a)[k] * column[k * kPanel];
       } else if (it.op == kOuter) {

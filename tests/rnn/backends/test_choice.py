@@ -21,11 +21,11 @@ def primitives(cell, **options):
 
 def test_the_scan_comes_last_and_every_other_gives_its_reason():
     with compilations() as seen:
-        choice = sk.which_kernel(sk.LSTM(*jax.tree.leaves(LSTM), activation="relu"), X)
+        choice = sk.which_kernel(LSTM, X, remat=2)
     assert choice == (
         "scan",
         {
-            "native": "needs activation='tanh', but the cell has 'relu'",
+            "native": "does not do remat. Leave that out",
             "fused": "has not yet run on a GPU, so it must be asked for",
             "associative": "needs a cell that is linear in its state. Use a MinGRU",
         },
@@ -68,7 +68,8 @@ def test_a_linear_cell_runs_in_parallel_on_an_accelerator_or_on_request(
         ),
         (MIN_GRU, {"kernel": "associative", "remat": 2}, "does not do remat. Leave that out"),
         (MIN_GRU, {"kernel": "associative", "parallel": False}, "ruled out by parallel=False"),
-        (MIN_GRU, {"kernel": "native"}, 'kernel="native" runs sk.LSTM and sk.GRU'),
+        (MIN_GRU, {"kernel": "native", "parallel": True}, "does not do parallel"),
+        (MIN_GRU, {"kernel": "fused"}, 'kernel="fused" runs sk.LSTM and sk.GRU'),
         (LSTM, {"kernel": "cudnn"}, "kernel is 'cudnn'.*native"),
         (LSTM, {"reversed": True}, "unexpected keyword argument 'reversed'"),
     ],

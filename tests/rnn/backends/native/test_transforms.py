@@ -1,5 +1,6 @@
 """The wrapper around the kernel: every transform gives the scan's result, by the right route."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -26,7 +27,8 @@ OTHER = sk.pack([np.ones((n, 3), np.float32) for n in (1, 5, 0, 2)], rows=2, tim
 BATCHES = jax.tree.map(lambda *leaves: jnp.stack(leaves), X.with_values(VALUES), OTHER)
 
 
-def loss(kernel, cell, values, x=X):
+def loss(kernel, cell, values, x=X, activation="tanh"):
+    cell = dataclasses.replace(cell, activation=activation)
     start = randomised(CELL.zero_state(x.num_segments), 2)
     finals, y = sk.dynamic_rnn(cell, x.with_values(values), initial_state=start, kernel=kernel)
     return jnp.sin(y.values).sum() + jnp.square(finals.c).sum()
@@ -97,11 +99,13 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.variants(3)
+@pytest.mark.variants(4)
+@pytest.mark.parametrize("activation", ["tanh", jax.nn.softplus], ids=["by hand", "as a program"])
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_a_transform_gives_what_it_gives_with_the_scan(name):
+def test_a_transform_gives_what_it_gives_with_the_scan(name, activation):
     transform, expected = TRANSFORMS[name]
-    ours, scan = (jax.jit(transform(functools.partial(loss, k))) for k in ("native", "scan"))
+    losses = (functools.partial(loss, k, activation=activation) for k in ("native", "scan"))
+    ours, scan = (jax.jit(transform(each)) for each in losses)
     lowered = ours.lower(CELL, VALUES)
     assert_close(lowered.compile()(CELL, VALUES), scan(CELL, VALUES))
     if expected:
@@ -175,12 +179,7 @@ def test_rows_that_jit_divides_among_devices_go_to_the_scan():
     ("cell", "values", "options", "message"),
     [
         (CELL, VALUES.astype(jnp.float16), {}, "this call is in float16"),
-        (CELL, VALUES, {"with_states": True}, "does not do with_states"),
         (CELL, VALUES, {"remat": 2}, "does not do remat"),
-        (CELL, VALUES, {"recurrent_dropout": 0.5, "key": KEY}, "does not do recurrent_dropout"),
-        (sk.LSTM.init(KEY, 3, 4, peepholes=True), VALUES, {}, "has peepholes"),
-        (sk.GRU.init(KEY, 3, 4, layer_norm=True), VALUES, {}, "has layer_norm"),
-        (type("Mine", (sk.LSTM,), {}).init(KEY, 3, 4), VALUES, {}, "cell is a Mine"),
     ],
 )
 def test_what_it_declines_goes_to_the_scan(cell, values, options, message):
@@ -199,6 +198,37 @@ def test_auto_leaves_to_the_scan_what_that_runs_faster(hidden, rows, time, kerne
     cell, x = sk.LSTM.init(KEY, 128, hidden), sk.Ragged.from_padded(jnp.zeros((rows, time, 128)))
     assert sk.which_kernel(cell, x).kernel == kernel
     assert sk.which_kernel(cell, x, kernel="native").kernel == "native"
+
+
+@pytest.mark.parametrize(
+    ("hidden", "rows", "time", "kernel"),
+    [(7, 32, 4, "scan"), (8, 1, 127, "scan"), (8, 64, 3, "scan"), (8, 32, 4, "native")],
+)
+def test_and_the_same_for_a_program(hidden, rows, time, kernel):
+    cell = sk.LSTM.init(KEY, 3, hidden, peepholes=True)
+    x = sk.Ragged.from_padded(jnp.zeros((rows, time, 3)))
+    assert sk.which_kernel(cell, x).kernel == kernel
+    assert sk.which_kernel(cell, x, kernel="native").kernel == "native"
+
+
+def test_the_scans_hints_do_not_cost_the_kernel():
+    run = jax.jit(lambda x: sk.dynamic_rnn(CELL, x, shrink=True, unroll=2))
+    assert re.search(r"seqkit_forward_\w+_rnn_", run.lower(X).as_text())
+
+
+def test_a_program_gives_way_to_the_scan_in_an_export():
+    x = sk.Ragged.from_padded(randomised(jnp.zeros((8, 16, 8))))
+
+    def total(w):
+        def step(h, x):
+            return (jnp.tanh(h @ w + x),) * 2
+
+        return sk.dynamic_rnn(step, x, initial_state=x.values[:, 0])[0].sum()
+
+    gradient, w = jax.jit(jax.grad(total)), randomised(jnp.zeros((8, 8)), scale=0.2)
+    exported = jax.export.export(gradient)(w)
+    assert (passes(gradient.lower(w).as_text()), passes(exported.mlir_module())) == ("fb", "")
+    assert_close(exported.call(w), gradient(w))
 
 
 @pytest.mark.variants(1)

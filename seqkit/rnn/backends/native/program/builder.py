@@ -69,8 +69,7 @@ class Buffer:
 
     @functools.cached_property
     def operands(self) -> list["Buffer"]:
-        read = (operand.buffer for each in self.instructions for operand in each.operands)
-        return [buffer for buffer in dict.fromkeys(read) if buffer is not self]
+        return read_by(self.instructions, self)
 
     @property
     def is_product(self) -> bool:
@@ -79,6 +78,11 @@ class Buffer:
     @property
     def addresses(self) -> Addresses:
         return self.number * _APART + np.arange(self.size)
+
+
+def read_by(instructions: Sequence[Instruction], out: Buffer) -> list[Buffer]:
+    read = (operand.buffer for each in instructions for operand in each.operands)
+    return [buffer for buffer in dict.fromkeys(read) if buffer is not out]
 
 
 class Builder:
@@ -215,6 +219,10 @@ class Builder:
     def _operand(self, address: int, step: int) -> Operand:
         number, offset = divmod(int(address), _APART)
         return Operand(self._buffers[number], offset, int(step))
+
+
+def padded(size: int) -> int:
+    return -(-size // PANEL) * PANEL
 
 
 def require_small(size: int) -> None:

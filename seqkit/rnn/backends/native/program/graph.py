@@ -12,10 +12,10 @@ import jax
 from jax import Array
 from jax.extend.core import Literal, Primitive
 
-T = TypeVar("T", bound="Node | Any")
+T = TypeVar("T", bound=Any)
 
 # The primitives that only call a jaxpr, with the parameter that holds it.
-CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 CALLS_WITH_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 

@@ -1,6 +1,8 @@
 """The kernel's two passes, whose arrays are in the order of native/program/sweep.h."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -11,11 +13,11 @@ from seqkit._base.arrays import varying_as
 from seqkit.kernels import native
 from seqkit.kernels.library import Direction, Library
 from seqkit.kernels.native import Type
-from seqkit.ragged import assemble as ragged
+from seqkit.ragged import assemble
 from seqkit.rnn.backends.call import Call, Result
-from seqkit.rnn.backends.native.program import assemble, graph
-from seqkit.rnn.backends.native.program.assemble import Program, padded
-from seqkit.rnn.backends.native.program.builder import Space
+from seqkit.rnn.backends.native.program import assembly, graph
+from seqkit.rnn.backends.native.program.assembly import Program
+from seqkit.rnn.backends.native.program.builder import Space, padded
 from seqkit.rnn.backends.native.program.translate import Gradient, Translation
 
 LIBRARY = Library("program", interface=1)
@@ -23,7 +25,7 @@ LIBRARY = Library("program", interface=1)
 
 def forward(keep: bool, call: Call) -> tuple[Result, Array | None]:
     step: Translation = call.cell.translation
-    program, slots = assemble.forward(step, keep), call.x.segment_ids.shape
+    program, slots = assembly.forward(step, keep), call.x.segment_ids.shape
     # The rows past the last real token are never written. As integers they cannot be NaNs.
     record = Type((call.x.segment_ids.size, program.widths[Space.RECORD]), np.uint32)
     outputs = [Type((*slots, *each.shape), np.float32) for each in step.y]
@@ -39,7 +41,7 @@ def backward(wanted: Call, call: Call, result: Result, record: Array, d: Result)
     ends = [total for gradient in gradients for total in gradient.terms.values()]
     ends += itertools.compress(step.backward.outputs, wanted.x.values)
     absent = [buffer for buffer, given in zip(step.d_y, d[1], strict=True) if given is None]
-    program = assemble.backward(step, ends, absent)
+    program = assembly.backward(step, ends, absent)
 
     pairs = zip(d[0], result[0], strict=True)
     d_finals = [jnp.zeros_like(final) if given is None else given for given, final in pairs]
@@ -58,8 +60,8 @@ def backward(wanted: Call, call: Call, result: Result, record: Array, d: Result)
     d_weights = [finished(each) if each in gradients else None for each in step.d_weights]
     d_values = [d_x.get(i) for i in range(len(outputs))]
     return call._replace(
-        cell=call.cell.with_weights(d_weights),
-        x=ragged(d_values, call.x.segment_ids, call.x.segment_mask),
+        cell=dataclasses.replace(call.cell, weights=d_weights),
+        x=assemble(d_values, call.x.segment_ids, call.x.segment_mask),
         initial=d_initial,
     )
 
@@ -76,8 +78,9 @@ def _run(
     """Returns the record, the outputs that were written, the states and the totals."""
     ids, count = call.x.segment_ids, call.x.num_segments
     read, written = [inputs[i] for i in program.inputs], [outputs[i] for i in program.outputs]
-    widths = np.array([np.prod(each.shape[2:]) for each in (*read, *written)], np.int32)
-    sizes = [int(np.prod(leaf.shape[1:])) for leaf in states]
+    shapes = [each.shape for each in read] + [each.shape for each in written]
+    widths = np.array([math.prod(shape[2:]) for shape in shapes], np.int32)
+    sizes = [math.prod(leaf.shape[1:]) for leaf in states]
     joined = jnp.concatenate([a.reshape(count, n) for a, n in zip(states, sizes, strict=True)], 1)
 
     arguments = [ids, call.reset, call.done, jnp.asarray(program.text), jnp.asarray(widths)]

@@ -1,6 +1,5 @@
 """What each of JAX's primitives does to arrays of addresses. No other primitive is guessed at."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -13,8 +12,8 @@ from seqkit.rnn.backends.native.program.graph import UntranslatableError
 Rule: TypeAlias = Callable[..., Addresses | Sequence[Addresses]]
 """``(builder, parameters, *operands)`` to the result, or to several."""
 
-# These change no number. The first ones have as many results as operands.
-IDENTITIES = {"optimization_barrier", "pvary", "copy", "copy_p", "name", "stop_gradient"}
+# Their results are their operands. A gradient is already stopped when these are met.
+IDENTITIES = {"optimization_barrier", "pvary", "copy", "name", "stop_gradient"}
 
 
 def _broadcast(_: Builder, p: Any, x: Addresses) -> Addresses:
@@ -106,7 +105,6 @@ _NAMESAKES = (
     "neg abs sign floor ceil sqrt rsqrt exp expm1 log log1p tanh logistic sin cos atan erf erfc "
     "add sub mul div max min pow rem eq ne lt le"
 )
-_one = functools.partial(Builder.constant, value=1)
 
 ARITHMETIC: dict[str, Rule] = {
     **{name: _simply(Op[name.upper()]) for name in _NAMESAKES.split()},
@@ -118,7 +116,7 @@ ARITHMETIC: dict[str, Rule] = {
     "gt": lambda b, _, x, y: b.apply(Op.LT, y, x),
     "integer_pow": lambda b, p, x: _power(b, x, p["y"]),
     "is_finite": lambda b, _, x: b.apply(Op.LT, b.apply(Op.ABS, x), b.constant(np.inf)),
-    "not": lambda b, _, x: b.apply(Op.SUB, _one(b), x),
+    "not": lambda b, _, x: b.apply(Op.SUB, b.constant(1), x),
     "or": _simply(Op.MAX),
     "reduce_and": _reduction(Op.MIN),
     "reduce_max": _reduction(Op.MAX),

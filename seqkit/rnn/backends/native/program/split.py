@@ -43,9 +43,6 @@ class Flat:
     def __call__(self, state: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
         return self.step(self.weights, state, x)
 
-    def with_weights(self, weights: Sequence[Array | None]) -> "Flat":
-        return Flat(jax.tree.map(lambda leaf: leaf, weights), self.step, self.translation)
-
 
 class Split:
     """A step, and its arguments, as the kernel takes them.

@@ -18,6 +18,7 @@ from seqkit.rnn.backends.native.program.builder import (
     Buffer,
     Builder,
     Op,
+    padded,
     require_small,
 )
 from seqkit.rnn.backends.native.program.graph import Equation, Node, Source, UntranslatableError
@@ -152,7 +153,7 @@ class Translation:
             return self._product(node.equation).reshape(node.type.shape)
         operands = [self._shared(o) if o.shared else self._values[o] for o in node.operands]
         if node.name == "convert_element_type":
-            return self._converted(*operands, node.operands[0].type.dtype, node.type.dtype)
+            return self._converted(operands[0], node.operands[0].type.dtype, node.type.dtype)
         rule = MOVES.get(node.name) or ARITHMETIC[node.name]
         made = rule(self._builder, node.equation.params, *operands)
         return np.asarray(made[node.index] if node.equation.primitive.multiple_results else made)
@@ -176,7 +177,7 @@ class Translation:
 
     def _times(self, x: Node, x_axes: "_Axes", matrix: Node, axes: "_Axes") -> Addresses:
         batch, depth, width = _sizes(matrix.type.shape, axes)
-        size = batch * (depth | 1) * -(-width // PANEL) * PANEL
+        size = batch * depth * padded(width)
         panels = self._builder.shared(
             (matrix, axes), size, functools.partial(_panels, matrix, axes)
         )
@@ -221,11 +222,11 @@ def _flat(node: Node, weights: Mapping[Node, Array]) -> Array:
 
 
 def _panels(node: Node, axes: _Axes, weights: Mapping[Node, Array]) -> Array:
-    """Matrices as ``kProduct`` reads them. An odd depth spreads the panels over the cache."""
+    """Matrices as ``kProduct`` reads them."""
     matrices = _grouped(_flat(node, weights).reshape(node.type.shape), axes)
     batch, depth, width = matrices.shape
-    padded = jnp.pad(matrices, ((0, 0), (0, 1 - depth % 2), (0, -width % PANEL)))
-    return padded.reshape(batch, depth | 1, -1, PANEL).swapaxes(1, 2).ravel()
+    matrices = jnp.pad(matrices, ((0, 0), (0, 0), (0, -width % PANEL)))
+    return matrices.reshape(batch, depth, -1, PANEL).swapaxes(1, 2).ravel()
 
 
 def _traced(function: Callable[..., Sequence[Arrays]], *groups: Sequence[Node]) -> list[list[Node]]:

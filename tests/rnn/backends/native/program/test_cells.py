@@ -14,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
 from benchmarks.cells import SLSTM
-from seqkit.rnn.backends.native.program import assemble, passes
+from seqkit.rnn.backends.native.program import assembly
 from seqkit.rnn.backends.native.program.builder import Op
 from seqkit.rnn.backends.native.program.split import Split
 from tests.helpers import LAYOUTS, assert_close, compilations, flax_nnx, randomised
@@ -191,12 +191,12 @@ def products(step):
     found = Split(step, H, X).cell.translation
     totals = [total for gradient in found.d_weights for total in gradient.terms.values()]
     programs = (
-        assemble.forward(found, True),
-        assemble.backward(found, [*found.backward.outputs, *totals], []),
+        assembly.forward(found, True),
+        assembly.backward(found, [*found.backward.outputs, *totals], []),
     )
     return [
         sorted(
-            (assemble.Phase(phase).name, Op(op).name)
+            (assembly.Phase(phase).name, Op(op).name)
             for phase, op in p.text[:, :2]
             if op in (Op.PRODUCT, Op.OUTER)
         )
@@ -284,26 +284,27 @@ forward_only.defvjp(lambda h: (h, None), _never)
     [
         (jnp.sort, "does not do sort, which the cell uses"),
         (jnp.cumsum, "does not do cumsum"),
-        (lambda h: h[np.array([1, 0, 2, 5, 4, 3])], "does not do gather"),
+        (lambda h: h[np.array([1, 0, 2, 5, 4, 3, 7, 6])], "does not do gather"),
         (lambda h: lax.cond(h[0] > 0, jnp.sin, jnp.cos, h), "does not do cond"),
         (lambda h: h.astype(jnp.int32).astype(h.dtype), "convert_element_type makes int32"),
         (lambda h: h.astype(jnp.float16).astype(h.dtype), "makes float16"),
         (lax.round, "away from zero"),
         (lambda h: jax.debug.callback(lambda _: None, h) or h, "prints or has other effects"),
         (forward_only, "cannot differentiate the cell: It has none"),
-        (lambda h: jnp.outer(h, jnp.ones(20_000)).mean(1), "one has 120,000"),
+        (lambda h: jnp.outer(h, jnp.ones(20_000)).mean(1), "one has 160,000"),
         (lambda h: h * jnp.tile(h, 2000)[::2].var(), "up to 4,096 operations"),
     ],
 )
 def test_anything_else_goes_to_the_scan_and_is_named(change, message):
     def step(h, x):
-        return (change(jnp.tanh(h @ W + x)),) * 2
+        return (change(jnp.tanh(h + x)),) * 2
 
-    choice = sk.which_kernel(step, X, initial_state=H)
+    x = sk.Ragged.from_padded(np.zeros((5, 30, 8)))
+    choice = sk.which_kernel(step, x, initial_state=x.values[:, 0])
     assert choice.kernel == "scan"
     assert message in choice.declined["native"]
     with pytest.raises(ValueError, match=message):
-        sk.dynamic_rnn(step, X, initial_state=H, kernel="native")
+        sk.dynamic_rnn(step, x, initial_state=x.values[:, 0], kernel="native")
 
 
 @pytest.mark.parametrize("field", [0, 1, 2, 4, 5, 8])
@@ -313,7 +314,7 @@ def test_the_kernel_refuses_a_program_that_is_not_sound(field, monkeypatch):
         program.text[0, field] = 10**6
         return program
 
-    sound = assemble.forward
-    monkeypatch.setattr(passes.assemble, "forward", broken)
+    sound = assembly.forward
+    monkeypatch.setattr(assembly, "forward", broken)
     with pytest.raises(jax.errors.JaxRuntimeError, match="not sound"):
         jax.block_until_ready(sk.dynamic_rnn(elman(W), X, initial_state=H, kernel="native"))

@@ -14,6 +14,8 @@ from seqkit.rnn.backends.native.program.builder import (
     Op,
     Operand,
     Space,
+    padded,
+    read_by,
 )
 from seqkit.rnn.backends.native.program.graph import ancestors
 from seqkit.rnn.backends.native.program.translate import Translation
@@ -43,10 +45,6 @@ class Program(NamedTuple):
     outputs: list[int]
 
 
-def padded(size: int) -> int:
-    return -(-size // PANEL) * PANEL
-
-
 def forward(step: Translation, keep: bool) -> Program:
     ends, record = (step.forward, _record(step)) if keep else (step.value, [])
     order = ancestors([ends.state, *ends.outputs, *record])
@@ -61,7 +59,13 @@ def backward(step: Translation, wanted: Iterable[Buffer], absent: Collection[Buf
     order, given = ancestors(ends, record), {*step.d_state, *step.d_y} - {*absent}
     null = _descendants(order, absent) - _descendants(order, given)
     zeros = {buffer for buffer in null if buffer.space is None and buffer.size}
-    work = {buffer: buffer.instructions for buffer in ancestors(ends, {*record, *zeros})}
+
+    def unfused(each: Instruction) -> Instruction:
+        if each.op is Op.MULADD and any(factor.buffer in zeros for factor in each.operands[:2]):
+            return each._replace(op=Op.COPY, operands=each.operands[2:])
+        return each
+
+    work = {b: [*map(unfused, b.instructions)] for b in ancestors(ends, {*record, *zeros})}
     for buffer in zeros & {operand for user in work for operand in user.operands}:
         fill = Instruction(Op.COPY, buffer.size, 0, Operand(buffer, 0), [Operand(step.zero, 0, 0)])
         work |= {step.zero: [], buffer: [fill]}
@@ -107,9 +111,10 @@ class _Assembly:
     ) -> None:
         self.work, self.state, self.record = work, state, record
         self.order = sorted((buffer for buffer in work if work[buffer]), key=lambda b: b.number)
+        self.operands = {buffer: read_by(work[buffer], buffer) for buffer in work}
         self.users = collections.defaultdict[Buffer, list[Buffer]](list)
         for buffer in self.order:
-            for operand in self._operands(buffer):
+            for operand in self.operands[buffer]:
                 self.users[operand].append(buffer)
         self.products = {b for b in self.order if work[b][0].op in (Op.PRODUCT, Op.OUTER)}
 
@@ -131,20 +136,17 @@ class _Assembly:
             row[: len(fields)] = fields
         return Program(text, widths, offsets, shared, *arrays.values())
 
-    def _operands(self, buffer: Buffer) -> list[Buffer]:
-        return buffer.operands if self.work[buffer] is buffer.instructions else []
-
     def _phases(self) -> dict[Buffer, Phase]:
         """Products leave the loop if they can, and take along only what must go with them."""
         looped, feeding = {b for b in self.work if b.space is Space.LANE}, {self.state}
-        phases = {}
+        phases: dict[Buffer, Phase] = {}
         for buffer in reversed(self.order):
             if not feeding.isdisjoint(self.users[buffer]):
                 feeding.add(buffer)
         for buffer in self.order:
-            if buffer in looped or not looped.isdisjoint(self._operands(buffer)):
+            if buffer in looped or not looped.isdisjoint(self.operands[buffer]):
                 looped.add(buffer)
-                late = any(phases.get(operand) is Phase.AFTER for operand in self._operands(buffer))
+                late = any(phases.get(operand) is Phase.AFTER for operand in self.operands[buffer])
                 late |= buffer in self.products and buffer not in feeding
                 phases[buffer] = Phase.AFTER if late else Phase.STEP
         for buffer in reversed(self.order):
@@ -158,7 +160,7 @@ class _Assembly:
         """Products come as early as they can, and the rest as late, so that few tiles end."""
         rounds: dict[Buffer, int] = {}
         for buffer in self.order:
-            near = (o for o in self._operands(buffer) if phases.get(o) is phases[buffer])
+            near = (o for o in self.operands[buffer] if phases.get(o) is phases[buffer])
             rounds[buffer] = max((rounds[o] + (o in self.products) for o in near), default=0)
         last = max(rounds.values()) + 1
         for buffer in reversed(self.order):
@@ -183,7 +185,7 @@ class _Assembly:
         """Each buffer takes the first gap that fits. A temporary leaves it after its last user."""
         offsets, widths = dict[Buffer, int](), [0] * len(Space)
         live: list[set[Buffer]] = [set() for _ in Space]
-        last_users = {operand: b for b in order for operand in self._operands(b)}
+        last_users = {operand: b for b in order for operand in self.operands[b]}
 
         def place(buffer: Buffer) -> None:
             # The sums lie at the start of the totals too.
@@ -201,7 +203,7 @@ class _Assembly:
         for buffer in order:
             if buffer not in offsets:
                 place(buffer)
-            for operand in self._operands(buffer):
+            for operand in self.operands[buffer]:
                 if last_users[operand] is buffer and spaces[operand] < Space.RECORD:
                     live[spaces[operand]].discard(operand)
         widths[Space.TOTALS] = max(widths[Space.TOTALS], widths[Space.SUMS])
