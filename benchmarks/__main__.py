@@ -23,6 +23,7 @@ from benchmarks import (
     limit,
     measure,
     parts,
+    pretrained,
     report,
     setting,
     tokens,
@@ -51,6 +52,9 @@ SUITES = {
     )
 }
 
+# These take long, need transformers, and run only if they are named.
+LARGE = {s.__name__: s for s in (pretrained.pretrained_generation, pretrained.pretrained_training)}
+
 
 def hardware() -> str:
     if jax.default_backend() != "cpu":
@@ -63,7 +67,7 @@ def hardware() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--only", nargs="+", choices=SUITES | LARGE, default=list(SUITES))
     parser.add_argument("--imdb", type=Path, help="take lengths from this training set, not a fit")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each side (default: 5)")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")
@@ -99,7 +103,7 @@ def main() -> None:
         }
     print(report.table({**results, "records": []}), end="", flush=True)
     for suite in arguments.only:
-        for case in SUITES[suite](texts):
+        for case in (SUITES | LARGE)[suite](texts):
             records = measure.measure(case, arguments.rounds, 1e9 * results["limit_gflops"])
             print(report.table_rows(records), flush=True)
             results["records"] += records

@@ -16,9 +16,11 @@ from seqkit.layers.checker import check_layer
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.language import CausalLM, generate
+from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.matrix import MatrixState
 from seqkit.layers.protocol import Layer
+from seqkit.layers.shortconv import ShortConv
 from seqkit.layers.stacked import StackedRNN
 from seqkit.layers.stateless import MLP, RMSNorm, Stepwise
 from seqkit.ops.attention import attend, attention_mask
@@ -86,6 +88,7 @@ __all__ = [
     "Layer",
     "LayerNorms",
     "LogUniformNoise",
+    "Mamba",
     "Mamba2",
     "MatrixState",
     "MinGRU",
@@ -95,6 +98,7 @@ __all__ = [
     "RankTable",
     "Residual",
     "Sequential",
+    "ShortConv",
     "Span",
     "SpanScores",
     "SparseRows",

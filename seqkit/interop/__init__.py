@@ -4,6 +4,7 @@ from seqkit.interop import export as export  # Importing it registers the pytree
 from seqkit.interop.flax import from_flax, to_nnx
 from seqkit.interop.keras import from_keras
 from seqkit.interop.paddle import from_paddle
+from seqkit.interop.pretrained import load_pretrained, save_pretrained
 from seqkit.interop.torch import from_torch, to_torch
 from seqkit.interop.transformers import from_transformers
 
@@ -13,6 +14,8 @@ __all__ = [
     "from_paddle",
     "from_torch",
     "from_transformers",
+    "load_pretrained",
+    "save_pretrained",
     "to_nnx",
     "to_torch",
 ]

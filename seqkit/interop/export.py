@@ -12,8 +12,10 @@ from seqkit.layers.cache import KVCache
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.language import CausalLM
+from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.matrix import MatrixState
+from seqkit.layers.shortconv import ShortConv
 from seqkit.layers.stacked import StackedRNN
 from seqkit.layers.stateless import MLP, Function, RMSNorm, Stepwise
 from seqkit.ops.losses.head import OutputHead
@@ -59,7 +61,7 @@ def _tuples(value: object) -> object:
 _register(Ragged, cuts.Origin)
 _register(Decoded, lambda: None)
 for _kind in (
-    *(LSTM, GRU, MinGRU, StackedRNN, Mamba2, GatedDeltaNet, OutputHead),
+    *(LSTM, GRU, MinGRU, StackedRNN, Mamba, Mamba2, GatedDeltaNet, ShortConv, OutputHead),
     *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
     *(Attention, KVCache, MLP, RMSNorm, Stepwise, Function, Sequential, Residual, CausalLM),
     *(UniformNoise, LogUniformNoise, UnigramNoise),

@@ -1,79 +1,103 @@
-"""The Mamba-2 and gated DeltaNet layers of Hugging Face's ``transformers``."""
+"""Single mixers of Hugging Face's ``transformers``."""
 
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
+import jax
+import numpy as np
 
 from seqkit.interop import weights
-from seqkit.layers.deltanet import GatedDeltaNet
-from seqkit.layers.mamba2 import Mamba2
+from seqkit.interop.pretrained import granite, lfm2, links, mamba, mamba2, parts, qwen3_5
+from seqkit.interop.pretrained.config import Config
+from seqkit.interop.pretrained.links import Names
+from seqkit.layers.protocol import Layer
 
 
-def from_transformers(module: Any) -> Mamba2 | GatedDeltaNet:
-    """The layer that computes what a ``Mamba2Mixer`` or a ``Qwen3NextGatedDeltaNet`` does.
+def from_transformers(module: Any) -> Layer:
+    """The layer that computes what a mixer of ``transformers`` does.
 
     Args:
-        module: The mixer itself, such as ``model.layers[0].mixer`` of a ``Mamba2Model``, or
-            ``model.layers[0].linear_attn`` of a ``Qwen3NextModel``. It holds the sizes too, which a
-            ``state_dict`` does not.
+        module: An attention, Mamba, DeltaNet or convolution of a family that ``load_pretrained``
+            takes, or a ``Qwen3NextGatedDeltaNet``. Pass the module itself, such as
+            ``model.layers[0].mixer``: it holds the sizes too, which a ``state_dict`` does not.
     """
-    kind = type(module).__name__
-    if kind not in _CONVERTERS:
+    if (convert := _converter(module)) is None:
         named = module.named_modules() if hasattr(module, "named_modules") else ()
-        inner = next((name for name, each in named if type(each).__name__ in _CONVERTERS), None)
+        inner = next((name for name, each in named if _converter(each)), None)
         remedy = f"Pass one, such as module.get_submodule({inner!r})." if inner else "Pass one."
         raise TypeError(
-            f"module is a {kind}, and only a {' or '.join(_CONVERTERS)} converts. {remedy}"
+            f"module is a {type(module).__name__}, and only these convert, with their own "
+            f"forward: {', '.join(_CONVERTERS)}. {remedy}"
         )
-    if module.activation not in ("silu", "swish"):
-        raise ValueError(f"module has hidden_act={module.activation!r}. Only 'silu' converts.")
-    saved = {name: weights.read(name, value) for name, value in module.state_dict().items()}
-    shared = {
-        "conv_kernel": saved["conv1d.weight"][:, 0].T,
-        "step_bias": saved["dt_bias"],
-        "log_rate": saved["A_log"],
-        "gain": saved["norm.weight"],
-        "output_kernel": saved["out_proj.weight"].T,
-        "epsilon": float(module.norm.variance_epsilon),
+    saved = {name: np.asarray(weights.read(name, a)) for name, a in module.state_dict().items()}
+    plan, shapes = convert(module), {name: tensor.shape for name, tensor in saved.items()}
+    if unused := sorted(saved.keys() - links.used(plan, shapes, "module")):
+        raise ValueError(f"module holds {links.listed(unused)} too. Merge in any adapters first.")
+    return jax.tree.map(lambda link: link.read(saved.__getitem__, None), plan)
+
+
+def _converter(module: Any) -> Callable[[Any], Layer] | None:
+    """A subclass converts too, unless it has a forward of its own."""
+    owner = next((kind for kind in type(module).__mro__ if "forward" in vars(kind)), None)
+    return None if owner is None else _CONVERTERS.get(owner.__name__)
+
+
+def _by_config(mixer: parts.Mixer) -> Callable[[Any], Layer]:
+    return lambda module: mixer(Config(module.config.to_dict()), Names())
+
+
+def _mamba2(module: Any) -> Layer:
+    inner, groups = module.intermediate_size, module.n_groups
+    if getattr(module.norm, "group_size", inner) * groups != inner:
+        raise ValueError(
+            f"module has n_groups={groups}, but its norm is not grouped, as in older releases of "
+            "transformers. Upgrade that."
+        )
+    options = {
+        "hidden_act": module.activation,
+        "hidden_size": inner,
+        "expand": 1,
+        "n_groups": groups,
+        "state_size": module.ssm_state_size,
+        "use_bias": module.in_proj.bias is not None,
+        "use_conv_bias": module.conv1d.bias is not None,
+        "time_step_limit": module.time_step_limit,
+        "layer_norm_epsilon": module.norm.variance_epsilon,
     }
-    return _CONVERTERS[kind](module, saved, shared)
+    return mamba2.mixer(Config(options), Names())
 
 
-def _mamba2(module: Any, saved: dict[str, Array], shared: dict[str, Any]) -> Mamba2:
-    def reordered(rows: Array) -> Array:
-        inner = module.intermediate_size
-        z, channels, dt = jnp.split(rows, [inner, inner + module.conv_dim])
-        return jnp.concatenate([channels, z, dt]).T
-
-    low, high = module.time_step_limit
-    return Mamba2(
-        **shared,
-        input_kernel=reordered(saved["in_proj.weight"]),
-        input_bias=reordered(saved["in_proj.bias"]) if "in_proj.bias" in saved else None,
-        conv_bias=saved.get("conv1d.bias"),
-        skip=saved["D"],
-        output_bias=saved.get("out_proj.bias"),
-        groups=module.n_groups,
-        step_limits=(float(low), float(high)),
-    )
+def _deltanet(module: Any, input_kernel: Any = None) -> Layer:
+    options = {
+        "hidden_act": module.activation,
+        "linear_num_key_heads": module.num_k_heads,
+        "rms_norm_eps": module.norm.variance_epsilon,
+    }
+    return qwen3_5.deltanet(Config(options), Names(), input_kernel)
 
 
-def _deltanet(module: Any, saved: dict[str, Array], shared: dict[str, Any]) -> GatedDeltaNet:
-    """Qwen3-Next keeps all that belongs to one key head together, where we keep each kind."""
-    groups, key_size = module.num_k_heads, module.head_k_dim
-    bounds = [key_size, 2 * key_size, 2 * key_size + module.value_dim // groups]
-    qkvz, ba = (
-        saved[f"in_proj_{name}.weight"].reshape(groups, -1, module.hidden_size)
-        for name in ("qkvz", "ba")
-    )
-    parts = [*jnp.split(qkvz, bounds, axis=1), *jnp.split(ba, 2, axis=1)]
-    rows = jnp.concatenate([part.reshape(-1, module.hidden_size) for part in parts])
-    return GatedDeltaNet(**shared, input_kernel=rows.T, key_heads=groups)
+def _qwen3_next(module: Any) -> Layer:
+    """It keeps all that belongs to one key head together, where we keep each kind."""
+    groups, keys = module.num_k_heads, module.head_k_dim
+    values, heads = module.value_dim // groups, module.num_v_heads // groups
+
+    def by_kind(name: str, *sizes: int) -> Any:
+        rows = np.arange(groups * sum(sizes)).reshape(groups, -1)
+        return Names().weight(name, *map(np.ravel, np.split(rows, np.cumsum(sizes)[:-1], axis=1)))
+
+    first = by_kind("in_proj_qkvz", keys, keys, values, values)
+    return _deltanet(module, first + by_kind("in_proj_ba", heads, heads))
 
 
-_CONVERTERS: dict[str, Callable[..., Mamba2 | GatedDeltaNet]] = {
+_CONVERTERS: dict[str, Callable[[Any], Layer]] = {
+    "LlamaAttention": _by_config(parts.attention),
+    "MambaMixer": _by_config(mamba.mixer),
     "Mamba2Mixer": _mamba2,
-    "Qwen3NextGatedDeltaNet": _deltanet,
+    "Qwen3_5Attention": _by_config(qwen3_5.attention),
+    "Qwen3_5GatedDeltaNet": _deltanet,
+    "Qwen3NextGatedDeltaNet": _qwen3_next,
+    "GraniteMoeHybridAttention": _by_config(granite.attention),
+    "GraniteMoeHybridMambaLayer": _mamba2,
+    "Lfm2Attention": _by_config(lfm2.attention),
+    "Lfm2ShortConv": _by_config(lfm2.convolution),
 }

@@ -10,30 +10,27 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base import checks, compiling
-from seqkit._base.arrays import select, wide, widen
+from seqkit._base.arrays import wide, widen
 from seqkit.layers.dense import (
-    check_weights,
-    checked_input,
     init_kernel,
     over_slots,
     project,
     project_apart,
     require_floating,
 )
+from seqkit.layers.mixer import Mixer
 from seqkit.ops.convolution import convolve
-from seqkit.ragged import Ragged, poison_broken, require_ragged
-from seqkit.ragged.flags import Flags, read_flags
-from seqkit.ragged.sharding import by_rows
+from seqkit.ragged import Ragged
 from seqkit.rnn.matrix.attention import linear_attention
 
 
 class MatrixState(NamedTuple):
-    """The state of a ``Mamba2`` or a ``GatedDeltaNet``.
+    """The state of a ``Mamba``, a ``Mamba2`` or a ``GatedDeltaNet``.
 
     Attributes:
         recent: ``[..., window - 1, channels]``, the convolution's last inputs.
-        memory: ``[..., heads, K, V]``, the state of ``linear_attention``, in float32 or wider.
+        memory: ``[..., heads, K, V]``, the state of ``linear_attention``, or a ``Mamba``'s
+            ``[..., state_size, inner]``. It is float32 or wider.
     """
 
     recent: Array
@@ -52,23 +49,17 @@ class Heads(NamedTuple):
     """What goes round the attention, to the output."""
 
 
-class MatrixLayer(abc.ABC):
+class MatrixLayer(Mixer[MatrixState]):
     """A subclass says what happens at one step, on either side of the attention.
 
     The input is projected to the convolution's channels, a gate for each of the attention's
     outputs, and a few ``controls`` for each head.
     """
 
-    input_kernel: Array
-    conv_kernel: Array
     step_bias: Array
     log_rate: Array
     output_kernel: Array
     epsilon: float
-
-    @property
-    def input_size(self) -> int:
-        return self.input_kernel.shape[-2]
 
     @property
     @abc.abstractmethod
@@ -79,10 +70,6 @@ class MatrixLayer(abc.ABC):
     @abc.abstractmethod
     def _divide(self) -> int:
         """The channel that parts the values from the keys and queries."""
-
-    @abc.abstractmethod
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape that each weight should have."""
 
     @abc.abstractmethod
     def _heads(self, convolved: Sequence[Array], controls: Array) -> Heads:
@@ -96,46 +83,44 @@ class MatrixLayer(abc.ABC):
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> MatrixState:
         """Zeros ``[*batch, ...]``, for inputs of ``dtype`` (by default the weights')."""
-        dtype = self.input_kernel.dtype if dtype is None else dtype
-        window, channels = self.conv_kernel.shape
-        recent = jnp.zeros((*batch, window - 1, channels), dtype)
-        return MatrixState(recent, jnp.zeros((*batch, *self.memory_shape), wide(dtype)))
+        recent = self._no_recent(batch, dtype)
+        return MatrixState(recent, jnp.zeros((*batch, *self.memory_shape), wide(recent.dtype)))
 
-    @by_rows(flags=("reset", "done"))
-    def __call__(
-        self,
-        x: Ragged,
-        *,
-        initial_state: MatrixState | None = None,
-        reset: Flags = None,
-        done: Flags = None,
-        key: Array | None = None,
-    ) -> tuple[MatrixState, Ragged]:
-        """Runs along every sequence of ``x``, ``[rows, time, width]``, as any ``Layer`` does.
-
-        Returns:
-            The final states ``[num_segments, ...]``, from which a sequence can go on, and the
-            outputs ``[rows, time, width]``.
-        """
-        require_ragged("x", x)
-        values = self._checked("x.values", x.values, x.segment_ids.shape)
-        if initial_state is not None:
-            zero = self.zero_state(x.num_segments, dtype=values.dtype)
-            initial_state = checks.state("initial_state", initial_state, zero)
-        reset, done, sources = read_flags(x, False, reset, done)
-        state, y = _run(self, x.with_values(values), initial_state, reset, done)
-        return poison_broken((state, x.with_values(y)), *sources)
-
-    def step(self, state: MatrixState, x: Array) -> tuple[MatrixState, Array]:
-        """One step of one example, ``[width]``. It is a cell, and serves for decoding."""
-        x = self._checked("x", x, ())
-        recent, memory = checks.state(
-            "state", state, self.zero_state(dtype=x.dtype), "one example's"
+    def _whole(
+        self, x: Ragged, state: MatrixState | None, reset: Array | None, done: Array | None
+    ) -> tuple[MatrixState, Array]:
+        dtype, (recent, memory) = x.values.dtype, state or (None, None)
+        at = self._divide, *self._parts
+        *channels, gates, controls = project_apart(self, "input", x.values, at)
+        # Convolving the two parts by themselves spares a copy of each, in either pass.
+        weights = self.conv_kernel, self._conv_bias(wide(dtype))
+        parts = zip(channels, *map(self._apart, (*weights, widen(recent))), strict=True)
+        recents, convolved = zip(
+            *(convolve(x.with_values(widen(a)), w, s, reset, done, b) for a, w, b, s in parts),
+            strict=True,
         )
+        heads = over_slots(self._heads, convolved, controls)
+        # Only the norm that follows brings the attention's result back within float16's range.
+        q, k, v = (x.with_values(a if dtype == jnp.float16 else a.astype(dtype)) for a in heads[:3])
+        log_decay, beta = jax.tree.map(x.with_values, heads[3:5])
+        memory, y = linear_attention(
+            q,
+            k,
+            v,
+            log_decay=log_decay,
+            beta=beta,
+            initial_state=memory,
+            scale=1,
+            reset=reset,
+            done=done,
+        )
+        y = over_slots(self._finish, y.values, heads.bypass, gates)
+        return MatrixState(jnp.concatenate(recents, axis=-1).astype(dtype), memory), y
+
+    def _once(self, state: MatrixState, x: Array) -> tuple[MatrixState, Array]:
         channels, gates, controls = jnp.split(project(self, "input", x), self._parts)
-        window = jnp.concatenate([recent, channels[None]])
-        convolved = (widen(window) * self.conv_kernel.astype(memory.dtype)).sum(axis=0)
-        convolved = jax.nn.silu(convolved + self._conv_bias(memory.dtype))
+        recent, convolved = self._convolve_once(state.recent, channels)
+        convolved, memory = jax.nn.silu(convolved), state.memory
         q, k, v, log_decay, beta, bypass = self._heads(self._apart(convolved), controls)
         q, k = (jnp.repeat(a, len(v) // len(a), axis=0) for a in (q, k))
         memory *= jnp.exp(log_decay)[:, None, None]
@@ -143,11 +128,7 @@ class MatrixLayer(abc.ABC):
             v = beta[:, None] * (v - (k[..., None] * memory).sum(axis=1))
         memory += k[..., None] * v[:, None]
         y = self._finish((q[..., None] * memory).sum(axis=1), bypass, gates)
-        return MatrixState(window[1:], memory), y
-
-    def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
-        check_weights(self, self._shapes())
-        return checked_input(name, x, leading, self.input_size, self.input_kernel)
+        return MatrixState(recent, memory), y
 
     @property
     def _parts(self) -> tuple[int, int]:
@@ -158,10 +139,6 @@ class MatrixLayer(abc.ABC):
     def _apart(self, channels: Array | None) -> Sequence[Any]:
         return [None, None] if channels is None else jnp.split(channels, [self._divide], axis=-1)
 
-    def _conv_bias(self, dtype: DTypeLike) -> Array:
-        bias = getattr(self, "conv_bias", None)
-        return jnp.zeros(self.conv_kernel.shape[1], dtype) if bias is None else bias.astype(dtype)
-
     def _finish(self, y: Array, bypass: Array | None, gates: Array) -> Array:
         return project(self, "output", self._output(widen(y), bypass, gates).astype(gates.dtype))
 
@@ -169,43 +146,6 @@ class MatrixLayer(abc.ABC):
         """Each head's time step, and the rate at which it decays in a unit of time."""
         bias, log_rate = (a.astype(wide(raw.dtype)) for a in (self.step_bias, self.log_rate))
         return jax.nn.softplus(widen(raw) + bias), jnp.exp(log_rate)
-
-
-@compiling.jit
-def _run(
-    layer: MatrixLayer,
-    x: Ragged,
-    state: MatrixState | None,
-    reset: Array | None,
-    done: Array | None,
-) -> tuple[MatrixState, Array]:
-    dtype, (recent, memory) = x.values.dtype, state or (None, None)
-    at = layer._divide, *layer._parts
-    *channels, gates, controls = project_apart(layer, "input", select(x.mask, x.values), at)
-    # Convolving the two parts by themselves spares a copy of each, in either pass.
-    weights = layer.conv_kernel, layer._conv_bias(wide(dtype))
-    parts = zip(channels, *map(layer._apart, (*weights, widen(recent))), strict=True)
-    recents, convolved = zip(
-        *(convolve(x.with_values(widen(a)), w, s, reset, done, b) for a, w, b, s in parts),
-        strict=True,
-    )
-    heads = over_slots(layer._heads, convolved, controls)
-    # Only the norm that follows brings the attention's result back within float16's range.
-    q, k, v = (x.with_values(a if dtype == jnp.float16 else a.astype(dtype)) for a in heads[:3])
-    log_decay, beta = jax.tree.map(x.with_values, heads[3:5])
-    memory, y = linear_attention(
-        q,
-        k,
-        v,
-        log_decay=log_decay,
-        beta=beta,
-        initial_state=memory,
-        scale=1,
-        reset=reset,
-        done=done,
-    )
-    y = over_slots(layer._finish, y.values, heads.bypass, gates)
-    return MatrixState(jnp.concatenate(recents, axis=-1).astype(dtype), memory), select(x.mask, y)
 
 
 def init_weights(

@@ -477,6 +477,8 @@ OPERATIONS = {
     "arithmetic": Operation(
         arithmetic, lambda w, s, i: (1 - s * s / (2 + s * s) + s) @ w, weights(WIDTH, HIDDEN)
     ),
+    "mamba": matrix_layer(sk.Mamba.init(KEY, WIDTH, state_size=2, expand=1, window=2)),
+    "short_conv": matrix_layer(sk.ShortConv.init(KEY, WIDTH, bias=True)),
     "mamba2": matrix_layer(sk.Mamba2.init(KEY, WIDTH, state_size=2, head_size=3, window=2)),
     "deltanet": matrix_layer(sk.GatedDeltaNet.init(KEY, WIDTH, window=2)),
     "product": Operation(
@@ -514,6 +516,7 @@ WITH_KERNELS = {
     "linear_attention_reverse": ["linear_attention"],
     "linear_attention_channels_delta_done": ["linear_attention"],
     "linear_attention_reset_to": ["linear_attention"],
+    "mamba": ["causal_conv", "selective_scan"],
     "mamba2": ["causal_conv", "linear_attention"],
     "product": ["product"],
 }

@@ -79,3 +79,19 @@ def test_what_does_not_convert_is_named():
         sk.interop.from_transformers(torch.nn.Sequential(torch.nn.ReLU(), mamba2(n_groups=1)))
     with pytest.raises(ValueError, match="hidden_act='gelu'"):
         sk.interop.from_transformers(qwen3_next(hidden_act="gelu"))
+
+
+def test_a_mamba2_whose_norm_is_not_grouped_is_refused():
+    module = mamba2(n_groups=2)
+    del module.norm.group_size
+    with pytest.raises(ValueError, match="its norm is not grouped"):
+        sk.interop.from_transformers(module)
+
+
+def test_a_subclass_converts_unless_it_has_its_own_forward():
+    module = mamba2(n_groups=1)
+    module.__class__ = type("Mine", (type(module),), {})
+    assert isinstance(sk.interop.from_transformers(module), sk.Mamba2)
+    type(module).forward = lambda self, x: x
+    with pytest.raises(TypeError, match="is a Mine"):
+        sk.interop.from_transformers(module)

@@ -33,6 +33,8 @@ def block(mixer, **options):
 
 
 RNN = slow(sk.StackedRNN.init, WIDTH, WIDTH)
+MAMBA = slow(sk.Mamba.init, WIDTH, state_size=3)
+SHORT_CONV = slow(sk.ShortConv.init, WIDTH, bias=True)
 MAMBA2 = slow(sk.Mamba2.init, WIDTH, state_size=2, head_size=4)
 DELTANET = slow(sk.GatedDeltaNet.init, WIDTH, heads=2)
 MLP = slow(sk.MLP.init, WIDTH, 3)

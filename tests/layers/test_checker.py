@@ -15,6 +15,8 @@ LAYERS = {
     "attention": attention(key_heads=1, qk_norm=True, gated=True, bias=True),
     "window": attention(window=3, rope=None),
     "stacked": models.RNN,
+    "mamba": models.MAMBA,
+    "short_conv": models.SHORT_CONV,
     "mamba2": models.MAMBA2,
     "deltanet": models.DELTANET,
     "mlp": models.MLP,
@@ -30,7 +32,9 @@ QUICK = ("window", "stepwise")
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.exhaustive) for n in LAYERS]
 )
 def test_our_layers_keep_the_promises(name):
-    sk.check_layer(LAYERS[name], batch([70 if name in ("attention", "mamba2", "deltanet") else 9]))
+    sk.check_layer(
+        LAYERS[name], batch([70 if name in ("attention", "mamba", "mamba2", "deltanet") else 9])
+    )
 
 
 @pytest.mark.exhaustive

@@ -125,7 +125,7 @@ class Trial {
 
   // Compares the slope along a random direction with a central difference of the reference.
   void CheckGradient(int k, const Doubles& gradient) {
-    if (gradient.empty()) return;
+    if (gradient.empty() || problem_.arguments[k].empty()) return;
     const Doubles direction = random_.Numbers(problem_.arguments[k].size());
     const auto loss = [&](double distance) {
       Arguments moved = problem_.arguments;

@@ -1,0 +1,27 @@
+"""Llama, and the models that share its layout, such as SmolLM2."""
+
+from seqkit.interop.pretrained import parts
+from seqkit.interop.pretrained.config import Config
+from seqkit.interop.pretrained.links import Names
+from seqkit.interop.pretrained.parts import Parts, norm
+from seqkit.layers.combinators import Residual
+
+
+def model(config: Config) -> Parts:
+    root, epsilon = Names("model."), config.get("rms_norm_eps", 1e-6)
+
+    def block(names: Names) -> list[Residual]:
+        mixer = parts.attention(config, names / "self_attn")
+        mlp = parts.mlp(config, names / "mlp", config.get("mlp_bias", False))
+        return [
+            Residual([norm(names, "input_layernorm", epsilon), mixer]),
+            Residual([norm(names, "post_attention_layernorm", epsilon), mlp]),
+        ]
+
+    return Parts(
+        "model.embed_tokens.weight",
+        [block(root / "layers" / i) for i in range(config["num_hidden_layers"])],
+        norm(root, "norm", epsilon),
+        tied=config.get("tie_word_embeddings", False),
+        ignored=["*.rotary_emb.inv_freq"],
+    )
