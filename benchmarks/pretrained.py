@@ -73,7 +73,7 @@ def training(kind: str, reviews: Reviews) -> Case:
     (ours, theirs), texts = both(kind, "float32", scan=True), some(reviews, 8)
     tensors = [torch.tensor(text, dtype=torch.long) for text in texts]
     labels = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-100)
-    if kind == "mamba":  # It would otherwise need 100 GB.
+    if kind in ("mamba", "mamba2"):  # They would otherwise need over 20 GB.
         theirs.gradient_checkpointing_enable()
 
     def padded() -> None:

@@ -166,7 +166,7 @@ class Backward : public Call {
     Vec *state = reinterpret_cast<Vec*>(scratch_[part].data), *d_rates = state + size;
     std::fill_n(entries.data, block.size() * size, Entry{});
     ForVectors(Own(part), [&](auto c) {
-      for (Index n = 0; n < size; ++n) state[n] = start[n][c];
+      for (Index n = 0; n < size; ++n) state[n] = start[n][Index{c}];
       for (Index slot = block.begin; slot < block.end; ++slot) {
         Entry* at = entries[slot - block.begin].data;
         const Vec d_y = d_y_[slot][Index{c}];

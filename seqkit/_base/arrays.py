@@ -225,5 +225,9 @@ def is_poisoned(integers: Array) -> Array:
 
 
 def can_be_poisoned(tree: PyTree) -> bool:
-    """Whether every leaf has a value to spare. A byte's 255 is a good id, and a good pixel."""
-    return all(is_floating(leaf) or leaf.dtype.itemsize >= 4 for leaf in jax.tree.leaves(tree))
+    """Whether every leaf has a value to spare. A pixel or a hash may be any unsigned one."""
+    return all(
+        is_floating(leaf)
+        or (leaf.dtype.itemsize >= 4 and not jnp.issubdtype(leaf.dtype, jnp.unsignedinteger))
+        for leaf in jax.tree.leaves(tree)
+    )

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base.arrays import AnyArray, PyTree, flatten, is_concrete, is_symbolic
-from seqkit._base.narrowing import narrowed
+from seqkit._base.narrowing import narrowed, unmasked
 
 
 def choice(name: str, value: object, options: Collection[str]) -> None:
@@ -45,7 +45,7 @@ def array(name: str, value: object, step_axes: int | None = None) -> Any:
     if not is_concrete(value):
         return jnp.asarray(value)
     try:
-        result = np.asarray(value)
+        result = np.asarray(unmasked(value))
     except ValueError:
         raise ValueError(
             f"{name} has rows of different lengths. Pass a rectangular array, or use sk.pack."

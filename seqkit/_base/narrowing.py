@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 import warnings
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,6 +42,17 @@ def narrowed(name: str, value: np.ndarray, step_axes: int | None = None) -> np.n
                 "If the rounding does no harm, cast them to float32 yourself."
             )
     return result
+
+
+def unmasked(value: object) -> object:
+    """A masked array as a plain one, with NaN, NaT or None where it is masked."""
+    if not isinstance(value, np.ma.MaskedArray):
+        return value
+    if not np.ma.is_masked(value):
+        return value.data
+    kind = value.dtype.kind
+    gap: Any = np.nan if kind in "biufc" else np.array("NaT", value.dtype) if kind in "mM" else None
+    return np.where(value.mask, gap, value.data)
 
 
 def _lost(exact: np.ndarray, rounded: np.ndarray) -> float | None:

@@ -35,8 +35,9 @@ def sparse_value_and_grad(
     """``jax.value_and_grad``, with the gradients of some tables as ``SparseRows``.
 
     The loss may read such a table any number of times, by ``lookup``, the sampled losses or
-    ``table[ids]``. Any other use is an error, unless it is behind ``stop_gradient``. So is a read
-    from inside ``scan``, ``cond`` or a ``shard_map``: take the gradient inside that.
+    ``table[ids]``, for one id, a slice or an array. Any other use is an error, unless it is behind
+    ``stop_gradient``. So is a read from inside ``scan``, ``cond`` or a ``shard_map``: take the
+    gradient inside that.
 
     Args:
         loss: ``(params, *args) -> value``, or with ``has_aux`` ``-> (value, aux)``.
@@ -169,11 +170,9 @@ class _Reads:
                 return results, []
             if kind in _SAME_ROWS:
                 return results, names
-            if kind != "gather" or not _takes_whole_rows(equation):
+            if (ids := _rows_read(equation, inputs)) is None:
                 raise _used_densely(name, kind)
-            (table, ids), (rows,) = inputs, results
-            if equation.params["mode"] == lax.GatherScatterMode.CLIP:
-                ids = ids.clip(0, len(table) - 1)
+            (rows,) = results
             if self._zeros is not None:
                 zero = _on_the_present_mesh(self._zeros[len(self.found)])
                 results = [rows + zero.astype(rows.dtype)]
@@ -189,11 +188,23 @@ def _on_the_present_mesh(array: Array) -> Array:
     return jax.sharding.reshard(array, jax.sharding.PartitionSpec())
 
 
-def _takes_whole_rows(gather: Any) -> bool:
-    (table, ids), numbers = (v.aval for v in gather.invars), gather.params["dimension_numbers"]
-    trailing = tuple(range(ids.ndim - 1, ids.ndim + table.ndim - 2))
-    whole = tuple(gather.params["slice_sizes"]) == (1, *table.shape[1:])
-    return whole and numbers == lax.GatherDimensionNumbers(trailing, (0,), (0,))
+def _rows_read(equation: Any, inputs: list[Array]) -> Array | None:
+    """The rows that an equation's result holds, in order, if it is made of whole ones."""
+    kind, options, (table, *places) = equation.primitive.name, equation.params, inputs
+    if kind in ("slice", "dynamic_slice") and equation.outvars[0].aval.shape[1:] == table.shape[1:]:
+        ids = jnp.arange(count := equation.outvars[0].aval.shape[0], dtype=jnp.int32)
+        if kind == "slice":
+            return options["start_indices"][0] + ids * (options["strides"] or [1])[0]
+        return as_int32(places[0]).clip(0, len(table) - count) + ids
+    if kind != "gather" or tuple(options["slice_sizes"]) != (1, *table.shape[1:]):
+        return None
+    numbers, modes, ids = options["dimension_numbers"], lax.GatherScatterMode, places[0]
+    last = tuple(range(ids.ndim - 1, equation.outvars[0].aval.ndim))
+    # Other indices can only be clipped to 0, unless they ask for a filler.
+    plain = len(numbers.start_index_map) == 1 or options["mode"] != modes.FILL_OR_DROP
+    if numbers.offset_dims != last or numbers.start_index_map[:1] != (0,) or not plain:
+        return None
+    return ids[..., 0].clip(0, len(table) - 1) if options["mode"] == modes.CLIP else ids[..., 0]
 
 
 def _used_densely(name: str, where: str) -> ValueError:

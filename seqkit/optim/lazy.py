@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
 
 from seqkit._base.arrays import PyTree, flatten, put, select
-from seqkit.optim import vetting
+from seqkit.optim.on_rows import OnRows, Rows, refusal
 from seqkit.optim.rows import is_sparse
 
 if TYPE_CHECKING:
     import optax
+
+_RULES = "AdaDelta Adam Amsgrad Belief Lion Rms RmsWithCount Rss RStdDev"
+_STATISTICS = ["TraceState", *(f"ScaleBy{rule}State" for rule in _RULES.split())]
 
 
 def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """The same optimiser, which of a ``SparseRows`` gradient visits only those rows.
 
     Other rows keep their values and their moments, and do not decay. So SGD and Adagrad give their
-    dense results, and Adam is PyTorch's ``SparseAdam``. The state is the optimiser's own. Add the
-    updates with ``sk.apply_updates``.
+    dense results, and the others give theirs on rows that every step reads. The state is the
+    optimiser's own. Add the updates with ``sk.apply_updates``.
 
     Args:
         optimizer: One that works element by element, such as SGD with or without momentum, Adagrad,
             RMSProp, Adam or AdamW. Schedules, masks, and clipping the gradient by its global norm
-            may be part of it. One that needs the other rows is refused at its first update.
+            may be part of it. What is not known to be safe is refused at the first update.
 
     Examples:
         >>> import optax
@@ -51,26 +54,31 @@ def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
         few = structure.unflatten(
             tables[i].values if i in tables else n for i, n in enumerate(nodes)
         )
-        owners = vetting.owners_of_state(inner, few, list(tables), extra)
-        whole, state_structure = flatten(state)
-
-        def picked(leaves: list[Array], owners: Iterable[int | None]) -> list[Array]:
-            pairs = zip(leaves, owners, strict=True)
-            return [tables[i].pick(leaf) if i in tables else leaf for leaf, i in pairs]
-
-        if params is not None:
-            params = structure.unflatten(picked(jax.tree.leaves(params), range(len(nodes))))
-        updates, state = inner.update(
-            few, state_structure.unflatten(picked(whole, owners)), params, **extra
-        )
-        triples = zip(whole, jax.tree.leaves(state), owners, strict=True)
-        state = [
-            new if i is None else put(old, tables[i].ids, new.astype(old.dtype))
-            for old, new, i in triples
-        ]
-        steps = jax.tree.leaves(updates)
+        found = OnRows(tables).run(functools.partial(inner.update, **extra), few, state, params)
+        steps, (old, state_structure) = found[: len(nodes)], flatten(state)
         for i, rows in tables.items():
-            steps[i] = dataclasses.replace(rows, values=select(rows.ids < rows.size, steps[i]))
-        return structure.unflatten(steps), state_structure.unflatten(state)
+            step = steps[i]
+            values = step.values[:-1] if isinstance(step, Rows) else rows.pick(step)
+            steps[i] = dataclasses.replace(rows, values=select(rows.ids < rows.size, values))
+
+        def stored(new: Array | Rows, old: Array, known: bool) -> Array:
+            if not isinstance(new, Rows):
+                return new
+            if not known:
+                raise refusal("keeps something for each row that may be due in a later step")
+            return put(old, tables[new.table].ids, new.values[:-1].astype(old.dtype))
+
+        kept = map(stored, found[len(nodes) :], old, _running_statistics(state))
+        return structure.unflatten(steps), state_structure.unflatten(kept)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _running_statistics(state: PyTree) -> list[bool]:
+    """Which leaves can wait for their row to come again. A gradient that is saved up cannot."""
+    import optax
+
+    def is_known(node: object) -> bool:
+        return isinstance(node, tuple(getattr(optax, name, ()) for name in _STATISTICS))
+
+    return [is_known(n) for n in jax.tree.leaves(state, is_known) for _ in jax.tree.leaves(n)]

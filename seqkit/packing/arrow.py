@@ -1,4 +1,4 @@
-"""Examples from Arrow's columns, as NumPy views. Arrow itself is never imported."""
+"""Examples from Arrow's columns, as NumPy views."""
 
 import bisect
 import functools
@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from seqkit.packing.containers import as_array, decoded
 from seqkit.packing.sequences import Example
 
 _Reader = Callable[[int, int], Any]
 """From a range of a column's entries to an array of them, or a list if their lengths differ."""
-
-
-def is_arrow(data: object) -> bool:
-    return type(data).__module__.startswith("pyarrow") and hasattr(data, "__len__")
 
 
 class ArrowExamples(Sequence[Example]):
@@ -51,25 +48,32 @@ class _Column:
 
 
 def _reader(label: str, array: Any) -> _Reader:
-    array = getattr(array, "storage", array)
-    if array.null_count:
-        raise ValueError(f"{label} has missing values. Fill them in, or drop those rows.")
+    array = decoded(array)
+    if not hasattr(array, "to_numpy_ndarray") or array.null_count:
+        array = getattr(array, "storage", array)
     if not hasattr(array, "value_lengths"):
-        values = array.to_numpy(zero_copy_only=False)
+        values = as_array(array)
         if values.dtype.kind not in "biuf" and len(values):
             raise TypeError(
                 f"{label} holds {array.type}. Pass numbers or lists of them, with text as token "
                 "ids, and leave other columns out."
             )
+        if array.null_count:
+            # Only what lacks a number becomes floats, however the column is cut into chunks.
+            return lambda start, stop: as_array(array[start:stop])
         return lambda start, stop: values[start:stop]
     inner = _reader(label, array.flatten())
-    offsets = np.append(0, np.cumsum(array.value_lengths().to_numpy(), dtype=np.int64))
+    lengths = array.value_lengths().fill_null(0).to_numpy()
+    offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+    missing = array.is_null().to_numpy(zero_copy_only=False)
 
     def read(start: int, stop: int) -> Any:
         bounds = offsets[start : stop + 1].tolist()
         flat, pairs = inner(bounds[0], bounds[-1]), list(itertools.pairwise(bounds))
-        if isinstance(flat, np.ndarray) and len({end - begin for begin, end in pairs}) == 1:
+        even = len({end - begin for begin, end in pairs}) == 1 and not missing[start:stop].any()
+        if isinstance(flat, np.ndarray) and even:
             return flat.reshape(len(pairs), bounds[1] - bounds[0], *flat.shape[1:])
-        return [flat[begin - bounds[0] : end - bounds[0]] for begin, end in pairs]
+        found = (flat[begin - bounds[0] : end - bounds[0]] for begin, end in pairs)
+        return [None if gap else each for gap, each in zip(missing[start:stop], found, strict=True)]
 
     return read

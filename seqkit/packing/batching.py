@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree
+from seqkit._base.arrays import PyTree, common_dtype
 from seqkit.packing import sources
 from seqkit.packing.fields import Fields, Sizes, Template, plan_for, usual_capacity
 from seqkit.packing.placement import Lane, Plan
@@ -86,7 +86,7 @@ def batches(
     source = sources.indexed(sequences) if sources.is_stored(sequences) else None
     data: _Stored | Fields
     if source is None:
-        examples = sequences if isinstance(sequences, list) else list(sources.in_turn(sequences))
+        examples = sources.listed("sequences", sequences)
         data, count = Fields("sequences[{}]", examples, sizes), len(examples)
     else:
         data = _Stored(source, sizes)
@@ -113,17 +113,15 @@ class _Stored:
         self._source, self._sizes, self._template = source, sizes, Template("sequences")
         if source.size >= 2**31:
             raise ValueError(f"sequences has {source.size:,} examples. Use sk.stream for so many.")
-        places, lanes = [np.zeros(0, np.int64)], []
+        places, lanes, dtypes = [np.zeros(0, np.int64)], [], []
         for start in range(0, source.size, sources.AT_ONCE):
             chosen = list(range(start, min(start + sources.AT_ONCE, source.size)))
-            found = {
-                i: x for i, x in zip(chosen, source.take(chosen), strict=True) if x is not None
-            }
-            if found:
+            if found := source.take(chosen):
                 places.append(np.array(list(found)))
-                lanes.append(
-                    Fields(Numbered("sequences", places[-1]), [*found.values()], sizes).lanes
-                )
+                fields = Fields(Numbered("sequences", places[-1]), [*found.values()], sizes)
+                lanes.append(fields.lanes)
+                dtypes.append(fields.dtypes())
+        self._dtypes = [common_dtype(*set(each)) for each in zip(*dtypes, strict=False)]
         self.places = np.concatenate(places)
         self.lanes = [_joined(parts) for parts in zip(*lanes, strict=True)]
 
@@ -131,9 +129,9 @@ class _Stored:
         self, group: np.ndarray, ids: np.ndarray, plan: Plan, capacity: int, shards: Shards
     ) -> tuple[PyTree, np.ndarray]:
         places, rows = self.places[group], []
-        fields = Fields(
-            Numbered("sequences", places), self._source.take(places.tolist()), self._sizes
-        )
+        examples = [*self._source.take(places.tolist()).values()]
+        fields = Fields(Numbered("sequences", places), examples, self._sizes)
+        fields.widen(self._dtypes)
         for lane, again, placed in zip(self.lanes, fields.lanes, plan.rows, strict=True):
             own = ranges(lane.offsets[group], lane.offsets[group + 1] - lane.offsets[group])
             if not np.array_equal(lane.lengths[own], again.lengths):

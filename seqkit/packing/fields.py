@@ -13,6 +13,7 @@ import numpy as np
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, Structure
 from seqkit._base.summary import summary
+from seqkit.packing.containers import as_array
 from seqkit.packing.levels import members, per_level, read_levels
 from seqkit.packing.placement import Lane, Plan, into_batches
 from seqkit.packing.sequences import Example, Name, has_fields, is_sequence, split_fields
@@ -43,6 +44,22 @@ class Fields:
     def __init__(self, name: Name, examples: Sequence[Example], sizes: Sizes) -> None:
         self._fields, self._structure = _fields(name, examples, *sizes)
         self.lanes = [lane for field in self._fields for lane in field.lanes]
+
+    def dtypes(self) -> list[np.dtype]:
+        """Of each array of numbers. One with none has the dtype that gives way to any other."""
+        arrays = jax.tree.leaves([field.values for field in self._fields])
+        return [array.dtype if array.size else np.dtype(bool) for array in arrays]
+
+    def widen(self, dtypes: Sequence[np.dtype]) -> None:
+        """Makes floats of the integers that are floats in other examples, as if one is missing."""
+        wanted = iter(dtypes)
+
+        def widened(array: np.ndarray) -> np.ndarray:
+            dtype = jax.dtypes.canonicalize_dtype(next(wanted))
+            return array.astype(dtype) if dtype.kind == "f" and array.dtype.kind in "biu" else array
+
+        for field in self._fields:
+            field.values = jax.tree.map(widened, field.values)
 
     def batch(
         self, group: np.ndarray, ids: np.ndarray, plan: Plan, capacity: int, shards: Shards
@@ -128,11 +145,11 @@ class _Numbers:
     lanes: Sequence[Lane] = ()
 
     def __init__(self, name: Name, column: Sequence[Example]) -> None:
-        self._values = checks.array(name.format(":"), column)
+        self.values = checks.array(name.format(":"), as_array(column))
 
     def make(self, share: _Share) -> PyTree:
-        result = np.zeros(share.capacity, self._values.dtype)
-        result[share.ids] = self._values[share.examples]
+        result = np.zeros(share.capacity, self.values.dtype)
+        result[share.ids] = self.values[share.examples]
         return result
 
 
@@ -146,6 +163,7 @@ class _Levels:
         times = [checks.integer("time", size) for size in (time if self._nested else [time])]
         counts = [checks.integer("rows", size) for size in per_level("rows", rows, len(times))]
         self._levels = [level.data for level in read_levels(name, column, times, too_long)]
+        self.values = self._levels[-1].values
         self.lanes, offsets = [], np.arange(len(column) + 1)
         for level, count, width in zip(self._levels, counts, times, strict=True):
             self.lanes.append(Lane(name, count, width, level.lengths, offsets))
@@ -156,7 +174,8 @@ class _Levels:
         for level, lane in zip(self._levels, self.lanes, strict=True):
             shape, rows = (share.shards.rows_each(lane.rows), lane.time), next(share.rows)[chosen]
             if level is self._levels[-1]:
-                result.append(level.lay_out(chosen, rows, shape, capacity, ids))
+                steps = level._replace(values=self.values)
+                result.append(steps.lay_out(chosen, rows, shape, capacity, ids))
             else:
                 local = level.renumbered(chosen)
                 result.append(local.lay_out(np.arange(len(chosen)), rows, shape, capacity, ids))
@@ -175,7 +194,8 @@ def _fields(
     names, columns, structure = split_fields(name, examples)
     fields: list[_Numbers | _Levels] = []
     for field, column in zip(names, columns, strict=True):
-        if not is_sequence(column[0]) and not isinstance(column[0], Mapping):
+        first = next((item for item in column if item is not None), None)
+        if not is_sequence(first) and not isinstance(first, Mapping):
             fields.append(_Numbers(field, column))
             continue
         own_rows = _own("rows", rows, field.key, len(columns))

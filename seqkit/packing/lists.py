@@ -8,7 +8,8 @@ import numpy as np
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, flatten, is_concrete
 from seqkit.packing import placement
-from seqkit.packing.sequences import Example, Name, Sequences, listed
+from seqkit.packing.sequences import Example, Name, Sequences
+from seqkit.packing.sources import listed
 from seqkit.ragged import Ragged, require_ragged
 
 

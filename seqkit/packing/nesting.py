@@ -15,7 +15,8 @@ from seqkit._base import checks
 from seqkit._base.arrays import PyTree, is_concrete
 from seqkit.packing.levels import per_level, read_levels
 from seqkit.packing.lists import pack_sequences, unpack
-from seqkit.packing.sequences import Example, listed, ranges
+from seqkit.packing.sequences import Example, ranges
+from seqkit.packing.sources import listed
 from seqkit.ragged import Ragged, assemble, formats, require_ragged
 
 Sizes = Sequence[int | None] | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, Structure, is_concrete
 from seqkit._base.narrowing import narrowed
+from seqkit.packing.containers import as_numbers
 from seqkit.ragged import Ragged, assemble
 
 Example: TypeAlias = PyTree
@@ -132,14 +133,6 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
-def listed(name: str, sequences: Iterable[Example]) -> Sequence[Example]:
-    if isinstance(sequences, Mapping | str | Ragged) or not isinstance(sequences, Iterable):
-        raise TypeError(
-            f"{name} is a {type(sequences).__name__}. Pass a list, one item an example."
-        )
-    return sequences if isinstance(sequences, list) else list(sequences)
-
-
 def has_fields(examples: Sequence[Example]) -> bool:
     """Whether the examples are dicts, or tuples that hold sequences rather than numbers."""
     first = examples[0] if len(examples) else None
@@ -210,6 +203,7 @@ def _joined(name: Name, sequences: Sequence[Example], lengths: np.ndarray) -> np
             values = np.concatenate(full)
     except (ValueError, TypeError):
         values = np.array(None)
+    values = as_numbers(values) if values.dtype == object and values.ndim else values
     if values.dtype.kind in "OSU":
         raise _fault(name, sequences)
     return narrowed(name.format(":"), values, 1)
@@ -226,11 +220,11 @@ def _fault(name: Name, sequences: Sequence[Example]) -> Exception:
             )
         try:
             values = np.asarray(sequence)
+            values = as_numbers(values) if values.dtype == object else values
         except ValueError:
-            return ValueError(
-                f"{name.format(i)} has steps of different shapes. For sequences of sequences, "
-                "use sk.pack_nested, or give sk.batches a rows and a time for each level."
-            )
+            return _uneven(name, i)
+        if values.dtype == object and any(map(is_sequence, values.ravel())):
+            return _uneven(name, i)
         if values.dtype.kind in "OSU":
             return TypeError(f"{name.format(i)} holds {values.dtype}. Pass numbers or token ids.")
         if len(values) and values.shape[1:] != (step := values.shape[1:] if step is None else step):
@@ -239,3 +233,10 @@ def _fault(name: Name, sequences: Sequence[Example]) -> Exception:
                 f"have {step}. Give every step the same shape."
             )
     return TypeError(f"{name.format(':')} mixes dtypes that have no common one. Cast them alike.")
+
+
+def _uneven(name: Name, i: int) -> ValueError:
+    return ValueError(
+        f"{name.format(i)} has steps of different shapes. For sequences of sequences, "
+        "use sk.pack_nested, or give sk.batches a rows and a time for each level."
+    )

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from seqkit.packing.arrow import ArrowExamples, is_arrow
+from seqkit.packing.arrow import ArrowExamples
+from seqkit.packing.containers import Taker, is_arrow
 from seqkit.packing.sequences import Example
 from seqkit.ragged import Ragged
 
@@ -14,10 +15,11 @@ AT_ONCE = 256
 
 
 class Indexed(NamedTuple):
-    """A data set that can be read in any order. An example that Grain has filtered out is None."""
+    """A data set that can be read in any order."""
 
     size: int
-    take: Callable[[list[int]], list[Example]]
+    take: Callable[[list[int]], dict[int, Example]]
+    """The examples at those places, but for any that Grain has filtered out."""
 
 
 def require_examples(name: str, data: object) -> None:
@@ -38,11 +40,20 @@ def require_examples(name: str, data: object) -> None:
 
 def indexed(data: Any) -> Indexed | None:
     """None for what can only be read from start to end."""
-    if _comes_from(data, "polars") and hasattr(data, "to_arrow"):
+    if comes_from(data, "polars") and hasattr(data, "to_arrow"):
         data = data.to_arrow()
+    taken, filters = Taker(), comes_from(data, "grain")
+
+    def reading(read: Callable[[list[int]], Iterable[Example]]) -> Indexed:
+        def take(chosen: list[int]) -> dict[int, Example]:
+            pairs = zip(chosen, read(chosen), strict=True)
+            return {i: taken(item) for i, item in pairs if item is not None or not filters}
+
+        return Indexed(len(data), take)
+
     if _is_plain_hugging_face(data) and hasattr(data, "__len__"):
         view = data.with_format("arrow", columns=data.format["columns"])
-        return Indexed(len(data), lambda chosen: list(ArrowExamples(view[chosen].combine_chunks())))
+        return reading(lambda chosen: ArrowExamples(view[chosen].combine_chunks()))
     data = ArrowExamples(data) if is_arrow(data) else data
     # PyTorch's iterable data sets inherit a __getitem__, and pandas' reads labels.
     misleading = hasattr(data, "iloc") or "IterableDataset" in (
@@ -50,7 +61,7 @@ def indexed(data: Any) -> Indexed | None:
     )
     if misleading or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         return None
-    return Indexed(len(data), lambda chosen: [data[i] for i in chosen])
+    return reading(lambda chosen: (data[i] for i in chosen))
 
 
 def is_stored(data: Any) -> bool:
@@ -61,19 +72,28 @@ def is_stored(data: Any) -> bool:
             is_leaf=lambda node: isinstance(node, list) and bool(node) and np.isscalar(node[0]),
         )
         return any(isinstance(leaf, np.memmap) for leaf in first)
-    known = is_arrow(data) or _is_plain_hugging_face(data) or _comes_from(data, "grain", "polars")
+    known = is_arrow(data) or _is_plain_hugging_face(data) or comes_from(data, "grain", "polars")
     return known or isinstance(data, np.memmap) or not isinstance(data, Iterable)
 
 
 def in_turn(data: Any) -> Iterator[Example]:
     """Every example of what is not ``indexed``. Arrow's record batches count as their rows."""
     if _is_plain_hugging_face(data):
-        data = data.with_format("arrow").iter(AT_ONCE)
+        view = data.with_format("arrow")
+        view.set_epoch(data.epoch)
+        data = view.iter(AT_ONCE)
+    taken = Taker()
     for item in data:
-        if is_arrow(item) and hasattr(item, "column_names"):
-            yield from ArrowExamples(item)
-        else:
-            yield item
+        rows = is_arrow(item) and hasattr(item, "column_names")
+        yield from map(taken, ArrowExamples(item) if rows else [item])
+
+
+def listed(name: str, data: Any) -> list[Example]:
+    """Every example, in order."""
+    require_examples(name, data)
+    if isinstance(data, list | tuple):
+        return list(map(Taker(), data))
+    return [example for _, example in numbered(data, None)]
 
 
 def numbered(data: Any, seed: int | None) -> Iterator[tuple[int, Example]]:
@@ -84,8 +104,7 @@ def numbered(data: Any, seed: int | None) -> Iterator[tuple[int, Example]]:
     for start in range(0, source.size, AT_ONCE):
         places = np.arange(start, min(start + AT_ONCE, source.size), dtype=np.uint64)
         chosen = (places if seed is None else _shuffled(places, source.size, seed)).tolist()
-        pairs = zip(chosen, source.take(chosen), strict=True)
-        yield from ((i, example) for i, example in pairs if example is not None)
+        yield from source.take(chosen).items()
 
 
 def _shuffled(places: np.ndarray, size: int, seed: int) -> np.ndarray:
@@ -108,12 +127,12 @@ def _shuffled(places: np.ndarray, size: int, seed: int) -> np.ndarray:
     return places
 
 
-def _comes_from(data: object, *packages: str) -> bool:
+def comes_from(data: object, *packages: str) -> bool:
     return any(kind.__module__.partition(".")[0] in packages for kind in type(data).__mro__)
 
 
 def _is_plain_hugging_face(data: Any) -> bool:
     """A data set with a transform of its own gives what that makes, and not its columns."""
-    if not _comes_from(data, "datasets") or not hasattr(data, "with_format"):
+    if not comes_from(data, "datasets") or not hasattr(data, "with_format"):
         return False
     return getattr(data, "format", {}).get("type") != "custom"

@@ -2,14 +2,22 @@
 
 import contextlib
 import datetime
-import decimal
 import itertools
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from seqkit.packing.containers import as_array, is_arrow, is_missing
+from seqkit.packing.sources import comes_from
+
 Names = str | Sequence[str]
+_KINDS: list[tuple[Any, str]] = [
+    (datetime.date | np.datetime64, "datetime64[us]"),
+    (datetime.timedelta | np.timedelta64, "timedelta64[us]"),
+    (numbers.Number, "object"),
+]
 
 
 def from_table(
@@ -18,10 +26,11 @@ def from_table(
     """Groups a table's rows into sequences, ready for ``pack``, ``batches`` and ``stream``.
 
     Args:
-        table: From pandas, Polars or Arrow, or a dict of columns. Its rows may be in any order.
+        table: From pandas, Polars, Arrow or Hugging Face, or a dict of columns. Its rows may be in
+            any order.
         by: The column that says which sequence a row belongs to, or a list of them.
-        order_by: The column, or columns, that order the steps: numbers, dates, or dates as ISO
-            text. Ties, and all steps if there is none, keep the table's order.
+        order_by: The column, or columns, that order the steps: numbers, dates, dates as ISO text,
+            or ordered categories. Ties, and all steps if there is none, keep the table's order.
 
     Returns:
         The keys, sorted, as tuples if ``by`` is a list. And for each, a dict of every column but
@@ -36,7 +45,12 @@ def from_table(
         (['a', 'b'], {'hour': array([2, 9]), 'heat': array([2. , 0.5])})
     """
     by_names, order_names = _listed(by), _listed(order_by)
-    columns = _columns(table, by_names + order_names)
+    given = _given(table)
+    columns = _columns(table, given, by_names + order_names)
+    ranks = {n: r for n in order_names if (r := _ranks(n, given[n], columns[n])) is not None}
+    columns |= {
+        n: r for n, r in ranks.items() if n not in by_names and columns[n].dtype.kind in "OU"
+    }
     if not by_names or not columns.keys() - by_names:
         raise ValueError(f"by is {by!r}. Name at least one column, and leave one for the steps.")
     keys = [_coded(name, columns[name]) for name in by_names]
@@ -44,7 +58,7 @@ def from_table(
 
     order = None
     for column in reversed(
-        [codes for codes, _ in keys] + [steps[n] for n in order_names if n in steps]
+        [codes for codes, _ in keys] + [ranks.get(n, steps[n]) for n in order_names if n in steps]
     ):
         order = _sorted_by(column, order)
     assert order is not None
@@ -64,19 +78,27 @@ def _listed(names: Names | None) -> list[str]:
     return [] if names is None else list(names) if isinstance(names, list | tuple) else [names]  # type: ignore[list-item]
 
 
-def _columns(table: Any, needed: list[str]) -> dict[str, np.ndarray]:
+def _given(table: Any) -> Mapping[str, Any]:
+    """Each column, as its own library has it."""
+    if comes_from(table, "datasets") and hasattr(table, "num_columns") and hasattr(table, "format"):
+        table = table.with_format("arrow", columns=table.format["columns"])[:]
     if isinstance(table, Mapping):
-        columns = {name: _array(column) for name, column in table.items()}
-    else:
-        import narwhals  # Not at the top, so that importing seqkit stays quick.
+        return table
+    if is_arrow(table) and hasattr(table, "column_names"):
+        return dict(zip(table.column_names, table.columns, strict=True))
+    import narwhals  # Not at the top, so that importing seqkit stays quick.
 
-        frame = narwhals.from_native(table, eager_only=True, pass_through=True)
-        if not isinstance(frame, narwhals.DataFrame):
-            raise TypeError(
-                f"table is a {type(table).__name__}. Pass a pandas, Polars or Arrow table, or a "
-                "dict of columns. Collect a lazy one first."
-            )
-        columns = {column.name: column.to_numpy() for column in frame.iter_columns()}
+    frame = narwhals.from_native(table, eager_only=True, pass_through=True)
+    if not isinstance(frame, narwhals.DataFrame):
+        raise TypeError(
+            f"table is a {type(table).__name__}. Pass a pandas, Polars or Arrow table, or a "
+            "dict of columns. Collect a lazy one first."
+        )
+    return {column.name: column.to_native() for column in frame.iter_columns()}
+
+
+def _columns(table: Any, given: Mapping[str, Any], needed: list[str]) -> dict[str, np.ndarray]:
+    columns = {name: as_array(column) for name, column in given.items()}
     for name in needed:
         if name not in columns:
             hint = " If it is the index, call reset_index." * hasattr(table, "reset_index")
@@ -89,24 +111,26 @@ def _columns(table: Any, needed: list[str]) -> dict[str, np.ndarray]:
     return columns
 
 
-def _array(column: Any) -> np.ndarray:
-    """NumPy would spell out the numbers in a list that also holds text, NaN included."""
-    if isinstance(column, list | tuple) and any(isinstance(v, str | list) for v in column):
-        return np.fromiter(column, object, len(column))
-    return np.asarray(column)
-
-
-def _is_missing(value: object) -> bool:
-    return (
-        value is None
-        or type(value).__name__ in ("NAType", "NaTType")
-        or (isinstance(value, float) and value != value)
-    )
+def _ranks(name: str, column: Any, values: np.ndarray) -> np.ndarray | None:
+    """Each row's place among the categories, if they are ordered."""
+    kind = column.type if is_arrow(column) else getattr(column, "dtype", None)
+    if not (getattr(kind, "ordered", False) or type(kind).__name__ == "Enum"):
+        return None
+    _require_whole(name, values)
+    if is_arrow(column):
+        codes = (column.combine_chunks() if hasattr(column, "chunks") else column).indices
+    else:
+        codes = (
+            column.to_physical()
+            if comes_from(column, "polars")
+            else getattr(column, "cat", column).codes
+        )
+    return np.asarray(codes, np.int64)
 
 
 def _require_whole(name: str, column: np.ndarray) -> None:
     missing = (
-        np.fromiter(map(_is_missing, column), bool) if column.dtype == object else column != column
+        np.fromiter(map(is_missing, column), bool) if column.dtype == object else column != column
     )
     if missing.any():
         raise ValueError(
@@ -133,7 +157,7 @@ def _coded(name: str, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return codes, np.fromiter(keys, object) if keys.dtype.kind in "mM" else keys
     try:
         distinct = set(column)
-        if any(map(_is_missing, distinct)):
+        if any(map(is_missing, distinct)):
             _require_whole(name, column)
         places = {key: i for i, key in enumerate(sorted(distinct))}
     except TypeError:
@@ -147,34 +171,41 @@ def _numbers(name: str, column: np.ndarray, orders: bool) -> np.ndarray:
     """The column as numbers or durations, or as dates if it ``orders`` the steps."""
     if orders:
         _require_whole(name, column)
-    if column.dtype.kind in "OU":
-        with contextlib.suppress(ValueError, TypeError):
-            column = _parsed(column.tolist(), orders)
+    if column.dtype.kind in "OU" and column.ndim == 1:
+        column = _times(name, column.tolist(), orders)
     if column.dtype.kind not in "biufcm" + "M" * orders or (orders and column.ndim != 1):
         kind = "dates" if column.dtype.kind == "M" else f"values such as {column[:1].tolist()}"
-        wanted = "numbers or dates" if orders else "numbers, or leave it out"
-        raise TypeError(f"Column {name!r} holds {kind}. Turn it into {wanted}.")
+        raise TypeError(f"Column {name!r} holds {kind}. Turn it into {_wanted(orders)}.")
     if orders:
         _require_whole(name, column)
     return column
 
 
-def _parsed(values: list[Any], orders: bool) -> np.ndarray:
-    """What a library gave as Python objects, in a dtype of NumPy's."""
-    first = next((value for value in values if not _is_missing(value)), np.nan)
-    if isinstance(first, str) and not (orders and "-" in first[1:]):
-        raise TypeError
-    if isinstance(first, str | datetime.date):
-        moments = (datetime.datetime.fromisoformat(v) if isinstance(v, str) else v for v in values)
-        utc = (
-            v.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(v, "tzinfo", None) else v
-            for v in moments
-        )
-        return np.array(list(utc), "datetime64[us]")
-    if isinstance(first, datetime.timedelta):
-        return np.array(values, "timedelta64[us]")
-    numbers = np.array([np.nan if _is_missing(value) else value for value in values])
-    return numbers.astype(float) if isinstance(first, decimal.Decimal) else numbers
+def _wanted(orders: bool) -> str:
+    return "numbers or dates" if orders else "numbers, or leave it out"
+
+
+def _times(name: str, values: list[Any], orders: bool) -> np.ndarray:
+    """Python's objects as dates or as durations. The first value says which they all must be."""
+
+    def moment(value: Any) -> Any:
+        if isinstance(value, str) and orders and "-" in value[1:]:
+            with contextlib.suppress(ValueError):
+                value = datetime.datetime.fromisoformat(value)
+        if getattr(value, "tzinfo", None):
+            return value.astimezone(datetime.UTC).replace(tzinfo=None)
+        return None if is_missing(value) else value
+
+    found = list(map(moment, values))
+    first = next((value for value in found if value is not None), None)
+    kinds, dtype = next((k for k in _KINDS if isinstance(first, k[0])), _KINDS[-1])
+    for row, value in enumerate(found):
+        if value is not None and not isinstance(value, kinds):
+            raise TypeError(
+                f"Column {name!r} holds values such as {[values[row]]}, in row {row}. "
+                f"Turn it into {_wanted(orders)}, all of one kind."
+            )
+    return np.array(found, dtype)
 
 
 def _sorted_by(column: np.ndarray, order: np.ndarray | None) -> np.ndarray:

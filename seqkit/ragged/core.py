@@ -187,7 +187,15 @@ class Ragged(RaggedBase):
             alignment.laid_out_like(f"others[{i}]", x, "x", self) for i, x in enumerate(others)
         ]
         steps = flatten_slots([x.values for x in (self, *parts)])
-        results = map_where(function, self.mask.ravel(), *steps)
+        try:
+            results = map_where(function, self.mask.ravel(), *steps)
+        except Exception as error:
+            if type(error).__name__ != "TraceContextError":  # Flax need not be imported.
+                raise
+            raise TypeError(
+                "function is a Flax module that draws random numbers or changes its variables, but "
+                "map needs a pure function. For dropout use sk.dropout, or call it on x.values."
+            ) from error
         shape = self.segment_ids.shape
         values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
         return guards.poison_broken(self.with_values(values), self, *parts)

@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
+import jax
+
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.recipes import catalogue, infer
 from seqkit.recipes.errors import InputError, InputWarning
@@ -24,6 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except (InputError, CheckpointError) as error:
         report.say(f"error: {error}")
+        return 1
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        report.say("error: out of memory. Lower --hidden-dim, --batch-size or --seq-len.")
         return 1
     except KeyboardInterrupt:
         report.say("interrupted" + ". Go on with --resume." * ("out" in given and not predicting))

@@ -13,6 +13,7 @@ from seqkit.recipes.options import flag
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.lines import read_lines
 from seqkit.recipes.reading.unlabelled import read_sentences, read_texts
+from seqkit.recipes.writing import draft_of
 
 _OWN_FLAGS = ("text", "input", "predictions", "line_numbers")
 _TRAINING_FLAGS = ("train", "dev", "test", "data", "resume", "save_every", "profile")
@@ -48,8 +49,12 @@ def run(recipe: str, given: dict[str, Any]) -> None:
         raise InputError("--infer-only needs new text. Pass either --text or --input.")
     if numbered and source is None:
         raise InputError("--line-numbers counts the lines of a file. Pass it as --input.")
-    if target is not None and target.is_file() and not given.get("overwrite"):
-        raise InputError("exists. Pass --overwrite, or another --predictions.", target)
+    if target is not None and target.is_file():
+        read = [source, Path(given["out"], "checkpoint"), Path(given["out"], "metrics.json")]
+        if any(_holds(path, target) for path in read if path is not None):
+            raise InputError("is an input of this run. Pass another --predictions.", target)
+        if not given.get("overwrite"):
+            raise InputError("exists. Pass --overwrite, or another --predictions.", target)
     model = catalogue.load_as(recipe, given["out"], given)
     lines = None
     if source is not None:
@@ -57,6 +62,12 @@ def run(recipe: str, given: dict[str, Any]) -> None:
     predictions = model.predict(texts)
     with _opened(target) as file:
         predictions.to_csv(file, lines=lines if numbered else None)
+
+
+def _holds(path: Path, file: Path) -> bool:
+    """Whether it is that file under any name, or a folder with the file in it."""
+    path = Path("/dev/stdin") if str(path) == "-" else path
+    return path.exists() and (path.samefile(file) or path.resolve() in file.resolve().parents)
 
 
 def _read(
@@ -79,7 +90,10 @@ def _opened(path: Path | None) -> Iterator[TextIO]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
-        with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        with (
+            draft_of(path) as draft,
+            draft.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
+        ):
             yield file
     except OSError as error:
         problem = f"cannot be written ({error.strerror}). Check the path, and that there is room."

@@ -9,6 +9,7 @@ from types import UnionType
 from typing import NamedTuple, TextIO, TypeVar
 
 import seqkit as sk
+from seqkit.recipes.tagging.schemes import with_letters
 
 T = TypeVar("T")
 Rows = Iterator[tuple[int, Sequence[object]]]
@@ -41,6 +42,14 @@ class Tagged(NamedTuple):
         """What span tags mark: each span's ``type``, ``start``, ``stop`` and ``text``."""
         found = sk.find_spans(self.tags)
         return [Phrase(*span, " ".join(self.words[span.start : span.stop])) for span in found]
+
+
+class BareTagged(Tagged):
+    """Its tags are types, with no letter before them."""
+
+    @property
+    def spans(self) -> list[Phrase]:
+        return Tagged(self.words, with_letters(self.tags)).spans
 
 
 class Predictions(list[T], abc.ABC):

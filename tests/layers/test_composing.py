@@ -9,6 +9,7 @@ import pytest
 
 import seqkit as sk
 from tests.helpers import assert_close, assert_within, equations, flax_nnx, randomised
+from tests.layers import models
 from tests.layers.models import HYBRID, KEY, MLP, RNN, SMALL, WIDTH, attention, batch, block
 
 
@@ -128,3 +129,9 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_a_zero_state_can_be_donated():
+    state = sk.Sequential([HYBRID, models.MAMBA, models.SHORT_CONV]).zero_state(2, max_length=4)
+    moved = jax.jit(lambda state: jax.tree.map(lambda a: a + 1, state), donate_argnums=0)(state)
+    assert all((leaf == 1).all() for leaf in jax.tree.leaves(moved))

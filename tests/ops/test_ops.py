@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from tests.helpers import assert_close, lists
+from tests.helpers import assert_close, flax_nnx, lists
 
 NAN = np.nan
 
@@ -194,3 +194,14 @@ X, IDS = sk.pack([[[1.0], [2.0]], [[3.0]]]), sk.pack([[0, 1], [1]])
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_the_largest_unsigned_id_is_an_id():
+    x = sk.pack([np.uint32([2**32 - 1, 7])])
+    assert sk.edit_distance(x, x).tolist() == [0]
+
+
+def test_a_flax_module_that_draws_numbers_is_told_of_dropout():
+    nnx = flax_nnx()
+    with pytest.raises(TypeError, match=r"sk\.dropout"):
+        sk.pack([np.ones((3, 2))]).map(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))

@@ -8,7 +8,7 @@ import pytest
 
 import seqkit as sk
 
-LETTERS = {"iob1": "BI", "iob2": "BI", "bioes": "BIES", "bilou": "BILU"}
+LETTERS = {"iob1": "BI", "iob2": "BI", "bioes": "BIES", "bilou": "BILU", "bmes": "BMES"}
 
 
 def tag_set(scheme):
@@ -112,3 +112,28 @@ def test_an_id_out_of_range_under_jit_spoils_only_its_sequence_and_gives_no_scor
 def test_mistakes_name_their_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("scheme", LETTERS)
+def test_strict_scores_equal_seqevals_on_the_host_and_on_the_device(scheme):
+    """seqeval has no BMES, so it is given the same tags in BIOES."""
+    metrics, schemes = map(pytest.importorskip, ("seqeval.metrics", "seqeval.scheme"))
+    tags, ids = tag_set(scheme), noisy_pairs(tag_set(scheme))
+    theirs = [named(each, [tag.replace("M-", "I-") for tag in tags]) for each in ids]
+    kind = getattr(schemes, {"bioes": "IOBES", "bmes": "IOBES"}.get(scheme, scheme.upper()))
+    want = metrics.classification_report(*theirs, mode="strict", scheme=kind, output_dict=True)
+    options = {"strict": True, "scheme": scheme if scheme == "iob1" else None}
+    got = sk.span_f1(*(named(each, tags) for each in ids), **options)
+    for name, scores in {"micro avg": got, **got.by_type}.items():
+        ours = scores.precision, scores.recall, scores.f1, scores.support
+        assert ours == pytest.approx(tuple(want[name].values()), abs=1e-12)
+    counts = sk.span_counts(*(sk.pack(each, rows=3) for each in ids), tags=tags, **options)
+    assert sk.SpanScores.from_counts(counts, tags=tags) == got
+
+
+def test_bmes_is_one_span_and_strictness_drops_one_that_begins_inside():
+    assert sk.find_spans(["B-LOC", "M-LOC", "E-LOC"]) == [("LOC", 0, 3)]
+    pair = [["B-X", "I-X"]], [["I-X", "I-X"]]
+    assert (sk.span_f1(*pair).f1, sk.span_f1(*pair, strict=True).f1) == (1, 0)
+    with pytest.raises(ValueError, match="Pass strict=True"):
+        sk.span_f1(*pair, scheme="iob2")

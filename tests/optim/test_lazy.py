@@ -38,6 +38,12 @@ def trained(optimizer, batches, sparse=SPARSE, start=None):
         optax.sgd(SCHEDULE),
         optax.adagrad(0.3),
         optax.chain(optax.clip_by_global_norm(0.5), optax.adagrad(SCHEDULE)),
+        optax.chain(optax.clip_by_block_rms(0.1), optax.zero_nans(), optax.sgd(0.1)),
+        optax.stateless_with_tree_map(lambda g, _: g / jnp.exp(g).sum()),
+        optax.partition(
+            {True: optax.sgd(0.1), False: optax.sgd(0.5)},
+            lambda tree: jax.tree.map(lambda a: len(a) > 5, tree),
+        ),
     ],
 )
 def test_sgd_and_adagrad_equal_their_dense_results(optimizer):
@@ -53,6 +59,9 @@ def test_sgd_and_adagrad_equal_their_dense_results(optimizer):
             optax.clip_by_global_norm(0.5), optax.adamw(0.1, mask={**SPARSE, "bias": False})
         ),
         optax.rmsprop(0.1),
+        optax.adamw(0.1, weight_decay=0.5, mask=lambda t: jax.tree.map(lambda a: len(a) > 5, t)),
+        *(rule(0.1) for rule in (optax.adadelta, optax.amsgrad, optax.adabelief, optax.lion)),
+        *(rule(0.1) for rule in (optax.radam, optax.yogi, optax.adamax, optax.nadam)),
         optax.inject_hyperparams(optax.adam)(SCHEDULE),
         optax.partition(
             {"a": optax.adam(0.1), "b": optax.sgd(0.1)}, {"table": "a", "bias": "b", "dense": "a"}
@@ -69,7 +78,7 @@ def test_rows_that_are_always_read_get_the_dense_result_and_others_stay(optimize
         assert_close(got[name][~read], PARAMS[name][~read], 0)
 
 
-def test_adam_is_pytorchs_sparse_adam():
+def test_adam_is_pytorchs_sparse_adam_while_gradients_dwarf_its_epsilon():
     torch = pytest.importorskip("torch")
     table, bias, dense = (torch.tensor(np.array(PARAMS[n]), requires_grad=True) for n in SPARSE)
     bias = bias.detach()[:, None].requires_grad_()
@@ -105,7 +114,10 @@ def test_its_state_saves_and_training_goes_on(tmp_path):
         optax.sm3(0.1),
         optax.MultiSteps(optax.sgd(0.1), 2).gradient_transformation(),
         optax.chain(optax.sgd(0.1), optax.ema(0.9)),
-        optax.chain(optax.clip_by_block_rms(1.0), optax.sgd(0.1)),
+        optax.chain(optax.add_noise(0.1, 0.5, 0), optax.sgd(0.1)),
+        optax.chain(optax.apply_every(2), optax.sgd(0.1)),
+        optax.stateless_with_tree_map(lambda g, _: g.at[0].set(0)),
+        optax.stateless_with_tree_map(lambda g, _: jnp.roll(g, 1, 0)),
         optax.chain(optax.adaptive_grad_clip(1.0), optax.sgd(0.1)),
         optax.chain(optax.adam(0.1), optax.clip_by_global_norm(1.0)),
     ],
@@ -125,3 +137,24 @@ def test_arithmetic_on_every_leaf_is_loud():
     for call in (doubled, jax.jit(lambda rows: jax.tree.map(lambda g: g / 2, rows).to_dense())):
         with pytest.raises(TypeError, match=r"inside sk\.lazy"):
             call(rows)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table: jax.vmap(lambda i: table[i])(jnp.array([3, 6, 3])),
+        lambda table: table[3] * table[-1],
+        lambda table: table[1:6:2],
+        lambda table: jax.jit(lambda i: table[i])(5),
+        lambda table: jax.lax.dynamic_slice_in_dim(table, 9, 2),
+        lambda table: jax.vmap(jax.lax.dynamic_index_in_dim, (None, 0))(table, jnp.array([0, 4])),
+    ],
+)
+@pytest.mark.parametrize("name", ["table", "bias"])
+def test_other_reads_of_whole_rows_have_sparse_gradients(read, name):
+    def total(table):
+        return jnp.sin(read(table)).sum()
+
+    _, rows = sk.sparse_value_and_grad(total, sparse=True)(PARAMS[name])
+    assert len(rows.ids) <= 3
+    assert_close(rows.to_dense(), jax.grad(total)(PARAMS[name]))

@@ -122,8 +122,7 @@ def test_bad_data_sets_are_named():
     )
     for data, message in [
         (with_text(), "Column 'text' holds string.*token ids"),
-        (pa.table({"x": [[1, None]]}), "Column 'x' has missing values"),
-        (pa.array([[1], None]), "missing values"),
+        (pa.array([[1], None]), r"sequences\[1\] is a NoneType"),
         (pandas.DataFrame({"x": [1]}), "is a DataFrame.*sk.from_table"),
         (cropped(), "another length.*sk.stream"),
         (pa.array([[1]] * 400 + [[1] * 9]), r"sequences\[400\] has 9 steps"),

@@ -75,3 +75,43 @@ def test_a_log_that_is_no_terminal_gets_plain_lines(monkeypatch, capsys):
     log = capsys.readouterr().err
     assert "\nepoch 1/1: step 1/" in log
     assert log.replace("\n", "").isprintable()
+
+
+PREDICT = ["sentiment", "--infer-only", "--out", "sentiment", "--input", "new.txt", "--overwrite"]
+
+
+def test_predictions_appear_whole_or_not_at_all(monkeypatch, capsys):
+    def half(self, file, lines):
+        file.write("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("new.txt").write_text("good\n")
+    Path("old.csv").write_text("kept")
+    before = sorted(os.listdir())
+    monkeypatch.setattr("seqkit.recipes.predictions.Predictions.to_csv", half)
+    for name in ("old.csv", "new.csv"):
+        assert main([*PREDICT, "--predictions", name]) == 1
+        assert "cannot be written" in capsys.readouterr().err
+    assert (sorted(os.listdir()), Path("old.csv").read_text()) == (before, "kept")
+
+
+def test_predictions_never_replace_an_input(capsys):
+    Path("new.txt").write_text("good\n")
+    Path("link.txt").symlink_to("new.txt")
+    for path in ("new.txt", "link.txt", next(Path("sentiment/checkpoint").glob("*/manifest.json"))):
+        assert main([*PREDICT, "--predictions", str(path)]) == 1
+        assert "is an input of this run" in capsys.readouterr().err
+    assert Path("new.txt").read_text() == "good\n"
+
+
+@pytest.mark.exhaustive
+def test_a_model_past_the_memory_gets_one_line():
+    command = ["sh", "-c", 'ulimit -v 16000000; exec "$@"', "sh", sys.executable, "-m", "seqkit"]
+    done = subprocess.run([*command, *LM.split(), "--hidden-dim", "100000"], capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr) == (1, False)
+    assert done.stderr.splitlines()[-1].startswith(b"error: out of memory")
+
+
+@pytest.mark.exhaustive
+def test_a_batch_is_no_larger_than_the_data():
+    assert main([*LM.split(), "--batch-size", str(10**9), "--seq-len", str(10**9)]) == 0

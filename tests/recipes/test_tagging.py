@@ -26,13 +26,14 @@ TAGS = {
     "bioes": ["B-PER", "E-PER", "S-PER", "O", "S-LOC"],
     "bilou": ["B-PER", "L-PER", "U-PER", "O", "U-LOC"],
 }
+LONG = ["B-LOC", "M-LOC", "E-LOC", "O"]
 SMALL = {"hidden_dim": 8, "emb_dim": 8, "char_dim": 4, "word_len": 4, "stacked_num": 1}
 
 
-def splits(*tags, scheme=None, limit=200):
+def splits(*tags, scheme=None, limit=200, strict=False):
     sentences = [Sentence(["a"] * len(row), row, list(range(1, len(row) + 1))) for row in tags]
     files = dict.fromkeys(["train", "dev", "test"], Path("data"))
-    return read_splits(files, lambda _: sentences, scheme, limit)
+    return read_splits(files, lambda _: sentences, scheme, limit, strict)
 
 
 @pytest.mark.parametrize("scheme", TAGS)
@@ -121,3 +122,35 @@ def test_spans_are_learned_scored_as_seqeval_does_and_listed(tmp_path, capsys):
     liked["crf"]["end"] += 1 * (jax.numpy.arange(len(model.tags)) == model.tags.index("O"))
     model.params.update(liked)
     assert model.predict([["Lee"]])[0].spans == []
+
+
+def test_bmes_is_found_however_rare_its_middle_is():
+    found, named = splits(LONG, *[TAGS["bioes"]] * 50)
+    assert (named, found["train"][0].tags) == ("bmes", ["B-LOC", "I-LOC", "E-LOC", "O"])
+
+
+def test_strict_scoring_drops_a_true_span_that_breaks_the_scheme():
+    with pytest.warns(InputWarning, match="--strict scores no such span"):
+        found, _ = splits(["B-X", "O", "B-X", "O", "I-X"], strict=True)
+    assert [found[name][0].tags[-1] for name in ("train", "test")] == ["S-X", "O"]
+    with pytest.raises(InputError, match="--strict is for tags such as B-PER"):
+        splits(["NOUN"], strict=True)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("with_optax")
+def test_bare_tags_as_numbers_in_json_are_scored_and_predicted_as_spans(tmp_path, capsys):
+    line = {"id": "0", "tokens": ["Old", "Mill", "floods"], "pos": [1, 1, 2], "ner_tags": [1, 1, 0]}
+    (data := tmp_path / "data.jsonl").write_text((json.dumps(line) + "\n") * 30)
+    options = {**SMALL, "train": data, "test": data, "tag_names": "O,location-GPE"}
+    sk.recipes.train("tag", **options, epochs=1, batch_size=10**6)
+    assert "pass --scheme io" in capsys.readouterr().err
+    result = sk.recipes.train(
+        "tag", **options, scheme="io", learning_rate=0.05, out=tmp_path / "run"
+    )
+    assert result.metrics["test_f1"] == 1
+    (found,) = result.model.predict(["Old Mill floods"])
+    assert found.tags == ["location-GPE", "location-GPE", "O"]
+    assert found.spans == [("location-GPE", 0, 2, "Old Mill")]
+    assert main(["tag", "--infer-only", "--out", str(tmp_path / "run"), "--input", str(data)]) == 0
+    assert capsys.readouterr().out.count('"Old Mill"') == 30

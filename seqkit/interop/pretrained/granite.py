@@ -13,7 +13,9 @@ from seqkit.layers.stateless import MLP
 def attention(config: Config, names: Names) -> Attention:
     turns = config.one_of("position_embedding_type", ("rope", "nope"), "nope") == "rope"
     scale = float(config.get("attention_multiplier", 1))
-    return parts.attention(config, names, scale=scale, **{} if turns else {"rope": None})
+    if not turns:
+        return parts.attention(config, names, scale=scale, rope=None)
+    return parts.attention(config, names, scale=scale)
 
 
 def _mamba(config: Config, names: Names) -> Mamba2:
@@ -28,7 +30,7 @@ def _mamba(config: Config, names: Names) -> Mamba2:
     return mamba2.mixer(Config(config | own), names)
 
 
-_MIXERS = {
+_MIXERS: dict[str, tuple[parts.Mixer, str]] = {
     **dict.fromkeys(("attention", "full_attention"), (attention, "self_attn")),
     **dict.fromkeys(("mamba", "linear_attention"), (_mamba, "mamba")),
 }

@@ -31,7 +31,10 @@ def convolution(config: Config, names: Names) -> ShortConv:
     )
 
 
-_MIXERS = {"full_attention": (attention, "self_attn"), "conv": (convolution, "conv")}
+_MIXERS: dict[str, tuple[parts.Mixer, str]] = {
+    "full_attention": (attention, "self_attn"),
+    "conv": (convolution, "conv"),
+}
 
 
 def model(config: Config) -> Parts:

@@ -9,8 +9,8 @@ import numpy as np
 from seqkit._base import checks
 
 # The letters for the first step of a span, a middle one, the last, and one that is alone.
-SCHEMES = {"iob1": "IIII", "iob2": "BIIB", "bioes": "BIES", "bilou": "BILU"}
-_TAG = re.compile(r"O|([BIESLU])(?:-(.+))?")
+SCHEMES = {"iob1": "IIII", "iob2": "BIIB", "bioes": "BIES", "bilou": "BILU", "bmes": "BMES"}
+_TAG = re.compile(r"O|([BIMESLU])(?:-(.+))?")
 
 
 class Span(NamedTuple):
@@ -27,7 +27,21 @@ class Tag(NamedTuple):
 
     def joins(self, following: "Tag") -> bool:
         """Whether the two, side by side, are in one span."""
-        return self.letter in "BI" and following.letter in "IEL" and self.type == following.type
+        return self.letter in "BIM" and following.letter in "IMEL" and self.type == following.type
+
+    def opens(self, before: "Tag", scheme: str | None) -> bool:
+        """Whether a span may begin here: strictly in a scheme, or with None in any way."""
+        if scheme is None or self.letter == "O":
+            return self.letter != "O"
+        if scheme == "iob1":
+            return self.letter == "I" or before.joins(self._replace(letter="I"))
+        return self.letter in ("B", SCHEMES[scheme][3])
+
+    def closes(self, after: "Tag", scheme: str | None) -> bool:
+        """Likewise for its end. seqeval's IOB1 drops a lone B before another type's."""
+        if scheme == "iob1":
+            return not (self.letter == after.letter == "B" and self.type != after.type)
+        return scheme in (None, "iob2") or self.letter in SCHEMES[scheme][2:]
 
 
 OUTSIDE = Tag("O", "")
@@ -46,24 +60,51 @@ def parsed(tags: Iterable[str]) -> list[Tag]:
     return found
 
 
-def find_spans(tags: Sequence[str]) -> list[Span]:
-    """The spans that one sequence's tags mark, in IOB1, IOB2, BIOES or BILOU.
+def scheme_of(tags: Iterable[Tag], scheme: str | None) -> str:
+    """The scheme that was named, or else the one that the letters suggest."""
+    letters = {tag.letter for tag in tags}
+    if scheme is None:
+        hints = {"bmes": "M", "bioes": "ES", "bilou": "LU"}
+        scheme = next((name for name, own in hints.items() if letters & {*own}), "iob2")
+    checks.choice("scheme", scheme, SCHEMES)
+    if foreign := letters - {*"BO", *SCHEMES[scheme]}:
+        raise ValueError(
+            f"tags has the letter {min(foreign)}, which {scheme} lacks. Pass the right scheme, "
+            "or convert the tags with sk.find_spans and sk.span_tags."
+        )
+    return scheme
+
+
+def strictly(tags: Iterable[Tag], strict: bool, scheme: str | None) -> str | None:
+    if scheme is not None and not strict:
+        raise ValueError("scheme is for strict reading. Pass strict=True, or leave it out.")
+    return scheme_of(tags, scheme) if strict else None
+
+
+def find_spans(
+    tags: Sequence[str], *, strict: bool = False, scheme: str | None = None
+) -> list[Span]:
+    """The spans that one sequence's tags mark, in IOB1, IOB2, BIOES, BILOU or BMES.
 
     As in CoNLL's scorer, a tag that cannot continue a span begins one, such as ``I-`` after ``O``.
+
+    Args:
+        tags: Their names.
+        strict: Keeps only the spans that are written as the scheme demands, as in seqeval.
+        scheme: For that, as in ``allowed_transitions``.
 
     Examples:
         >>> sk.find_spans(["B-PER", "I-PER", "O", "I-LOC"])
         [Span(type='PER', start=0, stop=2), Span(type='LOC', start=3, stop=4)]
     """
-    spans: list[Span] = []
-    before = OUTSIDE
-    for t, tag in enumerate(parsed(tags)):
-        if before.joins(tag):
+    known, spans = [*parsed(tags), OUTSIDE], list[Span]()
+    scheme = strictly(known, strict, scheme)
+    for t, tag in enumerate(known):
+        if spans and spans[-1].stop == t and known[t - 1].joins(tag):
             spans[-1] = spans[-1]._replace(stop=t + 1)
-        elif tag != OUTSIDE:
+        elif tag.opens(known[t - 1], scheme):
             spans.append(Span(tag.type, t, t + 1))
-        before = tag
-    return spans
+    return [span for span in spans if known[span.stop - 1].closes(known[span.stop], scheme)]
 
 
 def span_tags(
@@ -74,7 +115,7 @@ def span_tags(
     Args:
         spans: Each a type, a start and a stop. They must not overlap.
         length: The steps of the sequence.
-        scheme: "iob1", "iob2", "bioes" or "bilou".
+        scheme: "iob1", "iob2", "bioes", "bilou" or "bmes".
 
     Examples:
         >>> sk.span_tags([("PER", 0, 2), ("LOC", 3, 4)], 4, scheme="bioes")
@@ -104,8 +145,8 @@ def allowed_transitions(tags: Sequence[str], *, scheme: str | None = None) -> di
 
     Args:
         tags: The tags' names, by id.
-        scheme: "iob1", "iob2", "bioes" or "bilou". By default the letters decide, and tags with
-            only ``B`` and ``I`` are IOB2.
+        scheme: "iob1", "iob2", "bioes", "bilou" or "bmes". By default the letters decide, and
+            tags with only ``B`` and ``I`` are IOB2.
 
     Returns:
         ``transitions``, ``start`` and ``end`` as ``crf_loss`` takes them, in float32: zero where
@@ -116,21 +157,13 @@ def allowed_transitions(tags: Sequence[str], *, scheme: str | None = None) -> di
         [[0.0, 0.0, -inf], [0.0, 0.0, 0.0], [0.0, 0.0, 0.0]]
     """
     known = parsed(tags)
-    letters = {tag.letter for tag in known}
-    if scheme is None:
-        scheme = "bioes" if letters & {*"ES"} else "bilou" if letters & {*"LU"} else "iob2"
-    checks.choice("scheme", scheme, SCHEMES)
-    if foreign := letters - {*"BO", *SCHEMES[scheme]}:
-        raise ValueError(
-            f"tags has the letter {min(foreign)}, which {scheme} lacks. Pass the right scheme, "
-            "or convert the tags with sk.find_spans and sk.span_tags."
-        )
+    scheme = scheme_of(known, scheme)
 
     def allows(before: Tag, after: Tag) -> bool:
         if scheme == "iob1":
             return after.letter != "B" or before.joins(after._replace(letter="I"))
-        unfinished = scheme != "iob2" and before.letter in "BI"
-        return before.joins(after) or not (unfinished or after.letter in "IEL")
+        unfinished = scheme != "iob2" and before.letter in "BIM"
+        return before.joins(after) or not (unfinished or after.letter in "IMEL")
 
     # A sequence starts and ends as if it stood between two steps that are outside.
     padded = [*known, OUTSIDE]

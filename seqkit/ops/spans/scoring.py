@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_index, poison, take
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
-from seqkit.ops.spans.schemes import OUTSIDE, Tag, find_spans, parsed
+from seqkit.ops.spans.schemes import OUTSIDE, Tag, find_spans, parsed, strictly
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken
 from seqkit.ragged.sharding import by_rows
 
@@ -53,12 +54,20 @@ class SpanScores:
         return _scores(dict(zip(types, found.sum(tuple(range(found.ndim - 2))), strict=True)))
 
 
-def span_f1(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -> SpanScores:
+def span_f1(
+    true: Iterable[Sequence[str]],
+    predicted: Iterable[Sequence[str]],
+    *,
+    strict: bool = False,
+    scheme: str | None = None,
+) -> SpanScores:
     """Scores lists of tags against each other, on the host. For ids, see ``span_counts``.
 
     Args:
         true: For each sequence, its tags' names, in any scheme that ``find_spans`` reads.
         predicted: Likewise, with the same lengths.
+        strict: Counts only the spans that are written as the scheme demands, on both sides.
+        scheme: For that, as in ``allowed_transitions``.
 
     Examples:
         >>> sk.span_f1([["B-PER", "I-PER", "B-LOC"]], [["B-PER", "O", "B-LOC"]])
@@ -70,9 +79,11 @@ def span_f1(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -
     if len(true) != len(predicted):
         sizes = f"true has {len(true)} sequences, but predicted has {len(predicted)}"
         raise ValueError(f"{sizes}. Pass one prediction for each.")
+    scheme = strictly((tag for tags in (*true, *predicted) for tag in parsed(tags)), strict, scheme)
+    read = functools.partial(find_spans, strict=strict, scheme=scheme)
     counts: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
     for i, (ours, theirs) in enumerate(zip(true, predicted, strict=True)):
-        wanted, found = set(find_spans(ours)), set(find_spans(theirs))
+        wanted, found = set(read(ours)), set(read(theirs))
         if len(ours) != len(theirs):
             sizes = f"true[{i}] has {len(ours)} tags, but predicted[{i}] has {len(theirs)}"
             raise ValueError(f"{sizes}. Pass one for each step.")
@@ -83,7 +94,14 @@ def span_f1(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -
 
 
 @by_rows()
-def span_counts(true: Ragged, predicted: Ragged, *, tags: Sequence[str]) -> Array:
+def span_counts(
+    true: Ragged,
+    predicted: Ragged,
+    *,
+    tags: Sequence[str],
+    strict: bool = False,
+    scheme: str | None = None,
+) -> Array:
     """Counts spans on the device. ``SpanScores.from_counts`` turns any sum of these into scores.
 
     An id out of range is an error, or under ``jit`` gives NaN.
@@ -92,6 +110,8 @@ def span_counts(true: Ragged, predicted: Ragged, *, tags: Sequence[str]) -> Arra
         true: Tags' ids ``[rows, time]``.
         predicted: Likewise, with the same lengths in any layout.
         tags: The tags' names by id, in any scheme that ``find_spans`` reads. They are static.
+        strict: As in ``span_f1``.
+        scheme: Likewise.
 
     Returns:
         float32 ``[num_segments, types, 3]``: the right, the true and the predicted spans of each
@@ -107,23 +127,31 @@ def span_counts(true: Ragged, predicted: Ragged, *, tags: Sequence[str]) -> Arra
         require_ids(name, x, len(known), f"There are {len(known)} tags.")
         checks.shape(f"{name}.values", x.values, x.segment_ids.shape, "[rows, time]")
     predicted = laid_out_like("predicted", predicted, "true", true)
-    return poison_broken(_counts(true, predicted.values, known), true, predicted)
+    counts = _counts(true, predicted.values, known, strictly(known, strict, scheme))
+    return poison_broken(counts, true, predicted)
 
 
-@functools.partial(compiling.jit, static_argnames="tags")
-def _counts(true: Ragged, predicted: Array, tags: tuple[Tag, ...]) -> Array:
+@functools.partial(compiling.jit, static_argnames=("tags", "scheme"))
+def _counts(true: Ragged, predicted: Array, tags: tuple[Tag, ...], scheme: str | None) -> Array:
     types = _types(tags)
     of_type = np.array([[tag != OUTSIDE and tag.type == t for t in types] for tag in tags], bool)
-    joins = np.array([a.joins(b) for a in tags for b in tags], bool)
+    pairs = list(itertools.product((*tags, OUTSIDE), repeat=2))
+    joins, opens, closes, blocked = np.array(
+        [(a.joins(b), b.opens(a, scheme), a.closes(b, scheme), b.letter == "B") for a, b in pairs]
+    ).T
+    blocked &= ~opens  # A B that is out of place, to which nothing is joined.
     within = true.mask & ~layout.starts(true.segment_ids)
     slots = lax.broadcasted_iota(jnp.int32, within.shape, 1)
 
     def ends(values: Array) -> tuple[Array, Array, Array]:
         """At each span's last step: its type, as one flag among the types, and its first slot."""
         ids, bad = as_index(values, len(tags))
-        goes_on = within & take(joins, jnp.roll(ids, 1, axis=1) * len(tags) + ids)
-        last = take(of_type, ids) & ~jnp.roll(goes_on, -1, axis=1)[..., None]
-        return last, lax.cummax(jnp.where(goes_on, 0, slots), axis=1), bad
+        before = jnp.where(within, jnp.roll(ids, 1, axis=1), len(tags)) * (len(tags) + 1) + ids
+        after = ids * (len(tags) + 1) + jnp.roll(jnp.where(within, ids, len(tags)), -1, axis=1)
+        goes_on = take(joins, before) & ~jnp.roll(take(blocked, before), 1, axis=1)
+        first = lax.cummax(jnp.where(goes_on, 0, slots), axis=1)
+        whole = jnp.take_along_axis(take(opens, before), first, axis=1) & take(closes, after)
+        return take(of_type, ids) & (whole & ~jnp.roll(goes_on, -1, axis=1))[..., None], first, bad
 
     wanted, start, bad = ends(true.values)
     found, other_start, other_bad = ends(predicted)

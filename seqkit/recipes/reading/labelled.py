@@ -6,7 +6,7 @@ from seqkit.recipes.errors import InputError
 from seqkit.recipes.reading.columns import Columns, Example
 from seqkit.recipes.reading.folders import UNSPLIT, read_class_folders
 from seqkit.recipes.reading.lines import read_lines
-from seqkit.recipes.reading.prefixed import read_prefixed
+from seqkit.recipes.reading.prefixed import is_fasttext, read_prefixed
 from seqkit.recipes.reading.records import is_json, read_records
 from seqkit.recipes.reading.tables import read_table
 
@@ -41,6 +41,8 @@ def pick(parts: Parts, split: str, path: Path) -> list[Example]:
 def _read_file(path: Path, lines: list[str], columns: Columns) -> list[Example]:
     if is_json(path, lines):
         return list(read_records(path, lines, columns))
+    if is_fasttext(lines) and (found := read_prefixed(path, lines, columns)):
+        return found
     try:
         return read_table(path, lines, columns)
     except InputError:

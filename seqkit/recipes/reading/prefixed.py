@@ -9,6 +9,12 @@ from seqkit.recipes.reading.columns import Columns, Example, example
 _FASTTEXT = re.compile(r"(?<!\S)__label__(\S+)")
 
 
+def is_fasttext(lines: list[str]) -> bool:
+    """Whatever separators the texts hold."""
+    starts = (re.match(r"\s*__label__[^\s,;|]+ ", line) for line in lines if line.strip())
+    return bool(next(starts, None)) and all(starts)
+
+
 def read_prefixed(path: Path, lines: list[str], columns: Columns) -> list[Example] | None:
     """The examples, or None if the lines are not of this kind."""
     filled = [(n, line.strip()) for n, line in enumerate(lines, 1) if line.strip()]

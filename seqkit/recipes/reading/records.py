@@ -17,7 +17,16 @@ def is_json(path: Path, lines: list[str]) -> bool:
     return named or first == "[" or first.replace(" ", "").startswith(("{", "[{"))
 
 
+def has_objects(lines: list[str]) -> bool:
+    """Unlike ``is_json``, it does not take a word that is a bracket for the start of one."""
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', "".join(lines[:50])))
+
+
 def read_records(path: Path, lines: list[str], columns: Columns) -> Iterator[Example]:
+    return (_example(record, columns, path, line) for line, record in read_objects(path, lines))
+
+
+def read_objects(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, object]]]:
     text, decoder = "".join(lines).rstrip(), json.JSONDecoder(strict=False)
     at, line, counted = len(text) - len(text.lstrip()), 1, 0
     if text.startswith("[", at):
@@ -33,7 +42,7 @@ def read_records(path: Path, lines: list[str], columns: Columns) -> Iterator[Exa
             raise InputError(problem, path, line) from None
         if not isinstance(record, dict):
             raise InputError("is not a JSON object. Give one for each text.", path, line)
-        yield _example(record, columns, path, line)
+        yield line, record
 
 
 def _example(record: dict[str, object], columns: Columns, path: Path, line: int) -> Example:

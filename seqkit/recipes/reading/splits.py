@@ -2,13 +2,14 @@
 
 import collections
 import gzip
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from seqkit._base import checks
-from seqkit.recipes.errors import InputError, quoted
+from seqkit.recipes.errors import InputError, quoted, warn
 from seqkit.recipes.reading.columns import Columns, Example
 from seqkit.recipes.reading.labelled import Parts, pick, read_labelled, read_parts
 
@@ -70,6 +71,16 @@ def _classes(examples: list[Example], path: Path) -> list[str]:
     if len(classes) > max(20, len(examples) // 2):
         problem = f"has {len(classes)} different labels, such as {quoted(classes[0])}."
         raise InputError(f"{problem} Name a column of classes with --label-column.", path)
+    counts = collections.Counter(item.label for item in examples)
+    for label, item in {item.label: item for item in reversed(examples)}.items():
+        parts = {part.strip() for part in re.split("[,;|]", label)}
+        if len(parts) > 1 and parts <= counts.keys():
+            doubt = (
+                f"the label {quoted(label)} seems to be several, but is taken as one more class."
+            )
+            warn(doubt, item.path, item.line)
+        elif counts[label] == 1 and len(examples) > 2 * len(classes):
+            warn(f"is the only example of the class {quoted(label)}.", item.path, item.line)
     return classes
 
 

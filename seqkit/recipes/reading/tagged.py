@@ -80,7 +80,7 @@ def _conllu(path: Path, lines: list[str]) -> Iterator[Row]:
 
 def _columns(path: Path, lines: list[str]) -> Iterator[Row]:
     """Skips comments and ``-DOCSTART-``. Between tabs, a word may hold a space."""
-    lines = [line.strip("\ufeff \t\n") if line.strip() else "" for line in lines]
+    given, lines = lines, [line.strip("\ufeff \t\n") if line.strip() else "" for line in lines]
     rows = [re.findall(r"[^ \t]+", line) for line in lines]
     width = statistics.mode([len(row) for row in rows if row and row[0] != "#"] or [2])
     for number, (line, row) in enumerate(zip(lines, rows, strict=True), 1):
@@ -89,5 +89,12 @@ def _columns(path: Path, lines: list[str]) -> Iterator[Row]:
         elif not (row[0] == "#" and (len(row) != width or "=" in line)):
             if len(row) != width and len(row := re.split(r" *\t[ \t]*", line)) != width:
                 problem = f"does not have the {counted(width, 'column')} that most lines have."
-                raise InputError(f"{problem} Give each word all of its tags.", path, number)
+                raise InputError(f"{problem} {_remedy(given[number - 1])}", path, number)
             yield number, row
+
+
+def _remedy(line: str) -> str:
+    words, _, tags = (part.split() for part in line.partition("\t"))
+    if len(words) == len(tags) > 1:
+        return "It seems to hold a whole sentence. Give each word a line, or save it as JSON."
+    return "Give each word all of its tags." if words else "Its word is missing: fill it in."

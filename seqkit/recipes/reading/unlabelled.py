@@ -6,7 +6,8 @@ from pathlib import Path
 
 from seqkit.recipes.errors import InputError, counted, warn
 from seqkit.recipes.reading.columns import Columns, Example
-from seqkit.recipes.reading.records import is_json, read_records
+from seqkit.recipes.reading.records import has_objects, is_json, read_records
+from seqkit.recipes.reading.sentences import read_json_sentences
 from seqkit.recipes.reading.tables import read_table
 from seqkit.recipes.reading.tagged import is_conllu, read_tagged
 
@@ -31,6 +32,8 @@ def read_sentences(
     path: Path, lines: list[str], word: int | None, tags: Collection[str]
 ) -> list[tuple[int | None, str | list[str]]]:
     """Each sentence's line and its words. The model's ``tags`` tell a column file from prose."""
+    if has_objects(lines):
+        return [(found.lines[0], found.words) for found in read_json_sentences(path, lines, "")]
     rows = [line.split() for line in lines if line.strip()]
     tagged = sum(len(row) > 1 and (row[-1] in tags or row[-1][1:2] == "-") for row in rows)
     listed = all(len(row) == 1 for row in rows) and re.search(r"\S\s*\n\s*\n\S", "".join(lines))

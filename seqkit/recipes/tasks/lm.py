@@ -160,9 +160,12 @@ def run(options: Options) -> training.Result:
     noise = sk.UnigramNoise.from_counts(counts, power=0.75)
     params = init(jax.random.key(options.seed), unigram, options)
 
+    rows = min(options.batch_size, len(streams["train"]))
+    time = min(options.seq_len, -(-max(map(len, streams.values())) // rows))
+
     def chunks(split: str, seed: int | None, **shares: int) -> sk.Epoch[sk.Ragged]:
         pairs = streams[split][:-1], streams[split][1:]
-        return sk.chunks(pairs, rows=options.batch_size, time=options.seq_len, **shares)
+        return sk.chunks(pairs, rows=rows, time=time, **shares)
 
     task = training.Task(
         loss=functools.partial(_loss, options, noise),
@@ -171,7 +174,7 @@ def run(options: Options) -> training.Result:
         metric="perplexity",
         results=lambda mean, _: {"perplexity": math.exp(min(mean, 700))},
         higher_is_better=False,
-        carry=params["rnn"].zero_state(options.batch_size, dtype=options.dtype),
+        carry=params["rnn"].zero_state(rows, dtype=options.dtype),
         sparse={"embedding": True, "rnn": False, "head": True} if options.sparse else None,
     )
     steps = len(chunks("train", None)) * options.epochs

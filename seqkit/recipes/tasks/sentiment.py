@@ -291,8 +291,9 @@ def _batch_shape(data: dict[str, list[Example]], options: Options) -> dict[str, 
     longest = max(len(tokens) for examples in data.values() for tokens, _ in examples)
     time = max(1, min(longest, options.seq_len))
     mean = np.mean([min(len(tokens), time) for tokens, _ in data["train"]])
-    rows = max(1, round(options.batch_size * mean / time))
-    return {"rows": rows, "time": time, "num_segments": 2 * options.batch_size + rows}
+    size = min(options.batch_size, 2 * len(data["train"]))
+    rows = max(1, round(size * mean / time))
+    return {"rows": rows, "time": time, "num_segments": 2 * size + rows}
 
 
 def _describe(

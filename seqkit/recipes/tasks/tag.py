@@ -1,4 +1,4 @@
-"""Tag words or spans with a character and word BiLSTM-CRF, trained on CoNLL-U or column files."""
+"""Tag words or spans with a character and word BiLSTM-CRF, trained on CoNLL-U, columns or JSON."""
 
 import dataclasses
 import functools
@@ -25,11 +25,13 @@ from seqkit.recipes.options import (
     option,
     settled,
 )
-from seqkit.recipes.predictions import SpanTags, Tagged, Tags, many
+from seqkit.recipes.predictions import BareTagged, SpanTags, Tagged, Tags, many
 from seqkit.recipes.reading.lines import read_lines
+from seqkit.recipes.reading.records import has_objects
+from seqkit.recipes.reading.sentences import read_json_sentences
 from seqkit.recipes.reading.tagged import CONLLU_COLUMNS, Sentence, read_tagged
 from seqkit.recipes.tagging import batches, schemes
-from seqkit.recipes.tagging.schemes import PLAIN, SCHEMES
+from seqkit.recipes.tagging.schemes import BARE, PLAIN, SCHEMES
 from seqkit.recipes.tagging.splits import read_splits
 from seqkit.recipes.text import Vocabulary, split_words
 from seqkit.recipes.training import PyTree, loop, report, runs
@@ -46,7 +48,7 @@ def _or_spans(name: str, help: str) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    train: Path | None = data_option("CoNLL-U, or a word and its tags a line (required)")
+    train: Path | None = data_option("CoNLL-U, JSON, or a word and its tags a line (required)")
     test: Path | None = data_option("scored once, with the best epoch's weights (required)")
     dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
     column: str = option("upos", "the tags to learn from CoNLL-U", choices=CONLLU_COLUMNS)
@@ -76,6 +78,11 @@ class Options(RunOptions):
         UnsetFloat(0.3), _or_spans("dropout", "on the word layers' inputs and outputs"), SHARE
     )
     word_dropout: float = option(0.2, "the share of word embeddings to hide in training", SHARE)
+    tag_field: str | None = data_option(
+        "the list of tags in JSON (default: as it is usually named)"
+    )
+    tag_names: str | None = data_option("for tags that are numbers, such as O,B-PER,I-PER")
+    strict: bool = option(False, "score only the spans that are written as the scheme demands")
 
 
 class Params(TypedDict):
@@ -171,7 +178,8 @@ class Tagger:
         """
         given = many("sentences", sentences, str | list | tuple)
         split = [split_words(s) if isinstance(s, str) else many("words", s, str) for s in given]
-        found = (Tags if self.scheme == PLAIN else SpanTags)(Tagged(words, []) for words in split)
+        kind = BareTagged if self.scheme == BARE else Tagged
+        found = (Tags if self.scheme == PLAIN else SpanTags)(kind(words, []) for words in split)
         filled, word_len = [sentence for sentence in found if sentence.words], self.options.word_len
         data = [batches.encode(s.words, self.words, self.characters, word_len) for s in filled]
         rules = _rules(self.tags, self.scheme)
@@ -183,7 +191,11 @@ class Tagger:
 
 
 def _rules(tags: list[str], scheme: str) -> Rules:
-    return {} if scheme == PLAIN else sk.allowed_transitions(tags, scheme=schemes.LEARNED)
+    rules = {} if scheme == PLAIN else sk.allowed_transitions(tags, scheme=schemes.LEARNED)
+    if scheme == BARE:  # It cannot write two spans of one type side by side.
+        touching = [[a[0] in "ES" and a[1:] == b[1:] for b in tags] for a in tags]
+        rules["transitions"][np.array(touching)] = -np.inf
+    return rules
 
 
 def _crf(params: Params, rules: Rules) -> dict[str, Array]:
@@ -208,7 +220,7 @@ def run(options: Options) -> training.Result:
     """Trains a tagger, and scores the epoch that did best on dev data on the test set."""
     files = {name: path for name in ("train", "dev", "test") if (path := getattr(options, name))}
     read = functools.partial(_read, options)
-    splits, scheme = read_splits(files, read, options.scheme, options.seq_len)
+    splits, scheme = read_splits(files, read, options.scheme, options.seq_len, options.strict)
     options = settled(options, {} if scheme == PLAIN else SPAN_DEFAULTS)
     train = splits["train"]
     words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)
@@ -229,6 +241,8 @@ def run(options: Options) -> training.Result:
     }
     sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.items())
     kind = f"Tags: {len(tags)}" if scheme == PLAIN else f"Spans are tagged in {scheme.upper()}"
+    if scheme == PLAIN and "O" in tags and options.scheme is None:
+        kind += ". If they are types of span, pass --scheme io for span F1"
     report.log(options, f"Sentences: {sizes}. Words: {len(words):,}. {kind}.")
 
     task = _task(data, _rules(tags, scheme), scored, options)
@@ -249,7 +263,7 @@ def _task(
     data: dict[str, list[batches.Example]], rules: Rules, tags: list[str], options: Options
 ) -> training.Task:
     usual = [e for split in data.values() for e in split if len(e["tags"]) <= options.seq_len]
-    shape = batches.fitting(usual, options.batch_size, options.word_len)
+    shape = batches.fitting(usual, min(options.batch_size, 2 * len(usual)), options.word_len)
 
     def epoch(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
         return batches.batches(data[split], shape, seed=seed, **shares)
@@ -281,4 +295,6 @@ def _task(
 
 def _read(options: Options, path: Path) -> list[Sentence]:
     path, lines = read_lines(path, options.encoding)
+    if has_objects(lines):
+        return read_json_sentences(path, lines, options.tag_field, options.tag_names)
     return read_tagged(path, lines, options.word_column, options.tag_column, options.column)

@@ -14,6 +14,7 @@ import jax
 from tqdm.auto import tqdm
 
 from seqkit.recipes.options import RunOptions
+from seqkit.recipes.writing import draft_of
 
 
 def is_silent(options: RunOptions) -> bool:
@@ -53,7 +54,8 @@ def python_profile(options: RunOptions) -> Iterator[None]:
     with cProfile.Profile() as profiler:
         yield
     path = (options.out or Path()) / "profile.pstats"
-    profiler.dump_stats(path)
+    with draft_of(path) as draft:
+        profiler.dump_stats(draft)
     pstats.Stats(profiler, stream=(top := io.StringIO())).sort_stats("cumulative").print_stats(15)
     log(options, f"{top.getvalue()}Wrote {path}. Read it with: python -m pstats {path}")
 

@@ -20,6 +20,7 @@ from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions, as_saved, flag
 from seqkit.recipes.training import report
 from seqkit.recipes.training.task import Metrics
+from seqkit.recipes.writing import draft_of
 
 _CHECKPOINT, _METRICS = "checkpoint", "metrics.json"
 
@@ -130,10 +131,8 @@ class Run:
         if (folder := self.options.out) is None or self.options.process_id:
             return
         record = json.dumps({**metrics, "options": vars(self.options)}, indent=2, default=str)
-        with _reporting(folder):
-            draft = folder / f".{_METRICS}"
+        with _reporting(folder), draft_of(folder / _METRICS) as draft:
             draft.write_text(record + "\n")
-            draft.replace(folder / _METRICS)
 
 
 def _require_seen_by_all(saved: Checkpoint | None, folder: Path) -> None:

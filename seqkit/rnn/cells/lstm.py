@@ -107,7 +107,7 @@ class LSTM(Cell):
 
     def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> LSTMState:
         h = super().zero_state(*batch, dtype=dtype)
-        return LSTMState(h, h.astype(wide(h.dtype)))
+        return LSTMState(h, super().zero_state(*batch, dtype=wide(h.dtype)))
 
     def project(self, x: Array) -> Array:
         norms = self.layer_norm

@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
-from seqkit.recipes.errors import InputError
+from seqkit.recipes.errors import InputError, InputWarning
 from seqkit.recipes.reading.lines import read_lines
+from seqkit.recipes.reading.sentences import read_json_sentences
 from seqkit.recipes.reading.tagged import read_tagged
 from seqkit.recipes.reading.unlabelled import read_sentences
 
@@ -76,3 +79,39 @@ def test_new_sentences_are_lines_of_prose_or_lists_of_words(save, text, want):
 def test_a_broken_file(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\tO\nb\tO\n\tO\n", "line 3.*Its word is missing"),
+        ("go to Oslo\tO O B-LOC\n" * 2 + "to Oslo\tO B-LOC\n", "line 3.*a whole sentence"),
+    ],
+)
+def test_a_line_that_does_not_fit_is_told_why(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_json_with_tags_as_names_or_as_numbers(save):
+    def read(*options, **fields):
+        record = json.dumps({"tokens": ["to", "Oslo"], **fields})
+        return read_json_sentences(*read_lines(save(f"{record}\n\n{record}\n")), *options)
+
+    want = (["to", "Oslo"], ["O", "B-LOC"], [3, 3])
+    assert (
+        read(tags=["O", "B-LOC"])[1]
+        == read(None, "O,B-LOC", ner_tags=[0, 1], pos=[5, 6])[1]
+        == want
+    )
+    assert read("b", a=[5, 6], b=["O", "B-LOC"])[1] == want
+    with pytest.warns(InputWarning, match="--tag-names"):
+        assert read(ner_tags=[0, 1])[0].tags == ["0", "1"]
+    for options, fields, message in [
+        ((), {"a": [5, 6], "b": [0, 1]}, "--tag-field"),
+        ((), {"tags": ["O"]}, "a tag for each word"),
+        ((None, "O,B-LOC"), {"tags": [0, -100]}, "a tag is '-100'"),
+        ((), {"tokens": ["to", None]}, "a list of words"),
+    ]:
+        with pytest.raises(InputError, match=f"line 1.*{message}"):
+            read(*options, **fields)
