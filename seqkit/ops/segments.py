@@ -17,13 +17,16 @@ from seqkit._base import hardware
 from seqkit._base.arrays import PyTree, at_most, flatten_slots, is_symbolic, select, take
 from seqkit.ragged import layout
 
-_BLOCK = 64
+_BLOCK, _SHORT_BLOCK = 64, 32
 _RUN, _LEVELS = 256, 2
 _NO_SLOT = 2**31 - 1
 
 
 def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    return (_scattered_sum if _scatters(ids) else _gathered_sum)(values, ids, num_segments)
+    long = at_most(2 * _BLOCK * num_segments - ids.size, 0) and not is_symbolic(ids.size)
+    if _scatters(ids) and not (long and ids.size % _SHORT_BLOCK == 0):
+        return _scattered_sum(values, ids, num_segments)
+    return _sum_by_blocks(values, ids, num_segments)
 
 
 def segment_spread(values: Array, ids: Array) -> Array:
@@ -78,18 +81,28 @@ def _routes(ids: Array, num_segments: int) -> list[Array]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _gathered_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    zero = jnp.zeros((), values.dtype)
-    return _reduce_ranges(jnp.add, zero, flatten_slots(values), ids, num_segments)
+def _sum_by_blocks(values: Array, ids: Array, num_segments: int) -> Array:
+    values = flatten_slots(values)
+    if not _scatters(ids):
+        return _reduce_ranges(jnp.add, jnp.zeros((), values.dtype), values, ids, num_segments)
+    # A scatter has one core, so it gets only the blocks in which a sequence begins or ends.
+    blocks = ids.reshape(1, ids.size // _SHORT_BLOCK, _SHORT_BLOCK)
+    whole = (blocks == blocks[..., :1]).all(axis=2)
+    owners = jnp.where(whole, blocks[..., 0], -1)
+    sums = values.reshape(*blocks.shape, *values.shape[1:]).sum(axis=2, dtype=values.dtype)
+    others = jnp.where(whole[..., None], -1, blocks).ravel()
+    return _scattered_sum(sums, owners, num_segments) + jax.ops.segment_sum(
+        values, others, num_segments
+    )
 
 
-@_gathered_sum.defjvp
-def _gathered_sum_jvp(
+@_sum_by_blocks.defjvp
+def _sum_by_blocks_jvp(
     num_segments: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """The transpose of this scatter is one gather, so a gradient scatters nothing."""
     values, ids = primals
-    return _gathered_sum(values, ids, num_segments), _scattered_sum(tangents[0], ids, num_segments)
+    return _sum_by_blocks(values, ids, num_segments), _scattered_sum(tangents[0], ids, num_segments)
 
 
 def _larger(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:

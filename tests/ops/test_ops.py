@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from tests.helpers import assert_close, flax_nnx, lists
+from tests.helpers import assert_close, flax_nnx, lay_out, layout_ids, lists
 
 NAN = np.nan
 
@@ -205,3 +205,12 @@ def test_a_flax_module_that_draws_numbers_is_told_of_dropout():
     nnx = flax_nnx()
     with pytest.raises(TypeError, match=r"sk\.dropout"):
         sk.pack([np.ones((3, 2))]).map(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+
+def test_long_sequences_are_summed_by_blocks_with_their_ends_and_without_padding():
+    rng, lengths = np.random.default_rng(0), (300, 0, 31, 64, 200)
+    data = [np.float32(rng.integers(9, size=(n, 2))) for n in lengths]
+    x = lay_out(data, layout_ids("scattered", lengths, 2, 400), padding=np.nan)
+    total, pull_back = jax.vjp(lambda values: sk.pool(x.with_values(values), "sum"), x.values)
+    assert total.tolist() == [each.sum(axis=0).tolist() for each in data]
+    assert (pull_back(jnp.ones_like(total))[0] == x.mask[..., None].astype(float)).all()
