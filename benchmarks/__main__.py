@@ -26,6 +26,7 @@ from benchmarks import (
     pretrained,
     report,
     setting,
+    speech,
     tokens,
 )
 from benchmarks.reviews import reviews
@@ -39,6 +40,7 @@ SUITES = {
         *(cases.half, cases.paddle, cases.rows, parts.pooling, parts.nce, parts.directions),
         *(parts.shrink, parts.remat, parts.parallel, parts.scaling),
         *(cells.own_cells, cells.own_cells_scan),
+        *(speech.ctc, speech.ctc_scaling, speech.ctc_search, speech.strides),
         *(attention.linear, attention.linear_imdb, attention.linear_scaling),
         *(attention.attention, attention.decoding, tokens.one_token, tokens.short_chunk),
         *(
@@ -48,7 +50,7 @@ SUITES = {
             layers.stack_scaling,
             layers.depth,
         ),
-        *(data.stream, data.table, data.ctc, classes.sparse, classes.softmax, cases.fused),
+        *(data.stream, data.table, classes.sparse, classes.softmax, cases.fused),
     )
 }
 
@@ -124,6 +126,7 @@ def main() -> None:
         "grain",
         "onnxruntime",
         "pandas",
+        "pyctcdecode",
         "torch",
         "transformers",
         "The cores' peak",

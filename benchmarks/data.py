@@ -6,13 +6,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
-import optax
 
 import seqkit as sk
 from benchmarks.cases import ROWS
-from benchmarks.measure import Case, Side, jax_side, norms
+from benchmarks.measure import Case, Side
 from benchmarks.reviews import LONGEST, Reviews
 from benchmarks.setting import attempt
 
@@ -63,29 +61,3 @@ def table(reviews: Reviews) -> Iterator[Case]:
         for name, run in (("seqkit", ours), ("pandas groupby", loop))
     ]
     yield Case("A table of 10 million rows in 100,000 groups", sides)
-
-
-def ctc(reviews: Reviews) -> Iterator[Case]:
-    """Utterances of 50 to 800 frames and 32 classes, with a label for every fifth frame."""
-    rng = np.random.default_rng(0)
-    frames = rng.integers(50, 801, 32)
-    logits = sk.pack([rng.normal(size=(n, 32)).astype(np.float32) for n in frames])
-    labels = sk.pack([rng.integers(1, 32, n // 5) for n in frames])
-
-    def ours(values: jax.Array, logits: sk.Ragged, labels: sk.Ragged) -> jax.Array:
-        return sk.ctc_loss(logits.with_values(values), labels).sum()
-
-    def padded(x: sk.Ragged) -> tuple[jax.Array, np.ndarray]:
-        values, lengths = x.to_padded()
-        return values, np.float32(np.arange(values.shape[1]) >= lengths[:, None])
-
-    def side(name: str, loss: Any, *call: Any) -> Side:
-        return jax_side(
-            name, jax.jit(jax.value_and_grad(loss)), [call], int(frames.sum()), numbers=norms
-        )
-
-    sides = [side("seqkit", ours, logits.values, logits.with_values(None), labels)]
-    sides.append(
-        side("Optax", lambda *a: optax.ctc_loss(*a).sum(), *padded(logits), *padded(labels))
-    )
-    yield Case("CTC, 32 utterances", sides)

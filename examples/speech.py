@@ -1,10 +1,13 @@
-"""A downsampling BiLSTM learns by CTC to spell out noisy signals, with no alignments given.
+"""A streaming LSTM learns by CTC to spell out noisy signals, with no alignments given.
 
-Run it with ``python examples/speech.py``.
+It then decodes in three ways, transcribes an utterance piece by piece, and draws an alignment. Run
+it with ``python examples/speech.py``.
 """
 
+import importlib.util
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,63 +16,130 @@ import optax
 
 import seqkit as sk
 
-LETTERS, BANDS, WIDTH = 10, 12, 32
-SOUNDS = np.random.default_rng(0).normal(size=(1 + LETTERS, BANDS))  # The first is a pause.
-SHAPE = {"rows": 8, "time": {"signal": 400, "text": 40}}
+ALPHABET, BANDS, WIDTH, STRIDE = "- aehinorst", 12, 48, 3  # The first is the blank.
+WORDS = ["the", "rain", "is", "on", "its", "shore", "three", "stars", "rise", "in", "north", "east"]
+SOUNDS = 0.6 * np.random.default_rng(0).normal(size=(len(ALPHABET), BANDS))  # The blank is a pause.
+SHAPE = {"rows": 8, "time": {"signal": 400, "text": 60}}
+MAX_LABELS = 23
 
 
 def utterances(seed: int) -> Iterator[dict]:
     """An endless supply. Each letter sounds for 4 to 11 frames, and a pause follows."""
     rng = np.random.default_rng(seed)
     while True:
-        text = rng.integers(1, 1 + LETTERS, rng.integers(1, 20))
+        text = np.array([*map(ALPHABET.index, " ".join(rng.choice(WORDS, rng.integers(1, 5))))])
         frames = rng.integers([4, 3], [12, 6], (len(text), 2))
         sounds = SOUNDS[np.repeat(np.column_stack([text, 0 * text]).ravel(), frames.ravel())]
         yield {"signal": sounds + rng.normal(size=sounds.shape), "text": text}
 
 
-def init(key: jax.Array) -> dict:
-    keys = jax.random.split(key)
-    return {
-        "lower": sk.StackedRNN.init(keys[0], BANDS, WIDTH, direction="bidirectional"),
-        "upper": sk.StackedRNN.init(keys[1], 2 * WIDTH, WIDTH, direction="bidirectional"),
-        "output": jnp.zeros((2 * WIDTH, 1 + LETTERS)),
-    }
+def spelled(text: np.ndarray) -> str:
+    return "".join(ALPHABET[letter] for letter in text)
 
 
-def logits(params: dict, signal: sk.Ragged) -> sk.Ragged:
-    _, y = params["lower"](signal)
-    _, y = params["upper"](sk.downsample(y, 3, "mean"))
-    return y.map(lambda h: h @ params["output"])
+def logits(params: dict, signal: sk.Ragged, state: tuple | None = None) -> tuple:
+    """A frame reads only its own stride, so pieces of whole strides give the same as the whole."""
+    frames = sk.context_conv(signal, params["kernel"], start=0, stride=STRIDE).map(jnp.tanh)
+    state, y = params["rnn"](frames, initial_state=state)
+    return state, y @ params["output"]
 
 
-def loss(params: dict, signal: sk.Ragged, text: sk.Ragged) -> jax.Array:
-    return sk.ctc_loss(logits(params, signal), text).sum() / text.lengths.sum()
-
-
-@jax.jit
-def mistakes(params: dict, signal: sk.Ragged, text: sk.Ragged) -> jax.Array:
-    return sk.edit_distance(sk.ctc_decode(logits(params, signal)), text).sum()
-
-
-def main(steps: int = 400) -> float:
+def train(steps: int) -> dict:
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-2))
+
+    def loss(params: dict, signal: sk.Ragged, text: sk.Ragged) -> jax.Array:
+        losses = sk.ctc_loss(logits(params, signal)[1], text, max_labels=MAX_LABELS)
+        return losses.sum() / text.lengths.sum()
 
     @jax.jit
     def update(params: dict, moments: tuple, data: dict) -> tuple:
         updates, moments = optimizer.update(jax.grad(loss)(params, **data), moments)
         return optax.apply_updates(params, updates), moments
 
-    params = init(jax.random.key(0))
+    keys = jax.random.split(jax.random.key(0))
+    params = {
+        "kernel": 0.1 * jax.random.normal(keys[0], (STRIDE, BANDS, WIDTH)),
+        "rnn": sk.StackedRNN.init(keys[1], WIDTH, WIDTH),
+        "output": jnp.zeros((WIDTH, len(ALPHABET))),
+    }
     moments = optimizer.init(params)
     for batch in itertools.islice(sk.stream(utterances(1), **SHAPE), steps):
         params, moments = update(params, moments, batch.data)
+    return params
 
-    test = list(itertools.islice(utterances(2), 500))
-    wrong = sum(int(mistakes(params, **batch.data)) for batch in sk.stream(test, **SHAPE))
-    rate = wrong / sum(len(each["text"]) for each in test)
-    print(f"Letter error rate on {len(test)} new utterances: {rate:.2%}")
-    return rate
+
+def letter_model() -> jax.Array:
+    """The logits of each letter after three others. The blank stands for a text's start and end."""
+    counts = np.full((len(ALPHABET),) * 4, 0.01, np.float32)
+    for each in itertools.islice(utterances(3), 2000):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(each["text"], (3, 1)), 4)
+        np.add.at(counts, tuple(windows.T), 1)
+    return jnp.log(counts)
+
+
+def error_rates(params: dict, test: list[dict]) -> dict[str, float]:
+    table = letter_model()
+
+    def step(before: jax.Array, letter: jax.Array) -> tuple:
+        return jnp.stack([before[1], letter]), table[before[0], before[1], letter]
+
+    @jax.jit
+    def mistakes(signal: sk.Ragged, text: sk.Ragged) -> dict:
+        _, y = logits(params, signal)
+        model = {"step": step, "state": jnp.zeros((y.num_segments, 2), jnp.int32), "end": 0}
+        found = {
+            "greedy": sk.ctc_decode(y),
+            "with a beam": sk.ctc_beam_search(y, beam_size=8).tokens,
+            "with a beam and a language model": sk.ctc_beam_search(y, beam_size=8, **model).tokens,
+        }
+        return {name: sk.edit_distance(tokens, text).sum() for name, tokens in found.items()}
+
+    counts = [mistakes(**batch.data) for batch in sk.stream(test, **SHAPE)]
+    letters = sum(len(each["text"]) for each in test)
+    return {name: sum(int(each[name]) for each in counts) / letters for name in counts[0]}
+
+
+def in_pieces(params: dict, signal: np.ndarray, size: int = 20 * STRIDE) -> Iterator[str]:
+    @jax.jit
+    def listen(state: tuple, previous: jax.Array, piece: sk.Ragged) -> tuple:
+        state, y = logits(params, piece, state)
+        return state, sk.pool(y, "last").argmax(axis=1), sk.ctc_decode(y, previous=previous)
+
+    state, previous = params["rnn"].zero_state(1), jnp.zeros(1, int)
+    for piece in sk.chunks(signal, rows=1, time=size):
+        state, previous, text = listen(state, previous, piece)
+        yield spelled(sk.unpack(text)[0])
+
+
+def draw(params: dict, signal: np.ndarray, text: np.ndarray, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    _, y = logits(params, sk.pack([signal]))
+    (positions,) = sk.unpack(sk.ctc_align(y, sk.pack([text]))[1])
+    figure = Figure(figsize=(10, 2.4), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(signal.T, aspect="auto", cmap="gray")
+    frames = np.flatnonzero(positions >= 0)
+    axes.bar(STRIDE * frames + 1, BANDS, STRIDE, -0.5, color="C1", alpha=0.45)
+    middles = [STRIDE * np.flatnonzero(positions == i).mean() + 1 for i in range(len(text))]
+    axes.secondary_xaxis("top").set_xticks(middles, spelled(text).replace(" ", "_"))
+    axes.set(xlabel="frame", ylabel="band")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"Drew its alignment in {path}.")
+
+
+def main(steps: int = 400, picture: Path = Path("runs/alignment.png")) -> float:
+    """Returns the greedy decoder's letter error rate."""
+    params, test = train(steps), list(itertools.islice(utterances(2), 500))
+    rates = error_rates(params, test)
+    for name, rate in rates.items():
+        print(f"Letter error on {len(test)} new utterances, {name}: {rate:.2%}")
+    longest = max(test, key=lambda each: len(each["text"]))
+    print(f"{spelled(longest['text'])!r} is heard as {[*in_pieces(params, longest['signal'])]}")
+    if importlib.util.find_spec("matplotlib"):
+        draw(params, **longest, path=picture)
+    return rates["greedy"]
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from seqkit._base.hardware import compiler_options
 from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
+from seqkit.decoding.prefixes import ctc_beam_search
 from seqkit.kernels.choice import KernelChoice, which_kernels, without_kernels
 from seqkit.layers.attention import Attention
 from seqkit.layers.cache import KVCache
@@ -32,7 +33,7 @@ from seqkit.ops.edits import edit_distance
 from seqkit.ops.filtering import filter
 from seqkit.ops.lookup import descend, lookup
 from seqkit.ops.losses.crf import crf_decode, crf_loss, crf_marginals
-from seqkit.ops.losses.ctc import ctc_decode, ctc_loss
+from seqkit.ops.losses.ctc import ctc_align, ctc_decode, ctc_loss
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.losses.sampled import nce_loss, negative_sampling_loss, sampled_softmax_loss
@@ -122,6 +123,8 @@ __all__ = [
     "crf_decode",
     "crf_loss",
     "crf_marginals",
+    "ctc_align",
+    "ctc_beam_search",
     "ctc_decode",
     "ctc_loss",
     "descend",

@@ -178,9 +178,20 @@ def edit_distance(a, b):
     return row[-1]
 
 
-def ctc_loss(logits, labels):
-    """Adds up every path that spells the labels."""
+def ctc_paths(logits, labels):
+    """The log-probability of every path that spells the labels."""
     paths = itertools.product(range(logits.shape[1]), repeat=len(logits))
     paths = [path for path in paths if [k for k, _ in itertools.groupby(path) if k] == labels]
     scores = jax.nn.log_softmax(logits)[np.arange(len(logits))[None], np.array(paths, int)]
-    return -jax.nn.logsumexp(scores.sum(axis=1))
+    return scores.sum(axis=1)
+
+
+def ctc_loss(logits, labels):
+    return -jax.nn.logsumexp(ctc_paths(logits, labels))
+
+
+def ctc_best_text(logits):
+    """The log-probability of the likeliest."""
+    paths = itertools.product(range(logits.shape[1]), repeat=len(logits))
+    texts = {tuple(k for k, _ in itertools.groupby(path) if k) for path in paths}
+    return -jnp.stack([ctc_loss(logits, list(text)) for text in texts]).min()

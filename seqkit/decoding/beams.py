@@ -32,7 +32,7 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
         lengths = jnp.full(size, length, jnp.int32)
         new = Hypotheses(tokens, lengths, scores, problem.resume(states, last))
         both = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), kept, new)
-        return jax.tree.map(lambda leaf: leaf[_best(both.scores, wanted)], both)
+        return jax.tree.map(lambda leaf: leaf[best_places(both.scores, wanted)], both)
 
     def begin(state: PyTree, start: Array, finished: Array, zero: Array) -> _Carry:
         states, last, never = jax.tree.map(
@@ -50,13 +50,13 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
         scores = jnp.where(scores[:, None] == -jnp.inf, -jnp.inf, scores[:, None] + log_probs)
         if problem.ends:
             # An end counts only if it ranks within the beam, so that a beam of one is greedy.
-            ranked = jnp.zeros(scores.size, bool).at[_best(scores.ravel(), size)].set(True)
+            ranked = jnp.zeros(scores.size, bool).at[best_places(scores.ravel(), size)].set(True)
             ranked = ranked.reshape(scores.shape)
         for end in problem.ends:
             ending = jnp.where(ranked[:, end], scores[:, end], -jnp.inf)
             ended = merged(ended, _Beam(states, jnp.full_like(last, end), tokens, ending), t, t + 1)
             scores = scores.at[:, end].set(-jnp.inf)
-        picks = _best(scores.ravel(), size)
+        picks = best_places(scores.ravel(), size)
         parents, last = jnp.divmod(picks, problem.vocabulary)
         states, tokens = jax.tree.map(lambda leaf: leaf[parents], (states, tokens))
         return _Beam(states, last, tokens.at[:, t].set(last), scores.ravel()[picks]), ended
@@ -73,6 +73,6 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
     return jax.vmap(lambda ended, beams: merged(ended, beams, longest, longest))(ended, beams)
 
 
-def _best(scores: Array, count: int) -> Array:
+def best_places(scores: Array, count: int) -> Array:
     """The places of the highest scores. NaN ranks first, so that it reaches the caller."""
     return lax.top_k(jnp.where(jnp.isnan(scores), jnp.inf, scores), count)[1]

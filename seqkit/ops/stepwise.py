@@ -1,4 +1,4 @@
-"""Operations that give each step a new value, and leave the layout as it is."""
+"""Operations that give each step a new value."""
 
 import functools
 
@@ -8,7 +8,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, is_floating, multiply_dtype, select, take, widen
+from seqkit._base.arrays import (
+    PyTree,
+    flatten_slots,
+    is_floating,
+    multiply_dtype,
+    select,
+    take,
+    widen,
+)
+from seqkit.ops.downsampling import downsample
 from seqkit.ops.pooling import pool
 from seqkit.ops.segments import segment_spread
 from seqkit.ragged import Ragged, poison_broken, require_ragged, steps_at
@@ -114,7 +123,9 @@ def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
 
 
 @by_rows()
-def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> Ragged:
+def context_conv(
+    x: Ragged, kernel: ArrayLike, *, start: int | None = None, stride: int = 1
+) -> Ragged:
     """A convolution over time that never reads across the ends of a sequence.
 
     Step ``t`` becomes ``sum(x[t + start + k] @ kernel[k] for k in range(window))``, in which
@@ -122,9 +133,10 @@ def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> R
 
     Args:
         x: Values ``[rows, time, inputs]``.
-        kernel: ``[window, inputs, outputs]``.
+        kernel: ``[window, inputs, outputs]``, or ``[window, inputs]`` for each input by itself.
         start: The offset of the window's first step. The default, ``-(window // 2)``, centres
             it, and ``1 - window`` makes it causal.
+        stride: Computes only the steps 0, ``stride`` and so on, laid out as by ``downsample``.
 
     Examples:
         >>> x = sk.pack([[[1.0], [2.0]], [[4.0]]], rows=1)
@@ -134,17 +146,32 @@ def context_conv(x: Ragged, kernel: ArrayLike, *, start: int | None = None) -> R
     require_ragged("x", x)
     values, kernel = checks.array("x.values", x.values), checks.array("kernel", kernel)
     checks.floats("x.values", values)
-    if kernel.ndim != 3 or len(kernel) == 0 or values.shape[2:] != kernel.shape[1:2]:
+    if kernel.ndim not in (2, 3) or len(kernel) == 0 or values.shape[2:] != kernel.shape[1:2]:
         raise ValueError(
             f"x.values has shape {values.shape} and kernel {kernel.shape}. "
-            "Pass [rows, time, inputs] and [window, inputs, outputs]."
+            "Pass [rows, time, inputs] and [window, inputs, outputs], "
+            "or a depthwise [window, inputs]."
         )
     window = len(kernel)
     start = -(window // 2) if start is None else checks.integer("start", start, minimum=None)
-    dtype = multiply_dtype(values, kernel)
-    windows = jnp.stack([_neighbour(x, values, start + k) for k in range(window)], axis=2)
-    result = jnp.tensordot(windows.astype(dtype), jnp.asarray(kernel, dtype), axes=2)
-    return poison_broken(x.with_values(select(x.mask, result)), x)
+    dtype, offsets = multiply_dtype(values, kernel), range(start, start + window)
+    if checks.integer("stride", stride) == 1:
+        y, taps = x, [_neighbour(x, values, offset) for offset in offsets]
+    else:
+        slots = jnp.arange(x.segment_ids.size, dtype=jnp.int32).reshape(x.segment_ids.shape)
+        sources = [jnp.where(_has_neighbour(x, k), slots + k, -1) for k in offsets]
+        y = downsample(x.with_values(jnp.stack(sources, axis=2)), stride)
+        kept = jnp.unstack(jnp.where(y.mask[..., None], y.values, -1), axis=2)
+        taps = [take(flatten_slots(values), each, distinct=True) for each in kept]
+    kernel = jnp.asarray(kernel, dtype)
+    if kernel.ndim == 3:
+        result = jnp.tensordot(jnp.stack(taps, axis=2).astype(dtype), kernel, axes=2)
+    else:
+        terms = (
+            widen(a.astype(dtype)) * w[None, None] for a, w in zip(taps, widen(kernel), strict=True)
+        )
+        result = functools.reduce(jnp.add, terms).astype(dtype)
+    return poison_broken(y.with_values(select(y.mask, result)), x)
 
 
 @functools.partial(compiling.jit, static_argnames="offset")

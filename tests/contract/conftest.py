@@ -12,7 +12,7 @@ VARIANTS = {
     *("deltanet", "function_block", "gru_paddle_reverse_scan", "gru_reset_native"),
     *("mamba2_xla", "product_xla", "lstm_peepholes_reverse_native", "lstm_layer_norm_native"),
     *("min_gru_reverse_native", "min_gru_done_native", "min_gru_reset_to_native"),
-    *("hostile_cell_native", "mamba_xla", "short_conv"),
+    *("hostile_cell_native", "mamba_xla", "short_conv", "ctc_align", "context_conv_stride"),
 }
 # Between them, they meet each transform by every route that an operation can take.
 TRANSFORMED = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}

@@ -414,6 +414,14 @@ OPERATIONS = {
         lambda _, x: sk.ctc_loss(x, counting(x)),
         lambda _, s, i: reference.ctc_loss(s, ([1, 2] * 4)[: len(s) // 2]),
     ),
+    "ctc_align": Operation(
+        lambda _, x: sk.ctc_align(x, counting(x), max_labels=3)[0],
+        lambda _, s, i: reference.ctc_paths(s, ([1, 2] * 4)[: len(s) // 2]).max(),
+    ),
+    "ctc_beam_search": Operation(
+        lambda _, x: sk.ctc_beam_search(x, beam_size=16).scores,
+        lambda _, s, i: reference.ctc_best_text(s),
+    ),
     "ctc_decode_edit_distance": Operation(transcribed, plain_transcribed),
     "span_counts": Operation(spans_found, plain_spans_found),
     "lookup": Operation(looked_up, lambda t, s, i: (t[token_ids(s)], s.sum(0)), weights(3, WIDTH)),
@@ -449,6 +457,11 @@ OPERATIONS = {
     ),
     "repeat": Operation(lambda _, x: sk.repeat(x, 1), lambda _, s, i: s),
     "context_conv": Operation(lambda k, x: sk.context_conv(x, k), plain_conv, weights(3, WIDTH, 2)),
+    "context_conv_stride": Operation(
+        lambda k, x: sk.context_conv(x, k, stride=2),
+        lambda k, s, i: plain_conv(jax.vmap(jnp.diag)(k), s, i)[::2],
+        weights(3, WIDTH),
+    ),
     "attend": Operation(lambda _, x: sk.attend(x, sk.reverse(x).to_row()), plain_attention),
     "attend_window": Operation(lambda _, x: sk.attend(x, x, causal=True, window=2), plain_window),
     "causal_conv": Operation(

@@ -214,3 +214,15 @@ def test_long_sequences_are_summed_by_blocks_with_their_ends_and_without_padding
     total, pull_back = jax.vjp(lambda values: sk.pool(x.with_values(values), "sum"), x.values)
     assert total.tolist() == [each.sum(axis=0).tolist() for each in data]
     assert (pull_back(jnp.ones_like(total))[0] == x.mask[..., None].astype(float)).all()
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_a_strided_convolution_is_pytorchs(depthwise, rows):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    data = [np.float32(rng.normal(size=(n, 2))) for n in (9, 1, 4, 12, 7)]
+    kernel = np.float32(rng.normal(size=(5, 2) if depthwise else (5, 2, 3)))
+    weight = torch.tensor(kernel.T[:, None] if depthwise else kernel.T)
+    options = {"stride": 3, "padding": 2, "groups": 1 + depthwise}
+    want = [torch.conv1d(torch.tensor(s.T), weight, **options).numpy().T for s in data]
+    assert_close(sk.unpack(sk.context_conv(sk.pack(data, rows=rows), kernel, stride=3)), want)

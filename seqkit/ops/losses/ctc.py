@@ -2,26 +2,20 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import (
     as_index,
-    flatten_slots,
     is_concrete,
-    poison,
-    select,
     take,
-    varying_as,
-    widen,
 )
 from seqkit.ops.filtering import filter
 from seqkit.ops.lookup import require_ids
-from seqkit.ops.pooling import pool
-from seqkit.ops.stepwise import shift
+from seqkit.ops.losses.lattice import Lattice, log_add
 from seqkit.ragged import (
     Ragged,
     layout,
@@ -32,24 +26,25 @@ from seqkit.ragged import (
 )
 from seqkit.ragged.sharding import by_rows
 
-_Triple = tuple[Array, Array, Array]
-_NEVER = -1e30
-"""The log of zero. Unlike ``-inf``, it has finite differences."""
+_ROUNDING = 32
 
 
 @by_rows()
-def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
+def ctc_loss(
+    logits: Ragged, labels: Ragged, *, blank: int = 0, max_labels: int | None = None
+) -> Array:
     """The negative log-probability of each sequence's labels, over all their alignments.
 
     Where there is none, since the labels and the blanks between repeats need more steps than there
     are, the loss is ``inf`` and its gradient zero. A label that is the blank or out of range is an
-    error, or under ``jit`` gives NaN. The work is the width of ``logits`` times the slots of
-    ``labels``, so pack both tightly.
+    error, or under ``jit`` gives NaN. The work is the slots of ``logits`` times ``max_labels``.
 
     Args:
         logits: ``[rows, time, classes]``. They need not be normalised.
         labels: Integers with the same ids, and lengths and a layout of their own.
         blank: The class that stands for no label. A negative one counts from the last.
+        max_labels: The most labels that one sequence may have. More are an error, or under ``jit``
+            give NaN. Concrete labels need none. For traced ones it is by default a row's width.
 
     Returns:
         ``[num_segments]``, in float32 or wider.
@@ -59,8 +54,61 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
         >>> jnp.exp(-sk.ctc_loss(logits, labels)).round(2).tolist()
         [0.75, 0.0]
     """
+    blank, most = _checked(logits, labels, blank, max_labels)
+    return poison_broken(_loss(logits, labels, blank, most), logits, labels)
+
+
+@by_rows()
+def ctc_align(
+    logits: Ragged, labels: Ragged, *, blank: int = 0, max_labels: int | None = None
+) -> tuple[Array, Ragged]:
+    """The likeliest path that spells each sequence's labels. Arguments are as in ``ctc_loss``.
+
+    Returns:
+        Each path's log-probability ``[num_segments]``, and for each frame the position of its label
+        in the transcript, or -1 for a blank. Where there is no path, that is ``-inf`` and all -1.
+
+    Examples:
+        >>> logits = sk.pack([np.eye(3)[[2, 2, 0, 1]]])
+        >>> sk.ctc_align(logits, sk.pack([[2, 1]]))[1].values.tolist()
+        [[0, 0, -1, 1]]
+    """
+    blank, most = _checked(logits, labels, blank, max_labels)
+    return poison_broken(_align(logits, labels, blank, most), logits, labels)
+
+
+@by_rows()
+def ctc_decode(logits: Ragged, *, blank: int = 0, previous: ArrayLike | None = None) -> Ragged:
+    """The likeliest class at each step, with repeats merged and then blanks removed.
+
+    The result is int32, in the shape of ``logits``. A step that holds NaN gives a value that no
+    table holds.
+
+    Args:
+        logits: As in ``ctc_loss``.
+        blank: Likewise.
+        previous: ``[num_segments]``, the likeliest class of the frame before each sequence, or the
+            blank if there is none. With it, pieces give the text of the whole.
+
+    Examples:
+        >>> logits = sk.pack([np.eye(3)[[1, 1, 0, 1, 2]]])
+        >>> sk.unpack(sk.ctc_decode(logits))[0].tolist()
+        [1, 1, 2]
+    """
+    require_ragged("logits", logits)
+    classes, blank = classes_and_blank(logits, blank)
+    previous = checks.integers("previous", blank if previous is None else previous)
+    previous = checks.one_or_each("previous", previous, logits.num_segments, "num_segments")
+    checks.in_range("previous", previous, classes, f"There are {classes} classes.")
+    return poison_broken(_decode(logits, previous, blank), logits)
+
+
+def _checked(
+    logits: Ragged, labels: Ragged, blank: int, max_labels: int | None
+) -> tuple[int, int | None]:
+    """The blank, and a bound on the labels."""
     require_same_ids("logits", logits, "labels", labels)
-    classes, blank = _classes_and_blank(logits, blank)
+    classes, blank = classes_and_blank(logits, blank)
     require_ids("labels", labels, classes, f"There are {classes} classes.")
     checks.shape("labels.values", labels.values, labels.segment_ids.shape, "[rows, time]")
     if is_concrete(labels):
@@ -71,26 +119,18 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Array:
             (values == blank) & (np.asarray(labels.segment_ids) >= 0),
             remedy,
         )
-    return poison_broken(_loss(logits, labels, blank), logits, labels)
+    most = None if max_labels is None else checks.integer("max_labels", max_labels, minimum=0)
+    if not is_concrete(labels.segment_ids):
+        return blank, most
+    ids = np.asarray(labels.segment_ids)
+    longest = int(np.bincount(ids[(ids >= 0) & (ids < labels.num_segments)]).max(initial=0))
+    if most is not None and longest > most:
+        raise ValueError(f"max_labels is {most}, but a sequence has {longest} labels. Raise it.")
+    # It is rounded up, so that few sizes are compiled.
+    return blank, -(-longest // _ROUNDING) * _ROUNDING if most is None else most
 
 
-@by_rows()
-def ctc_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
-    """The likeliest class at each step, with repeats merged and then blanks removed.
-
-    The result is int32, in the shape of ``logits``. A step that holds NaN gives a value that no
-    table holds. Arguments are as in ``ctc_loss``.
-
-    Examples:
-        >>> logits = sk.pack([np.eye(3)[[1, 1, 0, 1, 2]]])
-        >>> sk.unpack(sk.ctc_decode(logits))[0].tolist()
-        [1, 1, 2]
-    """
-    require_ragged("logits", logits)
-    return poison_broken(_decode(logits, _classes_and_blank(logits, blank)[1]), logits)
-
-
-def _classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
+def classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
     values = checks.array("logits.values", logits.values)
     checks.floats("logits.values", values)
     if values.ndim != 3:
@@ -102,69 +142,23 @@ def _classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
 
 
 @functools.partial(compiling.jit, static_argnames="blank")
-def _decode(logits: Ragged, blank: int) -> Ragged:
-    lost = jnp.isnan(logits.values).any(axis=-1)
+def _decode(logits: Ragged, previous: Array, blank: int) -> Ragged:
+    previous, bad = take(as_index(previous, logits.values.shape[2]), logits.segment_ids)
+    lost = jnp.isnan(logits.values).any(axis=-1) | bad
     best = poison_slots(logits.with_values(logits.values.argmax(axis=-1).astype(jnp.int32)), lost)
-    return filter(best, (best.values != blank) & (best.values != shift(best, fill=blank).values))
-
-
-@functools.partial(compiling.jit, static_argnames="blank")
-def _loss(logits: Ragged, labels: Ragged, blank: int) -> Array:
-    """The recursion runs over the slots of ``labels`` at once, each at its own sequence's step."""
-    (_, time, classes), segments = logits.values.shape, logits.num_segments
-    log_probs = jnp.maximum(jax.nn.log_softmax(select(logits.mask, widen(logits.values))), _NEVER)
-    wanted, bad = as_index(labels.values.ravel(), classes)
-    ids, opens = (
-        labels.segment_ids.ravel(),
-        layout.starts(labels.segment_ids).ravel() | ~labels.mask.ravel(),
+    before = jnp.where(
+        layout.starts(logits.segment_ids), previous, jnp.roll(best.values, 1, axis=1)
     )
-    repeats = wanted == jnp.roll(wanted, -1)  # The next label can then be reached only by a gap.
-
-    first = layout.bounds(logits.segment_ids, segments)[0]
-    lengths = layout.lengths(logits.segment_ids, segments)
-    steps = jnp.arange(time, dtype=jnp.int32)[:, None]
-    slots = jnp.where(steps < lengths[None], first[None] + steps, -1)
-    blanks = take(log_probs[..., blank].ravel(), slots, distinct=True)
-    # Each label reads one stretch of its class's scores, which may run on into other sequences.
-    by_class = jnp.pad(flatten_slots(log_probs).T, ((0, 0), (0, time)))
-    own_first, own_lengths = take((first, lengths), ids)
-    own = jax.vmap(lambda *start: lax.dynamic_slice(by_class, start, (1, time))[0])(
-        wanted, own_first
-    )
-
-    def step(scores: _Triple, now: _Triple) -> tuple[_Triple, None]:
-        """The paths that are still before the first label, at each label, and in the gap after."""
-        (before, at, after), (t, label, gap) = scores, now
-        running = t < own_lengths
-        gap, either = take(gap, ids), _log_add(at, after)
-        arriving = jnp.roll(jnp.where(repeats, after, either), 1)
-        new = (
-            _log_add(at, jnp.where(opens, before, arriving)) + select(running, label),
-            either + gap,
-        )
-        return (before + gap, *select(running, new, (at, after))), None
-
-    zero = varying_as(jnp.zeros(ids.shape, log_probs.dtype), (logits, labels))
-    inputs = steps[:, 0], own.T, blanks
-    (_, at, after), _ = lax.scan(step, (zero, zero + _NEVER, zero + _NEVER), inputs)
-
-    last = layout.bounds(labels.segment_ids, segments)[1]
-    total = jnp.where(last < 0, blanks.sum(axis=0), take(_log_add(at, after), last))
-    faulty = pool(labels.with_values((bad | (wanted == blank)).reshape(labels.mask.shape)), "max")
-    return poison(faulty, jnp.where(total < _NEVER / 2, jnp.inf, -total))
+    return filter(best, (best.values != blank) & (best.values != before))
 
 
-@jax.custom_jvp
-def _log_add(a: Array, b: Array) -> Array:
-    """``jnp.logaddexp`` for finite numbers, with one factor to keep for the backward pass."""
-    return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(jnp.where(a > b, b - a, a - b)))
+@functools.partial(compiling.jit, static_argnames=("blank", "most"))
+def _loss(logits: Ragged, labels: Ragged, blank: int, most: int | None) -> Array:
+    return -Lattice.of(logits, labels, blank, most).scores(log_add)
 
 
-@_log_add.defjvp
-def _log_add_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    a, b = primals
-    smaller = jnp.exp(jnp.where(a > b, b - a, a - b))
-    share = jnp.where(a > b, 1, smaller) / (1 + smaller)
-    return _log_add(*primals), tangents[1] + share * (tangents[0] - tangents[1])
+@functools.partial(compiling.jit, static_argnames=("blank", "most"))
+def _align(logits: Ragged, labels: Ragged, blank: int, most: int | None) -> tuple[Array, Ragged]:
+    scores, path = Lattice.of(logits, labels, blank, most).best_path()
+    lost = take(jnp.isnan(scores), logits.segment_ids)
+    return scores, poison_slots(logits.with_values(path), lost)

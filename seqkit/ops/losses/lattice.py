@@ -1,0 +1,118 @@
+"""The paths by which CTC's frames spell out a transcript, added up or with the best one kept.
+
+It goes along the rows of the frames, with a place for each label of the sequence that is there.
+Labels lie at the end of those places, so that every path ends in the last.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from seqkit._base.arrays import as_index, poison, select, take, varying_as, widen
+from seqkit.ops.pooling import pool
+from seqkit.ragged import Ragged, layout
+
+NEVER = -1e30
+"""The log of zero. Unlike ``-inf``, it has finite differences."""
+_Pair = tuple[Array, Array]
+
+
+def log_probs_of(logits: Ragged) -> Array:
+    return jnp.maximum(jax.nn.log_softmax(select(logits.mask, widen(logits.values))), NEVER)
+
+
+class Lattice(NamedTuple):
+    """One batch's frames and transcripts.
+
+    Attributes:
+        frames: Each frame's log-probability of the blank.
+        emissions: ``[time, rows, places]``, that of the label at each place.
+        wanted: ``[num_segments, places]``, those labels, or -1 before the first.
+        counts: How many each transcript has.
+        faulty: Whether one has a bad label, or more than it may.
+    """
+
+    frames: Ragged
+    emissions: Array
+    wanted: Array
+    counts: Array
+    faulty: Array
+
+    @staticmethod
+    def of(logits: Ragged, labels: Ragged, blank: int, most: int | None) -> "Lattice":
+        (_, time, classes), log_probs = logits.values.shape, log_probs_of(logits)
+        most = labels.segment_ids.shape[1] if most is None else most
+        size = jax.core.min_dim(jax.core.min_dim(most, labels.segment_ids.shape[1]), time)
+        index, bad = as_index(labels.values, classes)
+        counts = layout.lengths(labels.segment_ids, labels.num_segments)
+        last = layout.bounds(labels.segment_ids, labels.num_segments)[1][:, None]
+        back = jnp.arange(size + 1, dtype=jnp.int32)[None, ::-1]
+        wanted = jnp.where(back < counts[:, None], take(index.ravel(), last - back), -1)
+        own = take(jnp.maximum(wanted, 0), logits.segment_ids.T)
+        emissions = jnp.take_along_axis(log_probs.swapaxes(0, 1), own, 2, mode="promise_in_bounds")
+        faulty = pool(labels.with_values(bad | (index == blank)), "max") | (counts > most)
+        return Lattice(logits.with_values(log_probs[..., blank]), emissions, wanted, counts, faulty)
+
+    def scores(self, join: Callable[[Array, Array], Array]) -> Array:
+        """Each sequence's log-probability, with ``join`` wherever two paths meet."""
+        ids, size = self.frames.segment_ids, self.wanted.shape[1]
+        # No label comes before this place's gap, where every path begins.
+        first = take(size - 1 - self.counts, ids.T)
+        places = jnp.arange(size, dtype=jnp.int32)[None]
+        repeats = self.wanted == jnp.roll(self.wanted, -1, axis=1)
+
+        def step(scores: _Pair, now: tuple[Array, ...]) -> tuple[_Pair, _Pair]:
+            """The paths that are at each label, and in the gap after it."""
+            own, fresh, first, label, gap = now
+            start = jnp.where(places == first[:, None], 0, NEVER).astype(label.dtype)
+            at, after = select(fresh, (jnp.full_like(start, NEVER), start), scores)
+            either = join(at, after)
+            # A label that repeats can be reached only from a gap.
+            leaving = jnp.where(take(repeats, own), after, either)
+            arriving = jnp.pad(leaving[:, :-1], ((0, 0), (1, 0)), constant_values=NEVER)
+            at, after = join(at, arriving) + label, either + gap[:, None]
+            return (at, after), (at[:, -1], after[:, -1])
+
+        fresh = (layout.starts(ids) | (ids < 0)).T
+        inputs = ids.T, fresh, first, self.emissions, self.frames.values.T
+        zeros = varying_as(jnp.zeros(self.emissions.shape[1:], self.emissions.dtype), inputs)
+        _, ends = lax.scan(step, (zeros, zeros), inputs)
+        last = layout.bounds(ids, self.frames.num_segments)[1]
+        total = join(*take([each.T.ravel() for each in ends], last, distinct=True))
+        total = jnp.where(last < 0, jnp.where(self.counts == 0, 0, NEVER), total)
+        return poison(self.faulty, jnp.where(total < NEVER / 2, -jnp.inf, total))
+
+    def best_path(self) -> tuple[Array, Array]:
+        """The best path's score depends on just the emissions that it passes, so it marks them."""
+        scores, pull_back = jax.vjp(
+            lambda e: self._replace(emissions=e).scores(_larger), self.emissions
+        )
+        passed = lax.stop_gradient(pull_back(jnp.ones_like(scores))[0]) > 0
+        places = jnp.arange(size := self.wanted.shape[1], dtype=jnp.int32)[None, None]
+        place = jnp.where(passed, places, -1).max(axis=2).T
+        position = place - size + take(self.counts, self.frames.segment_ids)
+        return scores, select(self.frames.mask, jnp.where(place < 0, -1, position))
+
+
+def _larger(a: Array, b: Array) -> Array:
+    """Unlike ``jnp.maximum``, it gives a tie's whole gradient to one side."""
+    return jnp.where((a >= b) | jnp.isnan(a), a, b)
+
+
+@jax.custom_jvp
+def log_add(a: Array, b: Array) -> Array:
+    """``jnp.logaddexp`` for finite numbers, with one factor to keep for the backward pass."""
+    return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(jnp.where(a > b, b - a, a - b)))
+
+
+@log_add.defjvp
+def _log_add_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    a, b = primals
+    smaller = jnp.exp(jnp.where(a > b, b - a, a - b))
+    share = jnp.where(a > b, 1, smaller) / (1 + smaller)
+    return log_add(*primals), tangents[1] + share * (tangents[0] - tangents[1])
