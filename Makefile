@@ -65,7 +65,8 @@ test-clang: $(VENV)/.dev
 	$(UV_VENV) -p $(BIN)/python .venv-clang
 	CXX=clang++ $(UV_INSTALL) -p .venv-clang --reinstall-package seqkit -C install.strip=false -e . $(TEST_TOOLS)
 	grep -q 'clang version' .venv-clang/lib/*/site-packages/seqkit/kernels/librnn_portable.so
-	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) tests/rnn/backends/native tests/kernels/test_native.py $(ARGS)
+	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) tests/rnn/backends/native tests/kernels/test_native.py \
+		tests/layers/test_mamba.py $(ARGS)
 
 # SOURCES=wheel tries only the first of: wheel git no-compiler.
 test-install:

@@ -16,6 +16,8 @@ from benchmarks.reviews import Reviews
 from benchmarks.setting import attempt
 
 CLASSES, LONGEST, BEAM = 32, 800, 16
+# Tighter than pyctcdecode's defaults, which are far slower here for texts that are hardly better.
+PRUNING = {"token_min_logp": -3.0, "beam_prune_logp": -5.0}
 
 
 def _utterances() -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -86,7 +88,7 @@ def ctc_search(reviews: Reviews) -> Iterator[Case]:
         given = [np.asarray(jax.nn.log_softmax(each)) for each in logits]
 
         def run() -> list[str]:
-            return [decoder.decode(each, beam_width=BEAM) for each in given]
+            return [decoder.decode(each, beam_width=BEAM, **PRUNING) for each in given]
 
         texts = sk.pack([np.int32([*map(letters.index, text)]) for text in run()])
         return Side(named("pyctcdecode", texts), run, frames)

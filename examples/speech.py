@@ -123,7 +123,7 @@ def draw(params: dict, signal: np.ndarray, text: np.ndarray, path: Path) -> None
     axes.bar(STRIDE * frames + 1, BANDS, STRIDE, -0.5, color="C1", alpha=0.45)
     middles = [STRIDE * np.flatnonzero(positions == i).mean() + 1 for i in range(len(text))]
     axes.secondary_xaxis("top").set_xticks(middles, spelled(text).replace(" ", "_"))
-    axes.set(xlabel="frame", ylabel="band")
+    axes.set(xlabel="frame", ylabel="band", yticks=[])
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
     print(f"Drew its alignment in {path}.")

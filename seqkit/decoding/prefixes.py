@@ -101,7 +101,12 @@ class _Beam(NamedTuple):
 
 
 def _search(
-    model: Problem | None, logits: Ragged, weight: Array, bonus: Array, size: int, blank: int
+    model: Problem | None,
+    logits: Ragged,
+    weight: ArrayLike,
+    bonus: ArrayLike,
+    size: int,
+    blank: int,
 ) -> tuple[Ragged, Array]:
     ids, log_probs = logits.segment_ids, log_probs_of(logits)
     classes, dtype = log_probs.shape[2], log_probs.dtype
@@ -148,7 +153,7 @@ def _search(
         new = _Beam(*own, tokens, _hashed(same.name, tokens), same.name, told)
         return select(tokens == blank, same, new), picks
 
-    def at_frame(beams: _Beam, now: tuple[Array, ...]) -> tuple[_Beam, tuple[Array, ...]]:
+    def at_frame(beams: _Beam, now: PyTree) -> tuple[_Beam, PyTree]:
         own, fresh, frames = now
         beams, picks = jax.vmap(advance)(select(fresh, starts(own), beams), frames)
         ends = log_add(beams.gap, beams.label) + beams.added
@@ -158,7 +163,7 @@ def _search(
     def starts(own: Array) -> _Beam:
         return jax.vmap(begin, axis_size=own.shape[0])(take(first, jnp.maximum(own, 0)))
 
-    def back(chosen: Array, now: tuple[Array, ...]) -> tuple[Array, Array]:
+    def back(chosen: Array, now: PyTree) -> tuple[Array, Array]:
         picks, best, ending = now
         chosen = jnp.where(ending, best, chosen)
         return jnp.divmod(jnp.take_along_axis(picks, chosen[:, None], axis=1)[:, 0], classes)

@@ -9,7 +9,13 @@ from tests.contract.operations import OPERATIONS, SEGMENTS
 
 # These move sequences from row to row, or are given a batch that the test has moved.
 MOVING = {"concatenate", "repeat", "join", "rank_steps", "attend", "crf", "function_map"}
-MOVING |= {"discounted_returns", "ctc_loss", "ctc_align", "ctc_beam_search", "ctc_decode_edit_distance"}
+MOVING |= {
+    "discounted_returns",
+    "ctc_loss",
+    "ctc_align",
+    "ctc_beam_search",
+    "ctc_decode_edit_distance",
+}
 
 
 def exported(name, x):

@@ -4,19 +4,22 @@ It goes along the rows of the frames, with a place for each label of the sequenc
 Labels lie at the end of those places, so that every path ends in the last.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
-from seqkit._base.arrays import as_index, poison, select, take, varying_as, widen
+from seqkit._base.arrays import PyTree, as_index, poison, select, take, varying_as, widen
 from seqkit.ops.pooling import pool
 from seqkit.ragged import Ragged, layout
 
 NEVER = -1e30
 """The log of zero. Unlike ``-inf``, it has finite differences."""
+_ONLY_SHARES = jax.checkpoint_policies.save_only_these_names("share")
 _Pair = tuple[Array, Array]
 
 
@@ -28,15 +31,15 @@ class Lattice(NamedTuple):
     """One batch's frames and transcripts.
 
     Attributes:
-        frames: Each frame's log-probability of the blank.
-        emissions: ``[time, rows, places]``, that of the label at each place.
-        wanted: ``[num_segments, places]``, those labels, or -1 before the first.
+        frames: Log-probabilities ``[rows, time, classes]``.
+        blank: Its class.
+        wanted: ``[num_segments, places]``, the labels, or -1 before the first.
         counts: How many each transcript has.
         faulty: Whether one has a bad label, or more than it may.
     """
 
     frames: Ragged
-    emissions: Array
+    blank: int
     wanted: Array
     counts: Array
     faulty: Array
@@ -51,22 +54,31 @@ class Lattice(NamedTuple):
         last = layout.bounds(labels.segment_ids, labels.num_segments)[1][:, None]
         back = jnp.arange(size + 1, dtype=jnp.int32)[None, ::-1]
         wanted = jnp.where(back < counts[:, None], take(index.ravel(), last - back), -1)
-        own = take(jnp.maximum(wanted, 0), logits.segment_ids.T)
-        emissions = jnp.take_along_axis(log_probs.swapaxes(0, 1), own, 2, mode="promise_in_bounds")
         faulty = pool(labels.with_values(bad | (index == blank)), "max") | (counts > most)
-        return Lattice(logits.with_values(log_probs[..., blank]), emissions, wanted, counts, faulty)
+        return Lattice(logits.with_values(log_probs), blank, wanted, counts, faulty)
 
-    def scores(self, join: Callable[[Array, Array], Array]) -> Array:
-        """Each sequence's log-probability, with ``join`` wherever two paths meet."""
+    def scores(self, join: Callable[[Array, Array], Array], marks: Array | None = None) -> Array:
+        """Each sequence's log-probability, with ``join`` wherever two paths meet.
+
+        ``marks`` are added to the labels' log-probabilities, ``[time, rows, places]``.
+        """
         ids, size = self.frames.segment_ids, self.wanted.shape[1]
         # No label comes before this place's gap, where every path begins.
         first = take(size - 1 - self.counts, ids.T)
         places = jnp.arange(size, dtype=jnp.int32)[None]
         repeats = self.wanted == jnp.roll(self.wanted, -1, axis=1)
+        rows, _, classes = self.frames.values.shape
+        offsets = classes * jnp.arange(rows, dtype=jnp.int32)[:, None]
 
-        def step(scores: _Pair, now: tuple[Array, ...]) -> tuple[_Pair, _Pair]:
+        @functools.partial(jax.checkpoint, prevent_cse=False, policy=_ONLY_SHARES)
+        def step(scores: _Pair, now: PyTree) -> tuple[_Pair, _Pair]:
             """The paths that are at each label, and in the gap after it."""
-            own, fresh, first, label, gap = now
+            own, fresh, first, frame, mark = now
+            index = offsets + take(jnp.maximum(self.wanted, 0), own)
+            label = (
+                frame.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            )
+            label, gap = label if mark is None else label + mark, frame[:, self.blank]
             start = jnp.where(places == first[:, None], 0, NEVER).astype(label.dtype)
             at, after = select(fresh, (jnp.full_like(start, NEVER), start), scores)
             either = join(at, after)
@@ -77,8 +89,8 @@ class Lattice(NamedTuple):
             return (at, after), (at[:, -1], after[:, -1])
 
         fresh = (layout.starts(ids) | (ids < 0)).T
-        inputs = ids.T, fresh, first, self.emissions, self.frames.values.T
-        zeros = varying_as(jnp.zeros(self.emissions.shape[1:], self.emissions.dtype), inputs)
+        inputs = ids.T, fresh, first, self.frames.values.swapaxes(0, 1), marks
+        zeros = varying_as(jnp.zeros((rows, size), self.frames.values.dtype), (inputs, self.wanted))
         _, ends = lax.scan(step, (zeros, zeros), inputs)
         last = layout.bounds(ids, self.frames.num_segments)[1]
         total = join(*take([each.T.ravel() for each in ends], last, distinct=True))
@@ -86,10 +98,10 @@ class Lattice(NamedTuple):
         return poison(self.faulty, jnp.where(total < NEVER / 2, -jnp.inf, total))
 
     def best_path(self) -> tuple[Array, Array]:
-        """The best path's score depends on just the emissions that it passes, so it marks them."""
-        scores, pull_back = jax.vjp(
-            lambda e: self._replace(emissions=e).scores(_larger), self.emissions
-        )
+        """The best path's score depends on just the marks that it passes."""
+        shape = *self.frames.segment_ids.shape[::-1], self.wanted.shape[1]
+        marks = varying_as(jnp.zeros(shape, self.frames.values.dtype), (self.frames, self.wanted))
+        scores, pull_back = jax.vjp(functools.partial(self.scores, _larger), marks)
         passed = lax.stop_gradient(pull_back(jnp.ones_like(scores))[0]) > 0
         places = jnp.arange(size := self.wanted.shape[1], dtype=jnp.int32)[None, None]
         place = jnp.where(passed, places, -1).max(axis=2).T
@@ -99,7 +111,7 @@ class Lattice(NamedTuple):
 
 def _larger(a: Array, b: Array) -> Array:
     """Unlike ``jnp.maximum``, it gives a tie's whole gradient to one side."""
-    return jnp.where((a >= b) | jnp.isnan(a), a, b)
+    return jnp.where(checkpoint_name((a >= b) | jnp.isnan(a), "share"), a, b)
 
 
 @jax.custom_jvp
@@ -114,5 +126,5 @@ def _log_add_jvp(
 ) -> tuple[Array, Array]:
     a, b = primals
     smaller = jnp.exp(jnp.where(a > b, b - a, a - b))
-    share = jnp.where(a > b, 1, smaller) / (1 + smaller)
+    share = checkpoint_name(jnp.where(a > b, 1, smaller) / (1 + smaller), "share")
     return log_add(*primals), tangents[1] + share * (tangents[0] - tangents[1])

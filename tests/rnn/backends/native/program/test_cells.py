@@ -3,12 +3,10 @@
 import dataclasses
 import functools
 
-import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
@@ -86,7 +84,7 @@ def test_bfloat16_is_as_near_to_float32_as_a_few_roundings():
 @pytest.mark.variants(1)
 @pytest.mark.parametrize("kind", ["OptimizedLSTMCell", "LSTMCell", "GRUCell", "MGUCell"])
 def test_a_linen_cell(kind):
-    module = getattr(linen, kind)(8)
+    module = getattr(pytest.importorskip("flax.linen"), kind)(8)
     initial = randomised(module.initialize_carry(KEY, (5, 6)))
     variables = jax.eval_shape(module.init, KEY, initial, H)
     with jax.numpy_rank_promotion("allow"):
@@ -100,6 +98,8 @@ def test_an_nnx_cell():
 
 
 def test_equinox_cells():
+    equinox = pytest.importorskip("equinox")
+
     def make(cells):
         return lambda state, x: ((cells[0](x, state[0]), h := cells[1](state[0][0], state[1])), h)
 
