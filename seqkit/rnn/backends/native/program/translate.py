@@ -77,7 +77,7 @@ class Translation:
 
         new, y = _traced(step, *groups)
         _require_known([*new, *y], "cell")
-        _require_floats([*self.weights, *state, *x])
+        _require_floats([*self.weights, *state, *x, *y])
         d_state, d_y = ([Node(n.type, Source.STATE) for n in group] for group in (new, y))
         self.y = [node.type for node in y]
         self.state, self.d_state = self._read_state(state), self._read_state(d_state)
@@ -245,7 +245,7 @@ def _require_known(ends: Sequence[Node], owner: str) -> None:
 def _require_floats(nodes: Sequence[Node]) -> None:
     for node in nodes:
         if (dtype := node.type.dtype.name) not in DTYPES:
-            where = f"the cell's {node.name} makes" if node.name else "the step is given"
+            where = f"the cell's {node.name} makes" if node.name else "the step holds"
             raise UntranslatableError(f"needs float32 or bfloat16, but {where} {dtype}", "Cast it")
 
 
