@@ -117,6 +117,9 @@ ARITHMETIC: dict[str, Rule] = {
     "integer_pow": lambda b, p, x: _power(b, x, p["y"]),
     "is_finite": lambda b, _, x: b.apply(Op.LT, b.apply(Op.ABS, x), b.constant(np.inf)),
     "not": lambda b, _, x: b.apply(Op.SUB, b.constant(1), x),
+    "one_minus_square": lambda b, _, x: b.apply(
+        Op.MUL, b.apply(Op.SUB, b.constant(1), x), b.apply(Op.ADD, b.constant(1), x)
+    ),
     "or": _simply(Op.MAX),
     "reduce_and": _reduction(Op.MIN),
     "reduce_max": _reduction(Op.MAX),

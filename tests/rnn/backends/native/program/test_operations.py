@@ -98,7 +98,7 @@ def test_every_arithmetic_rule_is_tried_at_the_edges():
         ]
 
     used = {e.primitive.name for e, _ in equations(jax.make_jaxpr(everything)(np.ones(3)))}
-    assert primitives.ARITHMETIC.keys() - used == {"add_any"}
+    assert primitives.ARITHMETIC.keys() - used == {"add_any", "one_minus_square"}  # Of gradients
 
 
 ACTIVATIONS = (
