@@ -107,7 +107,8 @@ def compile_step(
 def _compiled(lowered: jax.stages.Lowered) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         program = lowered.compile({"xla_dump_to": folder})
-        (listing,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        # XLA does not always dump a listing after its passes. That one comes last by name.
+        listing = max(Path(folder).glob("*thunk_sequence*.txt"))
         return program.as_text(), listing.read_text()
 
 

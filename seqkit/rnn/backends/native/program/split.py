@@ -7,6 +7,7 @@ such as looking up a token.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -159,4 +160,13 @@ def _product_in_parts(equation: Equation) -> Sequence[Node] | None:
     return _inline.traced(in_parts, [matrix, *joined.operands])
 
 
-_inline = graph.Inliner(graph.CALLS, _product_in_parts)
+def _error_function(equation: Equation) -> Sequence[Node] | None:
+    """``erf`` with the textbook's derivative. From 0.12 on, JAX's own works on a float's bits."""
+    if not (sign := {"erf": 1, "erfc": -1}.get(equation.primitive.name)):
+        return None
+    function = jax.custom_jvp(lambda x: equation.bind(x))
+    function.defjvps(lambda dx, _, x: dx * (sign * 2 / math.sqrt(math.pi) * jnp.exp(-x * x)))
+    return _inline.traced(function, equation.operands)
+
+
+_inline = graph.Inliner(graph.CALLS, lambda e: _product_in_parts(e) or _error_function(e))
