@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, CheckpointError) as error:
         report.say(f"error: {error}")
         return 1
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:  # JAX raises each.
         if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
             raise
         report.say("error: out of memory. Lower --hidden-dim, --batch-size or --seq-len.")

@@ -26,6 +26,8 @@ class Limit(NamedTuple):
 
 
 POSITIVE = Limit(lambda value: 0 < value < math.inf, "a number above 0")
+# Far past any memory. A wider layer could overflow XLA's count of bytes, at which it aborts.
+WIDTH = Limit(lambda value: 0 < value <= 10**8, "a number above 0, and at most 100000000")
 NOT_NEGATIVE = Limit(lambda value: 0 <= value < math.inf, "0 or more")
 SHARE = Limit(lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")
 PROBABILITY = Limit(lambda value: 0 < value <= 1, "a number above 0, and at most 1")

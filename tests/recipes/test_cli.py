@@ -152,6 +152,7 @@ def test_the_tagger_tags_unseen_words_by_their_spelling(tmp_path):
         ("sentiment --train missing.csv --test missing.csv", "missing.csv: No such file"),
         ("sentiment --test x.csv", "need --train"),
         ("sentiment --epochs 0", "--epochs is 0"),
+        ("lm --hidden-dim 2000000000", "and at most 100000000"),
         ("sentiment --quote ,", "--quote is ','. Pass one character"),
         ("sentiment --dropout 1", "--dropout is 1.0"),
         (f"sentiment --out {__file__}", "cannot be written to"),

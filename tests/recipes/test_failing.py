@@ -105,9 +105,10 @@ def test_predictions_never_replace_an_input(capsys):
 
 
 @pytest.mark.exhaustive
-def test_a_model_past_the_memory_gets_one_line():
+@pytest.mark.parametrize("width", ["100000", "3000000"])
+def test_a_model_past_the_memory_gets_one_line(width):
     command = ["sh", "-c", 'ulimit -v 16000000; exec "$@"', "sh", sys.executable, "-m", "seqkit"]
-    done = subprocess.run([*command, *LM.split(), "--hidden-dim", "100000"], capture_output=True)
+    done = subprocess.run([*command, *LM.split(), "--hidden-dim", width], capture_output=True)
     assert (done.returncode, b"Traceback" in done.stderr) == (1, False)
     assert done.stderr.splitlines()[-1].startswith(b"error: out of memory")
 

@@ -22,6 +22,7 @@ from seqkit.recipes.options import (
     PROBABILITY,
     SEED,
     SHARE,
+    WIDTH,
     RunOptions,
     data_option,
     option,
@@ -50,7 +51,7 @@ class Options(RunOptions):
     sparse: bool = option(False, "update only the words of each step: faster if there are many")
     cell: str = option("lstm", "the recurrent cell or layer", choices=(*CELLS, *residual.LAYERS))
     stacked_num: int = option(1, "layers", POSITIVE)
-    hidden_dim: int = option(256, "the width of the embeddings and of each layer", POSITIVE)
+    hidden_dim: int = option(256, "the width of the embeddings and of each layer", WIDTH)
     seq_len: int = option(32, "the steps of a chunk, through which gradients flow", POSITIVE)
     batch_size: int = option(32, "how many stretches of the text are read side by side", POSITIVE)
     epochs: int = option(6, "passes over the text", POSITIVE)

@@ -20,6 +20,7 @@ from seqkit.recipes.options import (
     NOT_NEGATIVE,
     POSITIVE,
     SHARE,
+    WIDTH,
     Limit,
     RunOptions,
     data_option,
@@ -57,8 +58,8 @@ class Options(RunOptions):
     tokenizer: str = option("words", "what the model reads", choices=("words", "characters"))
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
     stacked_num: int = option(2, "layers", POSITIVE)
-    emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
-    hidden_dim: int = option(64, "the width of a layer, in each direction", POSITIVE)
+    emb_dim: int = option(64, "the width of a word's embedding", WIDTH)
+    hidden_dim: int = option(64, "the width of a layer, in each direction", WIDTH)
     direction: Direction = option(
         "alternating", "which way the layers read", choices=get_args(Direction)
     )

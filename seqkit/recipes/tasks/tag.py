@@ -18,6 +18,7 @@ from seqkit.recipes.options import (
     NOT_NEGATIVE,
     POSITIVE,
     SHARE,
+    WIDTH,
     RunOptions,
     UnsetFloat,
     UnsetInt,
@@ -59,12 +60,12 @@ class Options(RunOptions):
     )
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
     stacked_num: int = option(1, "layers over the words", POSITIVE)
-    emb_dim: int = option(64, "the width of a word's embedding", POSITIVE)
-    char_dim: int = option(64, "the width of the character layer, in each direction", POSITIVE)
+    emb_dim: int = option(64, "the width of a word's embedding", WIDTH)
+    char_dim: int = option(64, "the width of the character layer, in each direction", WIDTH)
     hidden_dim: int = option(
         UnsetInt(96),
         _or_spans("hidden_dim", "the width of a word layer, in each direction"),
-        POSITIVE,
+        WIDTH,
     )
     word_len: int = option(20, "a longer word is spelled by its two ends alone", POSITIVE)
     seq_len: int = option(200, "training cuts longer sentences into pieces", POSITIVE, before=2**31)

@@ -63,11 +63,11 @@ class Devices:
         }
 
     def replicate(self, tree: PyTree) -> PyTree:
-        return self._assemble(self.whole, jax.tree.map(np.array, tree))
+        return self._assemble(self.whole, _on_host(tree))
 
     def one_each(self, tree: PyTree) -> PyTree:
         """A copy for each device, which each may then change in its own way."""
-        count = len(self.mesh.local_devices)
+        count, tree = len(self.mesh.local_devices), _on_host(tree)
         return self._assemble(self.split, jax.tree.map(lambda a: np.stack([a] * count), tree))
 
     def prefetch(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
@@ -108,3 +108,8 @@ class Devices:
     @staticmethod
     def _assemble(sharding: NamedSharding, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda a: jax.make_array_from_process_local_data(sharding, a), tree)
+
+
+def _on_host(tree: PyTree) -> PyTree:
+    """Waits first, since XLA aborts if NumPy reads an array that there was no memory for."""
+    return jax.tree.map(np.array, jax.block_until_ready(tree))
