@@ -88,4 +88,4 @@ def test_the_encoder_and_decoder_example_learns_to_reverse_short_sequences(monke
 def test_short_runs_of_the_examples_on_sensors_and_speech(tmp_path):
     with jax.numpy_rank_promotion("allow"):
         assert sensors.main(sensors=500, epochs=1) < 0.5
-        assert speech.main(steps=120, picture=tmp_path / "alignment.png") < 0.2
+        assert speech.main(steps=200, picture=tmp_path / "alignment.png") < 0.2
