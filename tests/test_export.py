@@ -56,6 +56,7 @@ def test_the_other_constructors_take_symbolic_sizes():
         assert lists(exported.call(*arguments)) == lists(jax.jit(make)(*arguments))
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     "search",
     [

@@ -7,6 +7,7 @@ import pytest
 from benchmarks import hardware, setting
 
 
+@pytest.mark.exhaustive
 def test_a_stage_that_hangs_or_faults_costs_no_other(tmp_path, monkeypatch):
     programs = {
         "imdb": "print('a figure')",

@@ -24,6 +24,7 @@ def test_every_public_name_is_still_in_its_old_module():
         assert getattr(importlib.import_module(module), name) is getattr(owner, name)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     "program",
     [

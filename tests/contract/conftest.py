@@ -1,6 +1,6 @@
 import pytest
 
-# Each has another entry of the same operation or cell, on the same back end.
+# Each is built on the same code as another entry, on the same back end.
 VARIANTS = {
     *("pool_sqrt", "pool_min", "pool_last", "pool_first", "pool_std", "pool_argmax", "shift_ahead"),
     *("attend", "attend_offset", "causal_conv", "function_reverse", "hostile_cell_reverse"),
@@ -13,6 +13,7 @@ VARIANTS = {
     *("mamba2_xla", "product_xla", "lstm_peepholes_reverse_native", "lstm_layer_norm_native"),
     *("min_gru_reverse_native", "min_gru_done_native", "min_gru_reset_to_native"),
     *("hostile_cell_native", "mamba_xla", "short_conv", "ctc_align", "context_conv_stride"),
+    *("attention_cached_xla", "lstm_layer_norm_scan", "lstm_done_reset_to_native", "alternating"),
 }
 # Between them, they meet each transform by every route that an operation can take.
 TRANSFORMED = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}

@@ -13,7 +13,7 @@ from tests.layers import models
 pytestmark = pytest.mark.core
 
 
-@pytest.mark.variants(5)
+@pytest.mark.variants(1)
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("flags", ["done", "reset"])
 def test_the_kernel_gives_the_values_and_gradients_of_plain_jax(flags, monkeypatch):
@@ -38,6 +38,7 @@ def test_the_kernel_gives_the_values_and_gradients_of_plain_jax(flags, monkeypat
         assert_within(got, results(), 2**-16)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.usefixtures("either_path")
 def test_training_holds_no_state_for_each_token():
     layer = sk.Mamba.init(models.KEY, 32, state_size=128)

@@ -50,6 +50,7 @@ def test_sgd_and_adagrad_equal_their_dense_results(optimizer):
     assert_close(trained(sk.lazy(optimizer), SOME), trained(optimizer, SOME, False))
 
 
+@pytest.mark.variants(4)
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -139,6 +140,7 @@ def test_arithmetic_on_every_leaf_is_loud():
             call(rows)
 
 
+@pytest.mark.variants(4)
 @pytest.mark.parametrize(
     "read",
     [

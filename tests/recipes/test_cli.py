@@ -127,6 +127,7 @@ def test_lm_continues_a_prompt(text, capsys, how):
     assert capsys.readouterr().out.splitlines()[-1] == "one two three four five"
 
 
+@pytest.mark.exhaustive
 def test_the_tagger_tags_unseen_words_by_their_spelling(tmp_path):
     rng = np.random.default_rng(0)
     for name in ("train", "test"):

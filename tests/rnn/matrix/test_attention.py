@@ -82,7 +82,7 @@ def assert_matches_the_loop(form, hard=False, flag=None, reverse=False, reset_to
     assert_within(d_initial, d_want, 1e-4)
 
 
-@pytest.mark.variants(3)
+@pytest.mark.variants(2)
 @pytest.mark.core
 @pytest.mark.parametrize("form", ["head", "channel_delta"])
 def test_the_optimised_program(form):
@@ -109,6 +109,7 @@ def test_flags_and_reverse(form, flag, reverse):
     assert_matches_the_loop(form, flag=flag, reverse=reverse)
 
 
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("either_path", ["xla"], indirect=True)
 @pytest.mark.parametrize("form", ["head", "head_delta"])
 def test_an_accelerators_lanes(form, monkeypatch):

@@ -62,12 +62,12 @@ CASES = [
     Case("reset_first", 37, 270, mode="done", rows=4, time=8),  # Weights read where they lie.
     Case("gru", 300, 21, mode="reverse", rows=2, time=9),
     Case("lstm", 50, 50),  # Rows that begin at no multiple of a vector.
+    Case("lstm", 33, 65, "bfloat16", "done"),
     Case("lstm", 100, 100, mode="reverse"),
     Case("gru", 7, 33, mode="reset"),
     Case("replacing", 20, 64, mode="done"),
     Case("paddle", 17, 270, mode="reverse", rows=2),
     Case("reset_first", 64, 48, mode="reset"),
-    Case("lstm", 33, 65, "bfloat16", "done"),
     Case("gru", 64, 64, "bfloat16", "reverse"),
     Case("paddle", 5, 19, "bfloat16"),
 ]
@@ -114,7 +114,7 @@ def retraced(monkeypatch):
     monkeypatch.setattr(wrapper, "run", wrapper.run.__wrapped__)
 
 
-@pytest.mark.variants(15)
+@pytest.mark.variants(7)
 @pytest.mark.usefixtures("retraced")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_values_and_every_gradient_match_the_scan(case, instruction_set):

@@ -56,7 +56,7 @@ CELLS = {
 }
 
 
-@pytest.mark.variants(4)
+@pytest.mark.variants(1)
 @pytest.mark.parametrize("name", CELLS)
 def test_a_cell_with_options(name):
     cell, options = CELLS[name]
@@ -76,6 +76,7 @@ def test_each_way_of_sharing_out_the_work(inputs, hidden, lengths):
     assert_as_the_scan(itself, cell, None, batch(inputs, lengths=lengths))
 
 
+@pytest.mark.exhaustive
 def test_bfloat16_is_as_near_to_float32_as_a_few_roundings():
     cell, x = CELLS["layer_norm"][0], batch(6, dtype=jnp.bfloat16)
     assert_as_the_scan(itself, cell, None, x, share=2**-5)
@@ -91,12 +92,14 @@ def test_a_linen_cell(kind):
         assert_as_the_scan(module.bind, randomised(variables), initial, X)
 
 
+@pytest.mark.exhaustive
 def test_an_nnx_cell():
     nnx = flax_nnx()
     graph, weights = nnx.split(nnx.LSTMCell(6, 6, rngs=nnx.Rngs(0)))
     assert_as_the_scan(functools.partial(nnx.merge, graph), weights, (H, -H), X)
 
 
+@pytest.mark.exhaustive
 def test_equinox_cells():
     equinox = pytest.importorskip("equinox")
 
@@ -122,6 +125,7 @@ class Decaying(sk.Cell):
         return (jnp.tanh(recurrent(h * projected[1], plus=projected[0])),) * 2
 
 
+@pytest.mark.exhaustive
 def test_a_cell_takes_the_time_between_steps_too():
     cell, x = Decaying(W, -W.T, W[0]), X.with_values((X.values, abs(X.values[..., 0])))
     assert_as_the_scan(itself, cell, None, x, recurrent_dropout=0.2, key=KEY)

@@ -51,6 +51,7 @@ def assert_alike(got, want, name):
     np.testing.assert_array_equal(np.signbit(got[zero]), np.signbit(want[zero]), err_msg=name)
 
 
+@pytest.mark.variants(2)
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("width", [1, 37])
 def test_nan_infinities_and_both_zeros_come_out_as_in_xla(width):
@@ -108,6 +109,7 @@ ACTIVATIONS = (
 )
 
 
+@pytest.mark.exhaustive
 def test_the_activations_of_jax_nn():
     def make(w):
         def step(h, x):
@@ -170,7 +172,7 @@ def random_step(seed, weight):
     return step
 
 
-@pytest.mark.variants(6)
+@pytest.mark.variants(2)
 @pytest.mark.parametrize("seed", range(24))
 def test_a_random_step_gives_what_the_scan_gives(seed):
     rng, shapes = np.random.default_rng([seed, 1]), []
