@@ -87,7 +87,7 @@ def point(name):
     return CASES[name][1], batch().values
 
 
-@pytest.mark.variants(4)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_values_and_gradients_match_the_definition(name, dtype, instruction_set):

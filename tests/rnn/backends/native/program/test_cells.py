@@ -179,6 +179,7 @@ def test_a_users_own_derivatives_and_a_boolean_in_the_state():
     assert_as_the_scan(make, W, (H, H > 0), X)
 
 
+@pytest.mark.exhaustive
 def test_an_output_that_is_not_used_sends_back_no_nan():
     def total(w, kernel):
         def step(h, x):

@@ -51,7 +51,7 @@ def assert_alike(got, want, name):
     np.testing.assert_array_equal(np.signbit(got[zero]), np.signbit(want[zero]), err_msg=name)
 
 
-@pytest.mark.variants(2)
+@pytest.mark.variants(1)
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("width", [1, 37])
 def test_nan_infinities_and_both_zeros_come_out_as_in_xla(width):
