@@ -55,7 +55,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The C++ on random shapes and layouts: under sanitisers, on each instruction set, and emulated.
-# BUILDS=sanitisers or BUILDS=neon picks some, and OPERATIONS=matrix some kernels. SEED and TRIALS
+# BUILDS=sanitisers or BUILDS=neon picks some, and OPERATIONS=attention some kernels. SEED and TRIALS
 # change what is drawn.
 test-native: $(VENV)/.dev
 	$(MAKE) -f tests/kernels/fuzz/Makefile PYTHON=$(BIN)/python $(BUILDS)

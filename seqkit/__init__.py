@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from seqkit import _moved, interop
+from seqkit import interop
 from seqkit._base.hardware import compiler_options
 from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
@@ -48,6 +48,7 @@ from seqkit.optim.lazy import lazy
 from seqkit.optim.rows import SparseRows, apply_updates
 from seqkit.packing import pack, unpack
 from seqkit.packing.batching import Epoch, batches
+from seqkit.packing.chunking import chunks
 from seqkit.packing.nesting import (
     nested_from_offsets,
     nested_to_offsets,
@@ -55,7 +56,6 @@ from seqkit.packing.nesting import (
     unpack_nested,
 )
 from seqkit.packing.streaming import Batch, stream
-from seqkit.packing.streams import chunks
 from seqkit.packing.tables import from_table
 from seqkit.ragged import Ragged
 from seqkit.rnn.cells.base import Cell
@@ -65,7 +65,7 @@ from seqkit.rnn.cells.mingru import MinGRU
 from seqkit.rnn.cells.regularise import LayerNorms
 from seqkit.rnn.dynamic import dynamic_rnn, which_kernel
 from seqkit.rnn.linear import linear_recurrence
-from seqkit.rnn.matrix.attention import linear_attention
+from seqkit.rnn.linear_attention import linear_attention
 
 if TYPE_CHECKING:
     from seqkit import recipes
@@ -173,8 +173,6 @@ __all__ = [
     "which_kernels",
     "without_kernels",
 ]
-
-_moved.serve(__name__)
 
 
 def __getattr__(name: str) -> ModuleType:

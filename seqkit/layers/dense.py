@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, at_most, multiply_dtype, wide, widen
-from seqkit.ops.product import times
-from seqkit.ops.product.call import mapped_over
+from seqkit.ops.matmul import matmul
+from seqkit.ops.matmul.call import mapped_over
 
 
 def project(layer: object, name: str, x: Array) -> Array:
@@ -30,7 +30,7 @@ def project_apart(layer: object, name: str, values: Array, at: Sequence[int]) ->
 
 
 def _affine(x: Array, kernel: Array, bias: Array | None) -> Array:
-    y = times(x, kernel)
+    y = matmul(x, kernel)
     return y if bias is None else (widen(y) + bias.astype(wide(x.dtype))).astype(x.dtype)
 
 

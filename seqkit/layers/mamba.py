@@ -16,9 +16,9 @@ from seqkit.layers.dense import init_products, over_slots, project, project_apar
 from seqkit.layers.matrix import MatrixState, init_weights
 from seqkit.layers.mixer import Mixer
 from seqkit.ops.convolution import convolve
-from seqkit.ops.product import times
+from seqkit.ops.matmul import matmul
 from seqkit.ragged import Ragged
-from seqkit.rnn.selective.call import BACKENDS, Call, Selection, advance
+from seqkit.rnn.selective_scan.call import BACKENDS, Call, Selection, advance
 
 
 @jax.tree_util.register_dataclass
@@ -139,7 +139,7 @@ class Mamba(Mixer[MatrixState]):
     def _selected(self, v: Array) -> Selection:
         """These two products are small, and set the decay, so they keep ``v``'s full precision."""
         rank, size = len(self.step_kernel), len(self.log_rate)
-        r, k, q = jnp.split(times(v, self.selection_kernel), [rank, rank + size])
+        r, k, q = jnp.split(matmul(v, self.selection_kernel), [rank, rank + size])
         step = jax.nn.softplus(project(self, "step", r))
         return Selection(q, k, step * v, step)
 

@@ -21,7 +21,7 @@ from seqkit.layers.dense import (
 from seqkit.layers.mixer import Mixer
 from seqkit.ops.convolution import convolve
 from seqkit.ragged import Ragged
-from seqkit.rnn.matrix.attention import linear_attention
+from seqkit.rnn.linear_attention import linear_attention
 
 
 class MatrixState(NamedTuple):

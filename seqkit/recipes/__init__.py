@@ -1,6 +1,5 @@
 """Complete training programs: what ``python -m seqkit`` runs, for use from Python."""
 
-from seqkit import _moved
 from seqkit.recipes.catalogue import load, train
 from seqkit.recipes.errors import InputError, InputWarning
 from seqkit.recipes.reading.splits import film_reviews
@@ -23,5 +22,3 @@ __all__ = [
     "tokenize",
     "train",
 ]
-
-_moved.serve(__name__)

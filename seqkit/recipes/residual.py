@@ -1,7 +1,6 @@
 """The lm recipe's stacks of residual blocks, built from the public layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,11 +46,3 @@ def _stack(
         sk.Residual([sk.RMSNorm(None), layer], scale=scale, dropout=dropout) for layer in layers
     ]
     return sk.Sequential([*blocks, sk.RMSNorm(gain)])
-
-
-class ResidualStack:
-    """What released pickles hold. One opens as the ``sk.Sequential`` that computes the same."""
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(vars(_stack(**fields)))
-        self.__class__ = sk.Sequential  # type: ignore[assignment]

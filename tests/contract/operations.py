@@ -15,7 +15,7 @@ import numpy as np
 
 import seqkit as sk
 from seqkit._base.arrays import align, select, widen
-from seqkit.ops.product import times
+from seqkit.ops.matmul import matmul
 from tests import reference
 from tests.helpers import has_native, randomised
 
@@ -360,7 +360,7 @@ def plain_spans_found(_, s, i):
 
 def wide_products(w, h, times):
     """Its weights are many enough for the native product."""
-    return times(jnp.tanh(times(h, w)), w, transposed=True) / w.shape[1]
+    return matmul(jnp.tanh(matmul(h, w)), w, transposed=True) / w.shape[1]
 
 
 def plain_times(x, w, transposed=False):
@@ -494,8 +494,8 @@ OPERATIONS = {
     "short_conv": matrix_layer(sk.ShortConv.init(KEY, WIDTH, bias=True)),
     "mamba2": matrix_layer(sk.Mamba2.init(KEY, WIDTH, state_size=2, head_size=3, window=2)),
     "deltanet": matrix_layer(sk.GatedDeltaNet.init(KEY, WIDTH, window=2)),
-    "product": Operation(
-        lambda w, x: wide_products(w, sk.pool(x, "sum"), times),
+    "matmul": Operation(
+        lambda w, x: wide_products(w, sk.pool(x, "sum"), matmul),
         lambda w, s, i: wide_products(w, s.sum(0), plain_times),
         weights(WIDTH, 2**14 // WIDTH + 1),
     ),
@@ -531,7 +531,7 @@ WITH_KERNELS = {
     "linear_attention_reset_to": ["linear_attention"],
     "mamba": ["causal_conv", "selective_scan"],
     "mamba2": ["causal_conv", "linear_attention"],
-    "product": ["product"],
+    "matmul": ["matmul"],
 }
 OPERATIONS |= {
     f"{name}_xla": OPERATIONS[name]._replace(run=sk.without_kernels()(OPERATIONS[name].run))

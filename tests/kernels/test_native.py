@@ -11,7 +11,7 @@ import pytest
 
 import seqkit as sk
 from seqkit.kernels.choice import Unsupported
-from seqkit.ops.product import times
+from seqkit.ops.matmul import matmul
 from tests.helpers import LAYOUTS, assert_close, assert_within, lay_out, layout_ids, randomised
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("native_kernels")]
@@ -39,8 +39,8 @@ def cached(layer, x):
 
 
 def products(w, x):
-    hidden = times(sk.pool(x, "first"), w)
-    return times(jnp.tanh(hidden), w, transposed=True), x
+    hidden = matmul(sk.pool(x, "first"), w)
+    return matmul(jnp.tanh(hidden), w, transposed=True), x
 
 
 def weights(make, scale=0.2):
@@ -49,7 +49,7 @@ def weights(make, scale=0.2):
 
 # Each takes weights and a batch, and returns an array for each sequence and a batch.
 CASES = {
-    "matrix": (matrix, weights(lambda: jnp.zeros((4, 2, 19, 35)))),
+    "linear_attention": (matrix, weights(lambda: jnp.zeros((4, 2, 19, 35)))),
     "attention": (
         cached,
         weights(lambda: sk.Attention.init(KEY, WIDTH, heads=4, key_heads=2, window=100)),
@@ -58,7 +58,7 @@ CASES = {
         lambda p, x: sk.causal_conv(x, p[0], initial_state=p[1], done=x.values[..., 0] > 2),
         weights(lambda: (jnp.zeros((4, WIDTH)), jnp.zeros((4, 3, WIDTH)))),
     ),
-    "product": (products, weights(lambda: jnp.zeros((WIDTH, 301)))),
+    "matmul": (products, weights(lambda: jnp.zeros((WIDTH, 301)))),
 }
 
 
@@ -100,7 +100,7 @@ def test_values_and_gradients_match_the_definition(name, dtype, instruction_set)
     assert_within(got, by_the_definition(name, dtype), 2**-16 if dtype == "float32" else 2**-3)
 
 
-@pytest.mark.parametrize("name", ["matrix", "convolution"])
+@pytest.mark.parametrize("name", ["linear_attention", "convolution"])
 def test_a_sequence_gets_the_same_bits_in_any_layout(name):
     run = gradient(name, 1)
 
@@ -150,7 +150,7 @@ def test_a_program_for_another_platform_holds_no_kernel(platform):
 @pytest.mark.parametrize(("rows", "kernel"), [(1, "native"), (32, "native"), (33, "xla")])
 def test_the_product_takes_a_few_rows_of_a_layer(rows, kernel):
     mlp, x = sk.MLP.init(KEY, 128, 128), sk.Ragged.from_padded(jnp.ones((1, rows, 128)))
-    assert [(name, c.kernel) for name, c in sk.which_kernels(mlp, x)] == [("product", kernel)]
+    assert [(name, c.kernel) for name, c in sk.which_kernels(mlp, x)] == [("matmul", kernel)]
 
 
 def test_a_vmap_of_many_steps_gives_each_steps_own_result():

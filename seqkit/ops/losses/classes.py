@@ -18,7 +18,7 @@ from seqkit._base.arrays import (
     widen,
 )
 from seqkit._base.numerics import logsumexp
-from seqkit.ops.product import times
+from seqkit.ops.matmul import matmul
 
 # How many logits a block has. A CPU needs its cache, and an accelerator few turns.
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**21, 2**27
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
 
     def logits(self, inputs: tuple[Array, ...]) -> Array:
         dtype = multiply_dtype(*inputs, *self.weights)
-        product = functools.partial(times, transposed=True, dtype=wide(dtype))
+        product = functools.partial(matmul, transposed=True, dtype=wide(dtype))
         pairs = zip(inputs, self.weights, strict=True)
         total = functools.reduce(jnp.add, (product(x.astype(dtype), w) for x, w in pairs))
         if self.bias is None:

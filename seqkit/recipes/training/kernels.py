@@ -72,7 +72,7 @@ def _stack_declines(options: RunOptions) -> str | None:
         stack = residual.init(jax.random.key(0), options.cell, 2, 1, 0.0)
         stack(Ragged.from_padded(jnp.zeros((1, 1, 2), options.dtype)))
 
-    choices = (choice for name, choice in which_kernels(run) if name != "product")
+    choices = (choice for name, choice in which_kernels(run) if name != "matmul")
     return next((choice.declined["native"] for choice in choices if choice.declined), None)
 
 

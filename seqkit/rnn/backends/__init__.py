@@ -3,7 +3,6 @@
 from typing import Literal, get_args
 
 from seqkit.kernels.choice import Backends
-from seqkit.kernels.choice import KernelChoice as KernelChoice  # Released pickles look here.
 
 # "auto" tries the others in this order.
 Kernel = Literal["auto", "native", "fused", "associative", "scan"]

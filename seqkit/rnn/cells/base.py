@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from seqkit._base import checks, hardware
 from seqkit._base.arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
 from seqkit._base.summary import layer_repr
-from seqkit.ops.product import times
+from seqkit.ops.matmul import matmul
 
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 """A cell as a plain function of one example: ``(state, x) -> (state, y)``."""
@@ -139,7 +139,7 @@ def product_with(kernel: Array, dtype: DTypeLike | None = None) -> Product:
 
     def product(h: Array, plus: Array | None = None) -> Array:
         h = h.astype(kernel.dtype if dtype is None else dtype)
-        result = widen(times(h, kernel) if _outside_a_loop.get() else h @ kernel.astype(h.dtype))
+        result = widen(matmul(h, kernel) if _outside_a_loop.get() else h @ kernel.astype(h.dtype))
         return result if plus is None else result + plus
 
     return product

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from seqkit._base.arrays import poison, select
 from seqkit.rnn.backends import associative
-from seqkit.rnn.matrix import chunks, decay
-from seqkit.rnn.matrix.call import Call, Result, Steps
+from seqkit.rnn.linear_attention import chunks, decay
+from seqkit.rnn.linear_attention.call import Call, Result, Steps
 
 
 def declines(call: Call) -> None:

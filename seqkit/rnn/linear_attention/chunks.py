@@ -21,9 +21,9 @@ from seqkit._base.arrays import (
 )
 from seqkit.ragged import Ragged
 from seqkit.ragged.blocks import Blocks, block_size
-from seqkit.rnn.matrix import decay
-from seqkit.rnn.matrix.call import Call, Result
-from seqkit.rnn.matrix.decay import causally, exactly, product
+from seqkit.rnn.linear_attention import decay
+from seqkit.rnn.linear_attention.call import Call, Result
+from seqkit.rnn.linear_attention.decay import causally, exactly, product
 
 _CHUNK = 64
 _States = tuple[Array, Array, Array | None]

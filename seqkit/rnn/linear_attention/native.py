@@ -1,4 +1,4 @@
-"""``kernel="native"``: ``linear_attention`` in C++, with the arrays of native/matrix in order."""
+"""``kernel="native"``: ``linear_attention`` in C++."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from seqkit.kernels.choice import Refusal
 from seqkit.kernels.library import Direction, Library
 from seqkit.kernels.native import Type
 from seqkit.ragged import assemble
-from seqkit.rnn.matrix import xla
-from seqkit.rnn.matrix.call import Call, Result, Steps
+from seqkit.rnn.linear_attention import xla
+from seqkit.rnn.linear_attention.call import Call, Result, Steps
 
-LIBRARY = Library("matrix", interface=1)
-_BLOCK = 32  # As kBlock in native/matrix/call.h.
+LIBRARY = Library("linear_attention", interface=1)
+_BLOCK = 32  # As kBlock in native/linear_attention/call.h.
 _Record = tuple[Array | None, Array | None]
 
 
@@ -58,7 +58,7 @@ def _run(
 ) -> list[Array]:
     x, initial, reset_to, options = call
     q, k, v, log_decay, beta, cut = x.values
-    # The fields of Shape in native/matrix/call.h.
+    # The fields of Shape in native/linear_attention/call.h.
     sizes = *x.segment_ids.shape, x.num_segments, v.shape[2], *k.shape[2:], v.shape[3]
     decays = 0 if log_decay is None else log_decay.shape[3]
     shape = *sizes, decays, beta is not None, options.reverse, native.cores()

@@ -13,7 +13,7 @@ struct Shape {
   Index cores;
 };
 
-// The arrays are in the order of seqkit/ops/product/native.py.
+// The arrays are in the order of seqkit/ops/matmul/native.py.
 template <class Real>
 class Product : Shape {
  public:

@@ -1,7 +1,7 @@
 // The forward pass. Vectors lie along a state's rows, so no sum crosses their lanes.
 #pragma once
 
-#include "matrix/call.h"
+#include "linear_attention/call.h"
 
 namespace seqkit {
 

@@ -17,7 +17,7 @@ struct Shape {
   Index slots() const { return rows * time; }
 };
 
-// The arguments, in the order of seqkit/rnn/selective/native.py.
+// The arguments, in the order of seqkit/rnn/selective_scan/native.py.
 class Call : protected Shape {
  public:
   double work() const { return 32.0 * sequences_.tokens() * channels * size; }

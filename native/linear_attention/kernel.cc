@@ -1,6 +1,6 @@
 // linear_attention, the recurrence whose state is a matrix.
-#include "matrix/backward.h"
-#include "matrix/forward.h"
+#include "linear_attention/backward.h"
+#include "linear_attention/forward.h"
 
 namespace seqkit {
 namespace {

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from seqkit.rnn.backends import scan
 from seqkit.rnn.backends.call import Call as CellCall
 from seqkit.rnn.backends.call import Options
-from seqkit.rnn.selective.call import Call, Result, advance
+from seqkit.rnn.selective_scan.call import Call, Result, advance
 
 _OPTIONS = Options("scan", remat=32)
 

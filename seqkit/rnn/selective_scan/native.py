@@ -1,4 +1,4 @@
-"""The selective scan in C++, with the arrays of native/selective in order."""
+"""The selective scan in C++, with the arrays of native/selective_scan in order."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from seqkit.kernels.choice import Refusal
 from seqkit.kernels.library import Direction, Library
 from seqkit.kernels.native import Type
 from seqkit.ragged import assemble
-from seqkit.rnn.selective import xla
-from seqkit.rnn.selective.call import Call, Result, Selection
+from seqkit.rnn.selective_scan import xla
+from seqkit.rnn.selective_scan.call import Call, Result, Selection
 
-LIBRARY = Library("selective", interface=1)
-_BLOCK = 32  # As kBlock in native/selective/kernel.cc.
+LIBRARY = Library("selective_scan", interface=1)
+_BLOCK = 32  # As kBlock in native/selective_scan/kernel.cc.
 
 
 def declines(call: Call) -> Refusal | None:
@@ -50,7 +50,7 @@ def _run(
     direction: Direction, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
 ) -> list[Array]:
     x, rates, initial, reset, done = call
-    # The fields of Shape in native/selective/kernel.cc.
+    # The fields of Shape in native/selective_scan/kernel.cc.
     shape = *x.segment_ids.shape, x.num_segments, *rates.shape[::-1], native.cores()
     arrays = [x.segment_ids, reset, done, *x.values, rates, initial, *more]
     return native.run_pass(LIBRARY, direction, shape, arrays, results)

@@ -13,9 +13,9 @@ from seqkit.kernels.choice import KERNELS, Backends, Kernel
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
-from seqkit.rnn.matrix.call import Call, Options, Steps
+from seqkit.rnn.linear_attention.call import Call, Options, Steps
 
-BACKENDS = Backends("linear_attention", "seqkit.rnn.matrix")
+BACKENDS = Backends("linear_attention", __name__)
 
 
 @by_rows(flags=("reset", "done"))

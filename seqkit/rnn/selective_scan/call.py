@@ -8,7 +8,7 @@ from jax import Array
 from seqkit.kernels.choice import Backends
 from seqkit.ragged import Ragged
 
-BACKENDS = Backends("selective_scan", "seqkit.rnn.selective")
+BACKENDS = Backends("selective_scan", "seqkit.rnn.selective_scan")
 Result: TypeAlias = tuple[Array, Array]
 """The final states, and the values of the outputs."""
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit.ops.product.call import Call
+from seqkit.ops.matmul.call import Call
 
 
 def declines(call: Call) -> None:

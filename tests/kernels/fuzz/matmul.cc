@@ -1,4 +1,4 @@
-// Random calls of native/product.
+// Random calls of native/matmul.
 #include "problem.h"
 
 namespace seqkit::test {

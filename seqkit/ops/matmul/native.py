@@ -10,10 +10,10 @@ from seqkit._base.arrays import at_most, widen
 from seqkit.kernels import native, wrapper
 from seqkit.kernels.choice import Refusal
 from seqkit.kernels.library import Library
-from seqkit.ops.product import xla
-from seqkit.ops.product.call import Call, Options
+from seqkit.ops.matmul import xla
+from seqkit.ops.matmul.call import Call, Options
 
-LIBRARY = Library("product", interface=1)
+LIBRARY = Library("matmul", interface=1)
 # Where XLA was measured to overtake it.
 MOST_ROWS, FEWEST_WEIGHTS = 32, 2**14
 
@@ -42,7 +42,7 @@ def _forward(keep: bool, call: Call) -> tuple[Array, None]:
     if len(x) > MOST_ROWS:  # A user's vmap has joined that many.
         return xla.run(call), None
     outputs = weights.shape[0 if options.transposed else 1]
-    # The fields of Shape in native/product/kernel.cc.
+    # The fields of Shape in native/matmul/kernel.cc.
     shape = *x.shape, outputs, weights.dtype == jnp.bfloat16, options.transposed, native.cores()
     result = native.Type((len(x), outputs), np.float32)
     return native.run_pass(LIBRARY, "forward", shape, [x, weights], [result])[0], None

@@ -4,12 +4,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit.kernels.choice import Backends
-from seqkit.ops.product.call import Call, Options
+from seqkit.ops.matmul.call import Call, Options
 
-BACKENDS = Backends("product", __name__)
+BACKENDS = Backends("matmul", __name__)
 
 
-def times(
+def matmul(
     x: Array, weights: Array, *, transposed: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
     """``x @ weights``, or with ``weights.T``, multiplied in ``x``'s dtype, as a ``dtype``."""

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "core/total.h"
-#include "matrix/call.h"
+#include "linear_attention/call.h"
 
 namespace seqkit {
 

@@ -1,4 +1,4 @@
-// Random calls of native/selective.
+// Random calls of native/selective_scan.
 #include "problem.h"
 
 namespace seqkit::test {

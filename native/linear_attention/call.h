@@ -40,7 +40,7 @@ struct Block {
   Matrix<float> queries, keys, decays;
 };
 
-// The arguments, in the order of seqkit/rnn/matrix/native.py. A null array reads as zeros.
+// The arguments, in the order of seqkit/rnn/linear_attention/native.py. A null array reads as zeros.
 class Call : protected Shape {
  public:
   double work() const { return 4.0 * sequences_.tokens() * heads * key_size * value_size; }

@@ -1,4 +1,4 @@
-// Random calls of native/matrix.
+// Random calls of native/linear_attention.
 #include "problem.h"
 
 namespace seqkit::test {

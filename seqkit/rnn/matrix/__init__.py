@@ -1,1 +1,0 @@
-"""Recurrences whose state is a matrix: ``linear_attention``, and the layers built on it."""
