@@ -11,17 +11,18 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import widen
+from seqkit._base.mapping import over_slots
 from seqkit._base.summary import layer_repr
-from seqkit.layers.dense import init_products, over_slots, project, project_apart
+from seqkit.layers.dense import init_products, project, project_apart
 from seqkit.layers.mixer import Mixer
-from seqkit.ops.convolution import convolve
+from seqkit.ops.convolution import convolve, convolve_step
 from seqkit.ragged import Ragged
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShortConv(Mixer[Array]):
-    """The mixer of LFM2 (Liquid AI, 2025), whose state is only its last few inputs::
+    """The gated short convolution of LFM2 (Liquid AI, 2025). Its state is the last few ``b * v``::
 
         b, c, v = split(x @ input_kernel)
         output = (c * (causal_conv(b * v) + conv_bias)) @ output_kernel
@@ -30,9 +31,9 @@ class ShortConv(Mixer[Array]):
         input_kernel: ``[width, 3 * width]``.
         conv_kernel: ``[window, width]``.
         output_kernel: ``[width, width]``.
-        input_bias: For ``input_kernel``, or None.
-        conv_bias: Likewise.
-        output_bias: Likewise.
+        input_bias: ``[3 * width]``, or None.
+        conv_bias: ``[width]``, or None.
+        output_bias: ``[width]``, or None.
 
     Examples:
         >>> state, y = sk.ShortConv.init(jax.random.key(0), 8)(sk.pack([np.ones((5, 8))]))
@@ -59,7 +60,7 @@ class ShortConv(Mixer[Array]):
         bias: bool = False,
         dtype: DTypeLike = jnp.float32,
     ) -> ShortConv:
-        """A new layer, in which a step sees itself and the ``window - 1`` before it."""
+        """A new layer, in which a step sees itself and the ``window - 1`` steps before it."""
         width, window = checks.integer("width", width), checks.integer("window", window)
         sizes = {"input": (width, 3 * width), "conv": (window, width), "output": (width, width)}
         return cls(**init_products(key, sizes, bias, dtype))
@@ -68,7 +69,9 @@ class ShortConv(Mixer[Array]):
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> Array:
         """Zeros ``[*batch, window - 1, width]``, in float32 or wider."""
-        return widen(self._no_recent(batch, dtype))
+        window, width = self.conv_kernel.shape
+        dtype = self.input_kernel.dtype if dtype is None else dtype
+        return widen(jnp.zeros((*batch, window - 1, width), dtype))
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         width = self.input_size
@@ -84,7 +87,9 @@ class ShortConv(Mixer[Array]):
         self, x: Ragged, state: Array | None, reset: Array | None, done: Array | None
     ) -> tuple[Array, Array]:
         def finish(convolved: Array, c: Array) -> Array:
-            return self._finish(convolved + self._conv_bias(convolved.dtype), c)
+            if self.conv_bias is not None:
+                convolved += self.conv_bias.astype(convolved.dtype)
+            return self._finish(convolved, c)
 
         b, c, v = project_apart(self, "input", x.values, [self.input_size, 2 * self.input_size])
         gated = x.with_values(widen(b) * widen(v))
@@ -93,7 +98,9 @@ class ShortConv(Mixer[Array]):
 
     def _once(self, state: Array, x: Array) -> tuple[Array, Array]:
         b, c, v = jnp.split(project(self, "input", x), 3)
-        state, convolved = self._convolve_once(state, widen(b) * widen(v))
+        state, convolved = convolve_step(
+            state, widen(b) * widen(v), self.conv_kernel, self.conv_bias
+        )
         return state, self._finish(convolved, c)
 
     def _finish(self, convolved: Array, c: Array) -> Array:

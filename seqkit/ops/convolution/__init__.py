@@ -1,4 +1,4 @@
-"""A causal convolution with a state, so that a sequence can run in pieces."""
+"""A causal depthwise convolution with a state, so that a sequence can run in chunks."""
 
 import jax
 import jax.numpy as jnp
@@ -25,18 +25,20 @@ def causal_conv(
     reset: Flags = None,
     done: Flags = None,
 ) -> tuple[Array, Ragged]:
-    """A depthwise convolution over each sequence's past, with no bias.
+    """A causal depthwise convolution along each sequence, with no bias.
 
     Args:
         x: Values ``[rows, time, channels]``.
-        kernel: ``[window, channels]``, whose last row meets the current step.
+        kernel: ``[window, channels]``, whose last row multiplies the current step.
         initial_state: The steps before each sequence, ``[num_segments, window - 1, channels]``,
             oldest first. Zeros by default.
-        reset: As in ``dynamic_rnn``: no step sees one of an earlier episode.
-        done: Likewise.
+        reset: Flags each episode's first step, as in ``dynamic_rnn``. No step sees a step of an
+            earlier episode.
+        done: Flags each episode's last step instead.
 
     Returns:
-        The state from which each sequence can go on, however short it was, and the outputs.
+        The final states and the outputs. A state holds a sequence's last ``window - 1`` inputs, and
+        continues it as ``initial_state``, even if the sequence was shorter than that.
 
     Examples:
         >>> kernel = jnp.array([[100.0], [10.0], [1.0]])
@@ -72,7 +74,11 @@ def convolve(
     done: Array | None,
     silu_bias: Array | None = None,
 ) -> tuple[Array, Array]:
-    """The final states and the outputs' values, for checked arguments."""
+    """``causal_conv`` for a layer, which has checked the arguments and read the flags.
+
+    It returns the final states and the values of the outputs. With a ``silu_bias``, the outputs
+    are ``silu(y + silu_bias)``, which the native kernel computes in the same pass.
+    """
     dtype, history = x.values.dtype, len(kernel) - 1
     episode = episodes(x, reset, done)
     reach = episode.positions + jnp.where(episode.continuing, history, 0).astype(jnp.int32)
@@ -88,3 +94,15 @@ def convolve(
         kept = jnp.take_along_axis(initial, (tail + steps)[..., None], axis=1, mode="clip")
         state = select(recent, state, select(episode.unbroken, kept))
     return state, y.astype(dtype)
+
+
+def convolve_step(
+    state: Array, x: Array, kernel: Array, bias: Array | None = None
+) -> tuple[Array, Array]:
+    """One step ``[channels]`` of one sequence, from a state ``[window - 1, channels]``.
+
+    It returns the next state, and the output plus any ``bias``, in float32 or wider.
+    """
+    window, dtype = jnp.concatenate([state, x[None]]), wide(x.dtype)
+    y = (widen(window) * kernel.astype(dtype)).sum(axis=0)
+    return window[1:], y if bias is None else y + bias.astype(dtype)

@@ -8,11 +8,15 @@ from seqkit.ragged import Ragged
 
 
 class Call(NamedTuple):
-    """All are in float32 or wider.
+    """A checked call. Its floating-point arrays are all float32 or wider.
 
     Attributes:
-        silu_bias: With one, the outputs are ``silu(y + silu_bias)``.
-        reach: ``[rows, time]``, how far back each step may look, into ``initial`` too.
+        x: The inputs, ``[rows, time, channels]``.
+        kernel: ``[window, channels]``.
+        silu_bias: ``[channels]`` or None. With a bias, the outputs are ``silu(y + silu_bias)``.
+        initial: The steps before each sequence, ``[num_segments, window - 1, channels]``, or None.
+        reach: ``[rows, time]``, how many earlier steps each step may see, counting those in
+            ``initial``.
     """
 
     x: Ragged

@@ -1,4 +1,4 @@
-"""The outputs of ``causal_conv`` in C++, with the arrays of native/convolution in order."""
+"""``causal_conv`` in C++. The arrays are passed in the order that native/convolution reads them."""
 
 from collections.abc import Sequence
 

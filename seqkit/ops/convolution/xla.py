@@ -1,4 +1,4 @@
-"""The definition of the outputs of ``causal_conv``."""
+"""The definition of the outputs of ``causal_conv``, in plain JAX."""
 
 import functools
 
@@ -26,7 +26,7 @@ def run(call: Call) -> Array:
     )
     y = flatten_slots(functools.reduce(jnp.add, terms))
     if initial is not None and history:
-        # The steps before a sequence reach only its first few.
+        # The initial state affects only a sequence's first window - 1 outputs.
         first, last = (bound[:, None] for bound in layout.bounds(x.segment_ids, x.num_segments))
         steps = jnp.arange(history, dtype=jnp.int32)[None]
         slots = jnp.where((first >= 0) & (first + steps <= last), first + steps, -1)

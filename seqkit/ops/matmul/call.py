@@ -1,22 +1,21 @@
-"""What a back end of the product is given."""
+"""What a back end of ``matmul`` is given."""
 
-import contextlib
-import contextvars
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-_copies = contextvars.ContextVar("copies", default=1)
+from seqkit._base.mapping import mapped_slots
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """Whether the weights are ``[outputs, inputs]``, and the dtype of the result."""
+
     transposed: bool
     dtype: DTypeLike
 
@@ -28,15 +27,5 @@ class Call(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """As many as are known of while it is traced."""
-        return math.prod(self.x.shape[:-1]) * _copies.get()
-
-
-@contextlib.contextmanager
-def mapped_over(copies: int) -> Iterator[None]:
-    """Tells the products inside that ``vmap`` will give them so many times their rows."""
-    token = _copies.set(copies * _copies.get())
-    try:
-        yield
-    finally:
-        _copies.reset(token)
+        """How many vectors are multiplied, counting ``over_slots`` but not a user's ``vmap``."""
+        return math.prod(self.x.shape[:-1]) * mapped_slots()

@@ -1,4 +1,7 @@
-"""The product of a few rows in C++, which reads the weights once, where they lie, on every core."""
+"""``matmul`` in C++, for the few rows of a decoding step.
+
+It reads the weights once, on every core, without copying or converting them first.
+"""
 
 import math
 
@@ -14,7 +17,7 @@ from seqkit.ops.matmul import xla
 from seqkit.ops.matmul.call import Call, Options
 
 LIBRARY = Library("matmul", interface=1)
-# Where XLA was measured to overtake it.
+# With more rows or fewer weights than these, XLA was measured to be faster.
 MOST_ROWS, FEWEST_WEIGHTS = 32, 2**14
 
 
@@ -32,14 +35,14 @@ def declines(call: Call) -> Refusal | None:
 def run(call: Call) -> Array:
     x, weights, options = call
     rows = widen(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    own = Call(rows, weights, Options(options.transposed, np.float32))
-    y = wrapper.run(_DEFINITION, _PASSES, "auto", own)
+    flat = Call(rows, weights, Options(options.transposed, np.float32))
+    y = wrapper.run(_DEFINITION, _PASSES, "auto", flat)
     return y.reshape(*x.shape[:-1], y.shape[1]).astype(options.dtype)
 
 
 def _forward(keep: bool, call: Call) -> tuple[Array, None]:
     x, weights, options = call
-    if len(x) > MOST_ROWS:  # A user's vmap has joined that many.
+    if len(x) > MOST_ROWS:  # A user's vmap has added rows since the back end was chosen.
         return xla.run(call), None
     outputs = weights.shape[0 if options.transposed else 1]
     # The fields of Shape in native/matmul/kernel.cc.

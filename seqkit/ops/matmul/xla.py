@@ -1,4 +1,4 @@
-"""The definition of the product."""
+"""The definition of ``matmul``, in plain JAX."""
 
 import jax.numpy as jnp
 from jax import Array

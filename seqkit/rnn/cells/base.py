@@ -139,7 +139,7 @@ def product_with(kernel: Array, dtype: DTypeLike | None = None) -> Product:
 
     def product(h: Array, plus: Array | None = None) -> Array:
         h = h.astype(kernel.dtype if dtype is None else dtype)
-        result = widen(matmul(h, kernel) if _outside_a_loop.get() else h @ kernel.astype(h.dtype))
+        result = widen(matmul(h, kernel, plain=not _outside_a_loop.get()))
         return result if plus is None else result + plus
 
     return product

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, widen
+from seqkit.ops.matmul import split_columns
 from seqkit.rnn.cells.base import (
     Activation,
     Cell,
@@ -127,7 +128,7 @@ class GRU(Cell):
     def recurrent_kernels(self) -> tuple[Array, ...]:
         if self.reset_after:
             return (self.recurrent_kernel,)
-        return tuple(jnp.split(self.recurrent_kernel, [2 * self.hidden_size], axis=1))
+        return tuple(split_columns(self.recurrent_kernel, [2 * self.hidden_size]))
 
     def step(self, state: Array, projected: PyTree, *products: Product) -> tuple[Array, Array]:
         h, gate, split = widen(state), self.gate_activation, [2 * self.hidden_size]

@@ -72,7 +72,7 @@ class MinGRU(LinearCell):
         checks.shape(
             "input_kernel",
             self.input_kernel,
-            (len(self.input_kernel), width),
+            (self.input_kernel.shape[0], width),
             "[inputs, 2 * hidden]",
         )
         checks.shape("bias", self.bias, (width,), "[2 * hidden]")
