@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base.arrays import AnyArray, PyTree, flatten, is_concrete, is_symbolic
+from seqkit._base.arrays import AnyArray, PyTree, flatten, is_concrete, is_symbolic, poison
 from seqkit._base.narrowing import narrowed, unmasked
 
 
@@ -38,8 +38,11 @@ def rate(name: str, value: float) -> None:
         raise ValueError(f"{name} is {value}. Pass the share to drop: at least 0 and below 1.")
 
 
-def array(name: str, value: object, step_axes: int | None = None) -> Any:
-    """Returns ``value`` as an array. Concrete data stays concrete, even inside ``jit``."""
+def array(name: str, value: object, step_axes: int | None = None, *, narrow: bool = True) -> Any:
+    """Returns ``value`` as an array. Concrete data stays concrete, even inside ``jit``.
+
+    64-bit data is cast by ``narrowed``, unless ``narrow=False`` leaves that to the caller.
+    """
     if isinstance(value, jax.Array):
         return value
     if not is_concrete(value):
@@ -52,10 +55,10 @@ def array(name: str, value: object, step_axes: int | None = None) -> Any:
         ) from None
     if result.dtype.kind in "OSU":
         raise TypeError(f"{name} is a {type(value).__name__} that holds no numbers. Pass an array.")
-    return narrowed(name, result, step_axes)
+    return narrowed(name, result, step_axes) if narrow else result
 
 
-def arrays(name: str, tree: PyTree, step_axes: int | None = None) -> PyTree:
+def arrays(name: str, tree: PyTree, step_axes: int | None = None, *, narrow: bool = True) -> PyTree:
     """Applies ``array`` across a pytree, in which a list of numbers counts as one array.
 
     A lone Python number stays weakly typed, so that it follows the dtype of what it meets.
@@ -67,7 +70,7 @@ def arrays(name: str, tree: PyTree, step_axes: int | None = None) -> PyTree:
     def convert(path: jax.tree_util.KeyPath, leaf: object) -> AnyArray:
         if type(leaf) in (int, float, complex):
             return jnp.asarray(leaf)
-        return array(name + jax.tree_util.keystr(path), leaf, step_axes)
+        return array(name + jax.tree_util.keystr(path), leaf, step_axes, narrow=narrow)
 
     return jax.tree.map_with_path(convert, tree, is_leaf=is_numbers)
 
@@ -82,15 +85,39 @@ def integers(name: str, value: Any, *, remedy: str = "Pass integers.") -> Any:
 
 
 def flags(name: str, value: Any) -> Any:
-    """Returns booleans for an array of booleans, or of zeros and ones."""
+    """Returns booleans for an array of booleans, or of zeros and ones.
+
+    Any other value is an error. A traced value cannot raise, so it reads as False, and the caller
+    must set that example's result to NaN, with ``nan_for_invalid_flags`` or ``invalid_flags``.
+    """
     value = array(name, value)
     if value.dtype == bool:
         return value
     if not is_concrete(value):
-        return value != 0
+        return value == 1
     data = np.asarray(value)
     refuse(name, data, (data != 0) & (data != 1), "Pass booleans, or only 0 and 1.")
-    return data != 0
+    return data == 1
+
+
+def invalid_flags(value: Any) -> Array | None:
+    """Where traced flags are neither 0 nor 1. None for flags that ``flags`` can check itself."""
+    if is_concrete(value) or (value := jnp.asarray(value)).dtype == bool:
+        return None
+    return (value != 0) & (value != 1)
+
+
+def nan_for_invalid_flags(results: Array, *given: Any) -> Array:
+    """Sets the result of each example to NaN if one of its traced flags is neither 0 nor 1.
+
+    Args:
+        results: One number for each example, ``[...]``.
+        *given: Flags as the user passed them: None, a scalar, ``[...]``, or ``[..., n]``.
+    """
+    for invalid in map(invalid_flags, given):
+        if invalid is not None:
+            results = poison(invalid.any(axis=tuple(range(results.ndim, invalid.ndim))), results)
+    return results
 
 
 def shape(name: str, value: AnyArray, expected: tuple[int, ...], axes: str) -> None:

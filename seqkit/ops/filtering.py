@@ -29,11 +29,12 @@ def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
     kept = keep.values
     if (broken := broken_in(x, keep)) is not None:
         kept |= layout.slots_of(broken, x.segment_ids)  # Or there would be nothing to mark.
-    return poison_broken(_filter(x, kept), x, keep)
+    return poison_broken(keep_steps(x, kept), x, keep)
 
 
 @compiling.jit
-def _filter(x: Ragged, keep: Array) -> Ragged:
+def keep_steps(x: Ragged, keep: Array) -> Ragged:
+    """``filter`` without its checks, for booleans ``[rows, time]``."""
     ids, keep = x.segment_ids, keep & (x.segment_ids != -1)
     slots = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
     before = jnp.cumsum(keep, axis=1, dtype=jnp.int32) - keep.astype(jnp.int32)

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, select, take, widen
 from seqkit._base.numerics import logsumexp_by
-from seqkit.ops.filtering import filter
+from seqkit.ops.filtering import keep_steps
 from seqkit.ops.segments import segment_argmax, segment_spread, segment_sum
-from seqkit.ragged import Ragged, layout, poison_broken, require_ragged
+from seqkit.ragged import Ragged, flags_like, layout, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 Mode = Literal[
@@ -55,11 +55,13 @@ def pool(
     for leaf in jax.tree.leaves(x.values):
         like = jax.ShapeDtypeStruct(leaf.shape, jnp.int32) if mode == "argmax" else leaf
         checks.filler("empty", empty, like, exact=mode not in _FRACTIONAL)
-    positions = None
-    if where is not None:
-        x = filter(x.with_values((x.values, x.positions)), where)
-        x, positions = x.with_values(x.values[0]), x.values[1]
-    return poison_broken(reduced(x, mode, jnp.asarray(empty), positions), x)
+    if where is None:
+        return poison_broken(reduced(x, mode, jnp.asarray(empty)), x)
+    where = flags_like("where", where, x)
+    kept = keep_steps(x.with_values((x.values, x.positions)), where.values)
+    values, positions = kept.values
+    pooled = reduced(kept.with_values(values), mode, jnp.asarray(empty), positions)
+    return poison_broken(pooled, x, where)
 
 
 @functools.partial(compiling.jit, static_argnames="mode")

@@ -37,13 +37,21 @@ def _moved_to(other: RaggedT, x: RaggedT) -> RaggedT:
 
 
 def flags_like(name: str, flags: RaggedT | ArrayLike, x: RaggedT) -> RaggedT:
-    """Booleans laid out like ``x``, from a batch in any layout or an array ``[rows, time]``."""
+    """Booleans laid out like ``x``, from a batch in any layout or an array ``[rows, time]``.
+
+    A flag other than 0 or 1 is an error, except at padding. Under ``jit``, its sequence is marked
+    as broken in the result, which the caller must therefore pass to ``poison_broken``.
+    """
     batch = laid_out_like(name, flags, "x", x) if isinstance(flags, RaggedBase) else x
     values = checks.array(name, batch.values if isinstance(flags, RaggedBase) else flags)
     checks.shape(name, values, x.segment_ids.shape, "one flag a step, [rows, time]")
-    if values.dtype != bool and is_concrete((values, x.segment_ids)):
-        values = np.where(np.asarray(x.segment_ids) >= 0, values, 0)  # Padding may hold anything.
-    return batch.with_values(checks.flags(name, values))
+    if values.dtype == bool:
+        return batch.with_values(values)
+    if is_concrete((values, x.segment_ids)):
+        at_steps = np.where(np.asarray(x.segment_ids) >= 0, values, 0)
+        return batch.with_values(checks.flags(name, at_steps))
+    ids = layout.with_fault(batch.segment_ids, (values != 0) & (values != 1))
+    return batch.with_values(values == 1)._replace(segment_ids=ids)
 
 
 @compiling.jit

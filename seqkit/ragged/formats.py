@@ -38,7 +38,7 @@ def _from_lengths(lengths: Array, time: int) -> tuple[Array, Array]:
 
 
 def ids_from_mask(mask: Any, rows: int, time: int) -> tuple[Array, Array]:
-    mask = checks.flags("mask", mask)
+    invalid, mask = checks.invalid_flags(mask), checks.flags("mask", mask)
     checks.shape("mask", mask, (rows, time), "[rows, time]")
     if is_concrete(mask):
         gaps = layout.starts(np.where(np.asarray(mask), 0, -1)).sum(axis=1) > 1
@@ -47,12 +47,14 @@ def ids_from_mask(mask: Any, rows: int, time: int) -> tuple[Array, Array]:
                 f"mask[{np.argmax(gaps)}] has padding between its steps. A sequence must be "
                 "contiguous: close the gap, or use Ragged.from_packed for several in a row."
             )
-    return _from_mask(mask)
+    return _from_mask(mask, invalid)
 
 
 @compiling.jit
-def _from_mask(mask: Array) -> tuple[Array, Array]:
+def _from_mask(mask: Array, invalid: Array | None) -> tuple[Array, Array]:
     bad = layout.starts(_row_ids(mask)).sum(axis=1) > 1
+    if invalid is not None:
+        bad |= invalid.any(axis=1)
     return _row_ids(mask | bad[:, None]), bad
 
 
