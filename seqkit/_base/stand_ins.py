@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from seqkit._base import meshes
 from seqkit._base.arrays import PyTree, flatten, is_floating, select, take, varying_axes
+from seqkit._base.mapping import over_slots
 
 T = TypeVar("T")
 
@@ -86,6 +87,10 @@ def with_stand_ins(real: Array, tree: PyTree) -> PyTree:
 
 
 def map_where(function: Callable[..., PyTree], real: Array, *arguments: PyTree) -> PyTree:
-    """Maps a function over the first axis where ``real`` holds, and gives zeros elsewhere."""
-    safe, mapped = with_stand_ins(real, arguments), jax.vmap(function, axis_size=real.shape[0])
-    return select(real, stop_closure_gradient_unless(real.any(), lambda: mapped(*safe)))
+    """Maps a function over the axes of ``real`` where that is true, and gives zeros elsewhere."""
+    safe = with_stand_ins(real, arguments)
+
+    def mapped() -> PyTree:
+        return over_slots(function, *safe, shape=real.shape)
+
+    return select(real, stop_closure_gradient_unless(real.any(), mapped))

@@ -12,6 +12,7 @@ import numpy as np
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, Structure
+from seqkit._base.narrowing import narrowed
 from seqkit._base.summary import summary
 from seqkit.packing.containers import as_array
 from seqkit.packing.levels import members, per_level, read_levels
@@ -51,15 +52,17 @@ class Fields:
         return [array.dtype if array.size else np.dtype(bool) for array in arrays]
 
     def widen(self, dtypes: Sequence[np.dtype]) -> None:
-        """Makes floats of the integers that are floats in other examples, as if one is missing."""
+        """Casts integers to floats where other examples have floats, as after a missing value."""
         wanted = iter(dtypes)
 
-        def widened(array: np.ndarray) -> np.ndarray:
+        def widened(name: str, array: np.ndarray) -> np.ndarray:
             dtype = jax.dtypes.canonicalize_dtype(next(wanted))
-            return array.astype(dtype) if dtype.kind == "f" and array.dtype.kind in "biu" else array
+            if dtype.kind != "f" or array.dtype.kind not in "biu":
+                return array
+            return narrowed(name, array.astype(np.float64), 1).astype(dtype)
 
         for field in self._fields:
-            field.values = jax.tree.map(widened, field.values)
+            field.values = jax.tree.map(functools.partial(widened, field.name), field.values)
 
     def batch(
         self, group: np.ndarray, ids: np.ndarray, plan: Plan, capacity: int, shards: Shards
@@ -145,7 +148,8 @@ class _Numbers:
     lanes: Sequence[Lane] = ()
 
     def __init__(self, name: Name, column: Sequence[Example]) -> None:
-        self.values = checks.array(name.format(":"), as_array(column))
+        self.name = name.format(":")
+        self.values = checks.array(self.name, as_array(column))
 
     def make(self, share: _Share) -> PyTree:
         result = np.zeros(share.capacity, self.values.dtype)
@@ -159,7 +163,7 @@ class _Levels:
     def __init__(
         self, name: Name, column: Sequence[Example], rows: PyTree, time: PyTree, too_long: str
     ):
-        self._nested = isinstance(time, list | tuple)
+        self.name, self._nested = name.format(":"), isinstance(time, list | tuple)
         times = [checks.integer("time", size) for size in (time if self._nested else [time])]
         counts = [checks.integer("rows", size) for size in per_level("rows", rows, len(times))]
         self._levels = [level.data for level in read_levels(name, column, times, too_long)]

@@ -9,10 +9,12 @@ from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, is_concrete
+from seqkit._base.arrays import AnyArray, PyTree, is_concrete
+from seqkit._base.narrowing import narrowed
 from seqkit.ragged import cuts, layout
 
 
@@ -51,9 +53,7 @@ class RaggedBase:
 
     def with_values(self, values: PyTree) -> Self:
         """The same layout around other values, ``[rows, time, ...]``."""
-        values = checks.arrays("values", values, 2)
-        checks.leading("values", values, self.segment_ids.shape, "rows, time")
-        return self._replace(values=jax.tree.map(jnp.asarray, values))
+        return self._replace(values=checked_values("values", values, self.segment_ids))
 
     def _replace(self, **fields: PyTree) -> Self:
         """A copy with other fields, and no checks."""
@@ -65,9 +65,27 @@ class RaggedBase:
 RaggedT = TypeVar("RaggedT", bound=RaggedBase)
 
 
+def checked_values(name: str, values: PyTree, ids: AnyArray) -> PyTree:
+    """Values as JAX arrays that fit these segment ids. Only padding may be lost by the cast."""
+    values = checks.arrays(name, values, narrow=False)
+    checks.leading(name, values, ids.shape, "rows, time")
+
+    def convert(path: jax.tree_util.KeyPath, leaf: AnyArray) -> Array:
+        if isinstance(leaf, np.ndarray) and leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype):
+            steps = np.asarray(ids) >= 0 if _is_readable(ids) else None
+            leaf = narrowed(name + jax.tree_util.keystr(path), leaf, 2, steps)
+        return jnp.asarray(leaf)
+
+    return jax.tree.map_with_path(convert, values)
+
+
+def _is_readable(array: AnyArray) -> bool:
+    return is_concrete(array) and getattr(array, "is_fully_addressable", True)
+
+
 def is_at_hand(x: RaggedBase) -> bool:
-    fields = x.segment_ids, x.segment_mask
-    return is_concrete(fields) and all(getattr(a, "is_fully_addressable", True) for a in fields)
+    """Whether this process can read the batch's layout now, and so raise an error for it."""
+    return _is_readable(x.segment_ids) and _is_readable(x.segment_mask)
 
 
 def uncut(x: RaggedT) -> RaggedT:

@@ -26,7 +26,7 @@ from seqkit._base.arrays import (
 )
 from seqkit._base.stand_ins import map_where
 from seqkit.ragged import alignment, arithmetic, cuts, display, formats, guards, layout
-from seqkit.ragged.base import RaggedBase
+from seqkit.ragged.base import RaggedBase, checked_values
 from seqkit.ragged.sharding import on_every_device
 
 _FIELDS = ("values", "segment_ids", "segment_mask")
@@ -65,9 +65,7 @@ class Ragged(RaggedBase):
                 f"segment_ids has shape {ids.shape} and segment_mask {in_use.shape}. "
                 "Pass [rows, time] and [num_segments]."
             )
-        values = checks.arrays("values", self.values, 2)
-        checks.leading("values", values, ids.shape, "rows, time")
-        values = jax.tree.map(jnp.asarray, values)
+        values = checked_values("values", self.values, ids)
         if is_concrete((ids, in_use)):
             layout.validate(np.asarray(ids).astype(np.int64), np.asarray(in_use))
             ids = ids.astype(np.int32)
@@ -113,7 +111,7 @@ class Ragged(RaggedBase):
             xp = jnp if is_symbolic(rows, time) else np
             steps = xp.full(rows, time) if lengths is None else lengths
             ids, bad = formats.ids_from_lengths(steps, rows, time)
-        return _poisoned(values, ids, jnp.ones(rows, bool), bad, source=(lengths, mask))
+        return _wrapped("values", values, ids, jnp.ones(rows, bool), bad, source=(lengths, mask))
 
     @staticmethod
     def from_packed(values: PyTree, row_segment_ids: ArrayLike, *, max_per_row: int) -> Ragged:
@@ -136,7 +134,7 @@ class Ragged(RaggedBase):
         values, (rows, time) = _with_axes("values", values, "rows", "time")
         ids, bad = formats.ids_from_packed(row_segment_ids, rows, time, max_per_row)
         in_use = layout.lengths(ids, rows * max_per_row) > 0
-        return _poisoned(values, ids, in_use, bad, source=row_segment_ids)
+        return _wrapped("values", values, ids, in_use, bad, source=row_segment_ids)
 
     @staticmethod
     def from_offsets(flat_values: PyTree, offsets: ArrayLike | Sequence[int]) -> Ragged:
@@ -161,7 +159,7 @@ class Ragged(RaggedBase):
         in_use = (
             jnp.ones(count, bool) if is_symbolic(count) else jax.device_put(np.ones(count, bool))
         )
-        return _poisoned(values, ids, in_use, bad, source=offsets)
+        return _wrapped("flat_values", values, ids, in_use, bad, source=offsets)
 
     def map(self, function: Callable[..., PyTree], *others: Ragged) -> Ragged:
         """Applies a function to every step, with the same step of each of the other batches.
@@ -186,9 +184,8 @@ class Ragged(RaggedBase):
         parts = [
             alignment.laid_out_like(f"others[{i}]", x, "x", self) for i, x in enumerate(others)
         ]
-        steps = flatten_slots([x.values for x in (self, *parts)])
         try:
-            results = map_where(function, self.mask.ravel(), *steps)
+            values = map_where(function, self.mask, *(x.values for x in (self, *parts)))
         except Exception as error:
             if type(error).__name__ != "TraceContextError":  # Flax need not be imported.
                 raise
@@ -196,8 +193,6 @@ class Ragged(RaggedBase):
                 "function is a Flax module that draws random numbers or changes its variables, but "
                 "map needs a pure function. For dropout use sk.dropout, or call it on x.values."
             ) from error
-        shape = self.segment_ids.shape
-        values = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
         return guards.poison_broken(self.with_values(values), self, *parts)
 
     __array_ufunc__ = None  # So that a NumPy array leaves ``array + x`` to these.
@@ -286,18 +281,20 @@ def assemble(*fields: Any) -> Ragged:
 
 
 def _with_axes(name: str, values: PyTree, *axes: str) -> tuple[PyTree, tuple[int, ...]]:
-    """Returns the values as arrays, and the sizes of the leading axes that they share."""
-    values = checks.arrays(name, values, len(axes))
+    """Returns the values as arrays of their own dtypes, and the sizes of the shared first axes."""
+    values = checks.arrays(name, values, narrow=False)
     shape = next((leaf.shape for leaf in jax.tree.leaves(values)), ())
     if len(shape) < len(axes):
         raise ValueError(f"{name} has shape {shape}. Pass [{', '.join(axes)}, ...].")
     checks.leading(name, values, shape[: len(axes)], ", ".join(axes))
-    return jax.tree.map(jnp.asarray, values), shape[: len(axes)]
+    return values, shape[: len(axes)]
 
 
-def _poisoned(values: PyTree, ids: Array, in_use: Array, bad: Array, *, source: object) -> Ragged:
-    """Marks the bad rows, unless ``source`` was concrete and so has already been checked."""
-    x = assemble(values, ids, in_use)
+def _wrapped(
+    name: str, values: PyTree, ids: Array, in_use: Array, bad: Array, *, source: object
+) -> Ragged:
+    """The batch, with NaN in the ``bad`` rows. A concrete ``source`` of the ids has none."""
+    x = assemble(checked_values(name, values, ids), ids, in_use)
     return x if is_concrete(source) else guards.poison_slots(x, bad[:, None])
 
 

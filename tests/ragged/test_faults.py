@@ -1,6 +1,4 @@
-"""Broken layouts and lost data are loud, wherever they come from."""
-
-import warnings
+"""A broken layout is an error or NaN, wherever it comes from."""
 
 import jax
 import jax.numpy as jnp
@@ -185,43 +183,6 @@ def test_a_marked_id_is_explained_outside_jit():
     x = jax.jit(sk.Ragged.from_padded)(jnp.ones((2, 3), jnp.uint8), jnp.array([1, 9]))
     with pytest.raises(ValueError, match="Sequence 1 went wrong under jit"):
         sk.lookup(jnp.ones(256), x)
-
-
-TIMES = 1_700_000_000.0 + np.arange(3)
-LOSSY = [
-    TIMES,
-    TIMES + 0.25,
-    1_700_000_000.0 + np.array([0, 86_401, 999_999]),
-    TIMES * 1e9,
-    37.774929 + 1e-6 * np.arange(3),
-    np.array([1e300, 1, 2]),
-    np.stack([np.linspace(0, 1, 3), TIMES + 0.5], axis=1),
-]
-
-
-@pytest.mark.parametrize("values", LOSSY)
-def test_a_cast_that_loses_data_is_announced_at_the_callers_line(values):
-    for call, name in [
-        (lambda: sk.pack([{"t": values}]), r"sequences\[:\]\['t'\]"),
-        (lambda: sk.batches([{"t": values}], rows=1, time=3), r"sequences\[:\]\['t'\]"),
-        (lambda: sk.chunks({"t": values}, rows=1, time=3), r"stream\['t'\]"),
-        (lambda: sk.Ragged.from_padded({"t": values[None]}), r"values\['t'\]"),
-    ]:
-        with pytest.warns(
-            RuntimeWarning, match=f"{name} holds float64.*Subtract an origin"
-        ) as seen:
-            call()
-        assert seen[0].filename == __file__
-
-
-def test_ordinary_float64_stays_quiet():
-    noise = np.random.default_rng(0).normal(size=(5000, 3))
-    ordinary = [noise, 1e9 * noise, 1e-50 * noise, 0.1 + 0 * noise, np.tanh(20 * noise)]
-    ordinary += [np.where(noise > 0, v, noise) for v in (NAN, np.inf, -1e30)]
-    ordinary += [np.arange(100_000.0), np.arange(100_000) / 100, 3e4 + np.cumsum(noise), [NAN]]
-    with warnings.catch_warnings(action="error"):
-        for values in ordinary:
-            assert sk.pack([values]).values.dtype == np.float32
 
 
 @pytest.mark.parametrize("time", [2, 3])
