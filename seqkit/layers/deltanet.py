@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +11,28 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import widen
+from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
-from seqkit.layers.dense import require_multiple
-from seqkit.layers.matrix import Heads, MatrixLayer, init_weights
+from seqkit.layers.dense import project, project_apart, require_multiple
+from seqkit.layers.mixer import Mixer
+from seqkit.layers.state_space import (
+    MatrixState,
+    for_attention,
+    init_weights,
+    silu_conv,
+    zero_matrix_state,
+)
+from seqkit.ops.convolution import convolve_step
+from seqkit.ragged import Ragged
+from seqkit.rnn.linear_attention import linear_attention, linear_attention_step
 
 _LENGTH_EPSILON = 1e-6
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class GatedDeltaNet(MatrixLayer):
+class GatedDeltaNet(Mixer[MatrixState]):
     """The mixer of Gated DeltaNet (Yang et al., 2025), with no norm or residual around it::
 
         channels, z, b, dt = split(x @ input_kernel)
@@ -35,13 +45,15 @@ class GatedDeltaNet(MatrixLayer):
         input_kernel: ``[width, channels + heads * (V + 2)]``, where ``channels`` is
             ``2 * key_heads * K + heads * V``.
         conv_kernel: ``[window, channels]``.
-        step_bias: ``[heads]``.
+        step_bias: ``[heads]``, known elsewhere as ``dt_bias``.
         log_rate: ``[heads]``, known elsewhere as ``A_log``.
-        gain: ``[V]``, which the heads share.
+        gain: ``[V]``, the scale of the RMS norm, which the heads share.
         output_kernel: ``[heads * V, width]``.
-        key_heads: How many ``q`` and ``k`` there are. Each serves neighbouring heads.
-        max_beta: 1 as published, or 2 to let a step reflect the state, as tracking parity needs.
-        epsilon: Of the norm.
+        key_heads: The number of query and key heads. Consecutive value heads share one, as in
+            grouped-query attention.
+        max_beta: 1 as published. With 2, a step's transition can have negative eigenvalues, which
+            state tracking tasks such as parity need.
+        epsilon: The epsilon of the RMS norm.
 
     Examples:
         >>> layer = sk.GatedDeltaNet.init(jax.random.key(0), 8, heads=2)
@@ -76,7 +88,7 @@ class GatedDeltaNet(MatrixLayer):
         max_beta: float = 1.0,
         dtype: DTypeLike = jnp.float32,
     ) -> GatedDeltaNet:
-        """A new layer. By default it has a head for each 64 of ``width``, which they share out."""
+        """A new layer. The defaults are ``width // 64`` heads, each of size ``width / heads``."""
         width = checks.integer("width", width)
         heads = max(width // 64, 1) if heads is None else checks.integer("heads", heads)
         key_heads = heads if key_heads is None else checks.integer("key_heads", key_heads)
@@ -100,9 +112,12 @@ class GatedDeltaNet(MatrixLayer):
         key_channels = self.conv_kernel.shape[-1] - heads * value_size
         return heads, key_channels // (2 * self.key_heads), value_size
 
-    @property
-    def _divide(self) -> int:
-        return 2 * self.key_heads * self.memory_shape[1]
+    def zero_state(
+        self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
+    ) -> MatrixState:
+        """Zeros ``[*batch, ...]``, for inputs of ``dtype`` (by default the weights')."""
+        dtype = self.input_kernel.dtype if dtype is None else dtype
+        return zero_matrix_state(batch, self.conv_kernel, self.memory_shape, dtype)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         heads, key_size, value_size = self.memory_shape
@@ -115,15 +130,49 @@ class GatedDeltaNet(MatrixLayer):
             "output_kernel": (heads * value_size, self.input_size),
         }
 
-    def _heads(self, convolved: Sequence[Array], controls: Array) -> Heads:
-        heads, size, value_size = self.memory_shape
-        qk, v = convolved
-        q, k = rms_norm(qk.reshape(2, self.key_heads, size), _LENGTH_EPSILON / size) * size**-0.5
-        b, dt = controls.reshape(2, heads)
-        step, rate = self._decay(dt)
-        beta = self.max_beta * jax.nn.sigmoid(widen(b))
-        return Heads(q * size**-0.5, k, v.reshape(heads, value_size), -rate * step, beta)
+    def _whole(
+        self, x: Ragged, state: MatrixState | None, reset: Array | None, done: Array | None
+    ) -> tuple[MatrixState, Array]:
+        recent, memory = state or (None, None)
+        qk, v, z, gates = project_apart(self, "input", x.values, self._splits)
+        recent, (qk, v) = silu_conv(x, [qk, v], self.conv_kernel, None, recent, reset, done)
+        *qkv, log_decay, beta = over_slots(self._attention_inputs, qk, v, gates)
+        memory, y = linear_attention(
+            *for_attention(x, *qkv),
+            log_decay=x.with_values(log_decay),
+            beta=x.with_values(beta),
+            initial_state=memory,
+            scale=1,
+            reset=reset,
+            done=done,
+        )
+        return MatrixState(recent, memory), over_slots(self._output, y.values, z)
 
-    def _output(self, y: Array, bypass: Array | None, gates: Array) -> Array:
-        normed = rms_norm(y, self.epsilon) * self.gain.astype(y.dtype)[None]
-        return normed.ravel() * jax.nn.silu(widen(gates))
+    def _once(self, state: MatrixState, x: Array) -> tuple[MatrixState, Array]:
+        qkv, z, gates = jnp.split(project(self, "input", x), self._splits[1:])
+        recent, qkv = convolve_step(state.recent, qkv, self.conv_kernel)
+        qk, v = jnp.split(jax.nn.silu(qkv), self._splits[:1])
+        memory, y = linear_attention_step(state.memory, *self._attention_inputs(qk, v, gates))
+        return MatrixState(recent, memory), self._output(y, z)
+
+    @property
+    def _splits(self) -> tuple[int, int, int]:
+        """Where ``v``, ``z`` and the gates ``b`` and ``dt`` begin in the input projection."""
+        channels, inner = self.conv_kernel.shape[1], self.output_kernel.shape[0]
+        return channels - inner, channels, channels + inner
+
+    def _attention_inputs(self, qk: Array, v: Array, gates: Array) -> tuple[Array, ...]:
+        """One step's queries, keys, values, log-decay and beta."""
+        heads, size, value_size = self.memory_shape
+        q, k = rms_norm(qk.reshape(2, self.key_heads, size), _LENGTH_EPSILON / size) * size**-0.5
+        b, dt = widen(gates).reshape(2, heads)
+        dt = jax.nn.softplus(dt + self.step_bias.astype(v.dtype))
+        log_decay = -jnp.exp(self.log_rate.astype(v.dtype)) * dt
+        beta = self.max_beta * jax.nn.sigmoid(b)
+        return q * size**-0.5, k, v.reshape(heads, value_size), log_decay, beta
+
+    def _output(self, y: Array, z: Array) -> Array:
+        """One step's output, from the attention's result ``[heads, V]``."""
+        normed = rms_norm(widen(y), self.epsilon)
+        gated = (normed * self.gain.astype(normed.dtype)[None]).ravel() * jax.nn.silu(widen(z))
+        return project(self, "output", gated.astype(z.dtype))

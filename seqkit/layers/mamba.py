@@ -10,15 +10,15 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import wide, widen
+from seqkit._base.arrays import widen
+from seqkit._base.mapping import over_slots
 from seqkit._base.summary import layer_repr
-from seqkit.layers.dense import init_products, over_slots, project, project_apart
-from seqkit.layers.matrix import MatrixState, init_weights
+from seqkit.layers.dense import init_products, project, project_apart
 from seqkit.layers.mixer import Mixer
-from seqkit.ops.convolution import convolve
-from seqkit.ops.matmul import matmul
+from seqkit.layers.state_space import MatrixState, init_weights, silu_conv, zero_matrix_state
+from seqkit.ops.convolution import convolve_step
 from seqkit.ragged import Ragged
-from seqkit.rnn.selective_scan.call import BACKENDS, Call, Selection, advance
+from seqkit.rnn.selective_scan import Selection, selective_scan, selective_scan_step
 
 
 @jax.tree_util.register_dataclass
@@ -33,20 +33,21 @@ class Mamba(Mixer[MatrixState]):
         memory = exp(-exp(log_rate) * dt) * memory + outer(k, dt * v)
         output = ((q @ memory + skip * v) * silu(z)) @ output_kernel
 
-    Training keeps one memory in 32 steps, and makes the others again.
+    Training uses gradient checkpointing: it stores ``memory`` every 32 steps, and recomputes the
+    rest in the backward pass.
 
     Attributes:
         input_kernel: ``[width, 2 * inner]``.
         conv_kernel: ``[window, inner]``.
         conv_bias: ``[inner]``, or None.
-        selection_kernel: ``[inner, step_rank + 2 * state_size]``.
-        step_kernel: ``[step_rank, inner]``.
+        selection_kernel: ``[inner, step_rank + 2 * state_size]``, known elsewhere as ``x_proj``.
+        step_kernel: ``[step_rank, inner]``, known elsewhere as ``dt_proj``.
         step_bias: ``[inner]``.
         log_rate: ``[state_size, inner]``, the paper's ``A_log``.
         skip: ``[inner]``, the paper's ``D``.
         output_kernel: ``[inner, width]``.
-        input_bias: For ``input_kernel``, or None.
-        output_bias: For ``output_kernel``, or None.
+        input_bias: ``[2 * inner]``, or None.
+        output_bias: ``[width]``, or None.
 
     Examples:
         >>> layer = sk.Mamba.init(jax.random.key(0), 8, state_size=3)
@@ -81,7 +82,7 @@ class Mamba(Mixer[MatrixState]):
         step_rank: int | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> Mamba:
-        """A new layer, with ``expand * width`` inner units. ``step_rank`` is ``width / 16``."""
+        """A new layer, with ``expand * width`` inner units. The default rank is ``width / 16``."""
         inner = checks.integer("expand", expand) * checks.integer("width", width)
         size, window = checks.integer("state_size", state_size), checks.integer("window", window)
         rank = -(-width // 16) if step_rank is None else checks.integer("step_rank", step_rank)
@@ -97,12 +98,12 @@ class Mamba(Mixer[MatrixState]):
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> MatrixState:
         """Zeros ``[*batch, ...]``, for inputs of ``dtype`` (by default the weights')."""
-        recent = self._no_recent(batch, dtype)
-        return MatrixState(recent, jnp.zeros((*batch, *self.log_rate.shape), wide(recent.dtype)))
+        dtype = self.input_kernel.dtype if dtype is None else dtype
+        return zero_matrix_state(batch, self.conv_kernel, self.log_rate.shape, dtype)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         width, inner = self.input_size, self.skip.shape[-1]
-        rank, size = len(self.step_kernel), len(self.log_rate)
+        rank, size = self.step_kernel.shape[0], len(self.log_rate)
         return {
             "input_kernel": (width, 2 * inner),
             "input_bias": (2 * inner,),
@@ -120,29 +121,28 @@ class Mamba(Mixer[MatrixState]):
     ) -> tuple[MatrixState, Array]:
         recent, memory = state or (None, None)
         v, z = project_apart(self, "input", x.values, [len(self.skip)])
-        weights, bias = self.conv_kernel, self._conv_bias(wide(z.dtype))
-        recent, v = convolve(x.with_values(widen(v)), weights, widen(recent), reset, done, bias)
-        steps = x.with_values(over_slots(self._selected, v))
-        memory, y = BACKENDS.run("auto", Call(steps, self._rates(v.dtype), memory, reset, done))
-        return MatrixState(recent.astype(z.dtype), memory), over_slots(self._finish, y, v, z)
+        recent, (v,) = silu_conv(x, [v], self.conv_kernel, self.conv_bias, recent, reset, done)
+        steps = x.with_values(over_slots(self._selection, v))
+        memory, y = selective_scan(steps, self._rates(v.dtype), memory, reset, done)
+        return MatrixState(recent, memory), over_slots(self._output, y, v, z)
 
     def _once(self, state: MatrixState, x: Array) -> tuple[MatrixState, Array]:
         v, z = jnp.split(project(self, "input", x), 2)
-        recent, v = self._convolve_once(state.recent, v)
+        recent, v = convolve_step(state.recent, v, self.conv_kernel, self.conv_bias)
         v = jax.nn.silu(v)
-        memory, y = advance(self._rates(v.dtype), state.memory, self._selected(v))
-        return MatrixState(recent, memory), self._finish(y, v, z)
+        memory, y = selective_scan_step(self._rates(v.dtype), state.memory, self._selection(v))
+        return MatrixState(recent, memory), self._output(y, v, z)
 
     def _rates(self, dtype: DTypeLike) -> Array:
         return jnp.exp(self.log_rate.astype(dtype))
 
-    def _selected(self, v: Array) -> Selection:
-        """These two products are small, and set the decay, so they keep ``v``'s full precision."""
-        rank, size = len(self.step_kernel), len(self.log_rate)
-        r, k, q = jnp.split(matmul(v, self.selection_kernel), [rank, rank + size])
+    def _selection(self, v: Array) -> Selection:
+        """The two projections here are small, and set the decay, so they stay in float32."""
+        rank, size = self.step_kernel.shape[0], len(self.log_rate)
+        r, k, q = jnp.split(project(self, "selection", v), [rank, rank + size])
         step = jax.nn.softplus(project(self, "step", r))
         return Selection(q, k, step * v, step)
 
-    def _finish(self, y: Array, v: Array, z: Array) -> Array:
+    def _output(self, y: Array, v: Array, z: Array) -> Array:
         gated = (y + self.skip.astype(y.dtype) * v) * jax.nn.silu(widen(z))
         return project(self, "output", gated.astype(z.dtype))

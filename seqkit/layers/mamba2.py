@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +12,26 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import widen
+from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
-from seqkit.layers.dense import require_multiple
-from seqkit.layers.matrix import Heads, MatrixLayer, init_weights
+from seqkit.layers.dense import project, project_apart, require_multiple
+from seqkit.layers.mixer import Mixer
+from seqkit.layers.state_space import (
+    MatrixState,
+    for_attention,
+    init_weights,
+    silu_conv,
+    zero_matrix_state,
+)
+from seqkit.ops.convolution import convolve_step
+from seqkit.ragged import Ragged
+from seqkit.rnn.linear_attention import linear_attention, linear_attention_step
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Mamba2(MatrixLayer):
+class Mamba2(Mixer[MatrixState]):
     """The mixer of Mamba-2 (Dao and Gu, 2024), without the norm and the residual around it::
 
         channels, z, dt = split(x @ input_kernel)
@@ -35,16 +45,16 @@ class Mamba2(MatrixLayer):
             ``inner + 2 * groups * state_size``, and ``inner`` is ``heads * head_size``.
         conv_kernel: ``[window, channels]``.
         conv_bias: ``[channels]``, or None.
-        step_bias: ``[heads]``.
+        step_bias: ``[heads]``, the paper's ``dt_bias``.
         log_rate: ``[heads]``, the paper's ``A_log``.
         skip: ``[heads]``, the paper's ``D``.
-        gain: ``[inner]``.
+        gain: ``[inner]``, the scale of the RMS norm.
         output_kernel: ``[inner, width]``.
-        input_bias: For ``input_kernel``, or None.
-        output_bias: For ``output_kernel``, or None.
-        groups: Neighbouring heads of a group share ``q`` and ``k``, and are normalised together.
-        epsilon: Of that norm.
-        step_limits: ``dt`` is clipped to these.
+        input_bias: ``[channels + inner + heads]``, or None.
+        output_bias: ``[width]``, or None.
+        groups: The consecutive heads of a group share ``q`` and ``k``, and are normalised together.
+        epsilon: The epsilon of the RMS norm.
+        step_limits: The bounds to which ``dt`` is clipped.
 
     Examples:
         >>> layer = sk.Mamba2.init(jax.random.key(0), 8, head_size=4, state_size=3)
@@ -86,7 +96,7 @@ class Mamba2(MatrixLayer):
     ) -> Mamba2:
         """A new layer, with ``expand * width`` inner units in heads of ``head_size``.
 
-        By default that is 64, or the largest power of two that divides them.
+        The default ``head_size`` is the largest power of two, up to 64, that divides that number.
         """
         inner = checks.integer("expand", expand) * checks.integer("width", width)
         head_size = math.gcd(inner, 64) if head_size is None else head_size
@@ -107,9 +117,12 @@ class Mamba2(MatrixLayer):
         heads, inner = self.skip.shape[-1], self.gain.shape[-1]
         return heads, (self.conv_kernel.shape[-1] - inner) // (2 * self.groups), inner // heads
 
-    @property
-    def _divide(self) -> int:
-        return len(self.gain)
+    def zero_state(
+        self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
+    ) -> MatrixState:
+        """Zeros ``[*batch, ...]``, for inputs of ``dtype`` (by default the weights')."""
+        dtype = self.input_kernel.dtype if dtype is None else dtype
+        return zero_matrix_state(batch, self.conv_kernel, self.memory_shape, dtype)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         heads, state_size, head_size = self.memory_shape
@@ -126,19 +139,46 @@ class Mamba2(MatrixLayer):
             "output_bias": (width,),
         }
 
-    def _heads(self, convolved: Sequence[Array], controls: Array) -> Heads:
-        v, kq = convolved
-        v, (k, q) = v.reshape(len(self.skip), -1), kq.reshape(2, self.groups, -1)
-        step, rate = self._decay(controls)
-        step = step.clip(*self.step_limits)
-        return Heads(q, k, step[:, None] * v, -rate * step, bypass=v)
-
-    def _output(self, y: Array, bypass: Array | None, gates: Array) -> Array:
-        assert bypass is not None
-        y += self.skip.astype(y.dtype)[:, None] * bypass
-        gated = y.ravel() * jax.nn.silu(widen(gates))
-        # With an axis of 1, XLA's sum for the gain's gradient can take a third of a CPU's step.
-        normed = rms_norm(
-            gated.reshape(self.groups, -1) if self.groups > 1 else gated, self.epsilon
+    def _whole(
+        self, x: Ragged, state: MatrixState | None, reset: Array | None, done: Array | None
+    ) -> tuple[MatrixState, Array]:
+        recent, memory = state or (None, None)
+        inner, channels = len(self.gain), self.conv_kernel.shape[1]
+        v, kq, z, dt = project_apart(self, "input", x.values, [inner, channels, channels + inner])
+        recent, (v, kq) = silu_conv(
+            x, [v, kq], self.conv_kernel, self.conv_bias, recent, reset, done
         )
-        return (self.gain.astype(y.dtype).reshape(normed.shape) * normed).ravel()
+        *qkv, log_decay = over_slots(self._attention_inputs, v, kq, dt)
+        memory, y = linear_attention(
+            *for_attention(x, *qkv),
+            log_decay=x.with_values(log_decay),
+            initial_state=memory,
+            scale=1,
+            reset=reset,
+            done=done,
+        )
+        return MatrixState(recent, memory), over_slots(self._output, y.values, v, z)
+
+    def _once(self, state: MatrixState, x: Array) -> tuple[MatrixState, Array]:
+        inner, channels = len(self.gain), self.conv_kernel.shape[1]
+        vkq, z, dt = jnp.split(project(self, "input", x), [channels, channels + inner])
+        recent, vkq = convolve_step(state.recent, vkq, self.conv_kernel, self.conv_bias)
+        v, kq = jnp.split(jax.nn.silu(vkq), [inner])
+        memory, y = linear_attention_step(state.memory, *self._attention_inputs(v, kq, dt))
+        return MatrixState(recent, memory), self._output(y, v, z)
+
+    def _attention_inputs(self, v: Array, kq: Array, dt: Array) -> tuple[Array, ...]:
+        """One step's queries, keys, values and log-decay."""
+        k, q = kq.reshape(2, self.groups, -1)
+        dt = jax.nn.softplus(widen(dt) + self.step_bias.astype(v.dtype)).clip(*self.step_limits)
+        log_decay = -jnp.exp(self.log_rate.astype(v.dtype)) * dt
+        return q, k, dt[:, None] * v.reshape(len(dt), -1), log_decay
+
+    def _output(self, y: Array, v: Array, z: Array) -> Array:
+        """One step's output, from the attention's result ``[heads, head_size]``."""
+        y = widen(y) + self.skip.astype(v.dtype)[:, None] * v.reshape(y.shape)
+        gated = y.ravel() * jax.nn.silu(widen(z))
+        # With an axis of 1, XLA's sum for the gain's gradient can take a third of a CPU's step.
+        groups = gated.reshape(self.groups, -1) if self.groups > 1 else gated
+        normed = self.gain.astype(y.dtype).reshape(groups.shape) * rms_norm(groups, self.epsilon)
+        return project(self, "output", normed.ravel().astype(z.dtype))

@@ -1,14 +1,13 @@
-"""What the layers that begin with a short convolution share."""
+"""The argument checks of ``Mamba``, ``Mamba2``, ``GatedDeltaNet`` and ``ShortConv``."""
 
 import abc
 from typing import Generic, TypeVar
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import select, wide, widen
+from seqkit._base.arrays import select
 from seqkit.layers.dense import check_weights, checked_input
 from seqkit.ragged import Ragged, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
@@ -18,10 +17,9 @@ State = TypeVar("State")
 
 
 class Mixer(abc.ABC, Generic[State]):
-    """A subclass is given arguments that are checked, with zeros at padding."""
+    """Checks the arguments of ``__call__`` and ``step``. All arithmetic is in the subclass."""
 
     input_kernel: Array
-    conv_kernel: Array
 
     @property
     def input_size(self) -> int:
@@ -39,10 +37,12 @@ class Mixer(abc.ABC, Generic[State]):
     @abc.abstractmethod
     def _whole(
         self, x: Ragged, state: State | None, reset: Array | None, done: Array | None
-    ) -> tuple[State, Array]: ...
+    ) -> tuple[State, Array]:
+        """The final states and the outputs' values, for a batch that is zero at padding."""
 
     @abc.abstractmethod
-    def _once(self, state: State, x: Array) -> tuple[State, Array]: ...
+    def _once(self, state: State, x: Array) -> tuple[State, Array]:
+        """The next state and the output, for one step of one example."""
 
     @by_rows(flags=("reset", "done"))
     def __call__(
@@ -57,8 +57,8 @@ class Mixer(abc.ABC, Generic[State]):
         """Runs along every sequence of ``x``, ``[rows, time, width]``, as any ``Layer`` does.
 
         Returns:
-            The final states ``[num_segments, ...]``, from which a sequence can go on, and the
-            outputs ``[rows, time, width]``.
+            The final states ``[num_segments, ...]``, which continue the sequences if passed as
+            ``initial_state``, and the outputs ``[rows, time, width]``.
         """
         require_ragged("x", x)
         values = self._checked("x.values", x.values, x.segment_ids.shape)
@@ -70,7 +70,7 @@ class Mixer(abc.ABC, Generic[State]):
         return poison_broken((state, x.with_values(y)), *sources)
 
     def step(self, state: State, x: Array) -> tuple[State, Array]:
-        """One step of one example, ``[width]``. It is a cell, and serves for decoding."""
+        """One step of one example, ``[width]``. Use it for decoding, or as a cell."""
         x = self._checked("x", x, ())
         zero = self.zero_state(dtype=x.dtype)
         return self._once(checks.state("state", state, zero, "one example's"), x)
@@ -78,21 +78,6 @@ class Mixer(abc.ABC, Generic[State]):
     def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
         check_weights(self, self._shapes())
         return checked_input(name, x, leading, self.input_size, self.input_kernel)
-
-    def _no_recent(self, batch: tuple[int, ...], dtype: DTypeLike | None) -> Array:
-        window, channels = self.conv_kernel.shape
-        dtype = self.input_kernel.dtype if dtype is None else dtype
-        return jnp.zeros((*batch, window - 1, channels), dtype)
-
-    def _conv_bias(self, dtype: DTypeLike) -> Array:
-        bias = getattr(self, "conv_bias", None)
-        return jnp.zeros(self.conv_kernel.shape[1], dtype) if bias is None else bias.astype(dtype)
-
-    def _convolve_once(self, recent: Array, channels: Array) -> tuple[Array, Array]:
-        """The next recent inputs, and the output with its bias, in float32 or wider."""
-        window, dtype = jnp.concatenate([recent, channels[None]]), wide(channels.dtype)
-        convolved = (widen(window) * self.conv_kernel.astype(dtype)).sum(axis=0)
-        return window[1:], convolved + self._conv_bias(dtype)
 
 
 @compiling.jit

@@ -91,6 +91,27 @@ def linear_attention(
     return poison_broken((results[0], queries.with_values(results[1])), *sources, *batches.values())
 
 
+def linear_attention_step(
+    state: Array,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    log_decay: Array,
+    beta: Array | None = None,
+) -> tuple[Array, Array]:
+    """One step of one sequence, for a layer: the next state ``[heads, K, V]``, and the output.
+
+    The arguments are those of ``linear_attention`` without ``[rows, time]``, in the state's dtype,
+    with one ``log_decay`` for each head and a ``scale`` of 1.
+    """
+    q, k = (jnp.repeat(a, len(values) // len(a), axis=0)[..., None] for a in (queries, keys))
+    state = jnp.exp(log_decay)[:, None, None] * state
+    if beta is not None:
+        values = beta[:, None] * (values - (k * state).sum(axis=1))
+    state = state + k * values[:, None]
+    return state, (q * state).sum(axis=1)
+
+
 def _checked(arrays: dict[str, Array]) -> Steps:
     q, k, v = arrays["queries"], arrays["keys"], arrays["values"]
     for name, array in arrays.items():
