@@ -1,4 +1,4 @@
-"""Tagged sentences: CoNLL-U, and files with a word and its tags on each line, as in CoNLL-2003."""
+"""Reads tagged sentences: CoNLL-U, and column files with one word a line, as in CoNLL-2003."""
 
 import re
 import statistics
@@ -10,7 +10,8 @@ from seqkit.recipes.errors import InputError, counted, quoted
 from seqkit.recipes.reading.columns import require_value
 
 CONLLU_COLUMNS = {"upos": 4, "xpos": 5}
-Row = tuple[int, list[str]]  # A line's number and its fields. A sentence ends at one with none.
+_CONLLU_FIELDS = 10
+Row = tuple[int, list[str]]  # A line's number and fields. A row with no fields ends a sentence.
 
 
 class Sentence(NamedTuple):
@@ -20,14 +21,26 @@ class Sentence(NamedTuple):
 
 
 def is_conllu(path: Path, lines: list[str]) -> bool:
-    first = next((line for line in lines if line.strip() and line.lstrip()[0] != "#"), "")
-    return ".conllu" in path.suffixes or bool(re.match(r"\s*[01]([-.]\d+)?(\t[^\t]*){9}", first))
+    """Whether to read the file as CoNLL-U.
+
+    The suffix alone is not enough, since data sets such as WikiNEuRal use it for column files. It
+    counts only if most lines are wide enough, so that damaged CoNLL-U is still reported as such.
+    """
+    words = [line for line in lines if line.strip() and line.lstrip()[0] != "#"]
+    if words and re.match(r"\s*[01]([-.]\d+)?(\t[^\t]*){9}", words[0]):
+        return True
+    wide = (len(line.split()) >= _CONLLU_FIELDS for line in words)
+    return ".conllu" in path.suffixes and 2 * sum(wide) > len(words)
 
 
 def read_tagged(
     path: Path, lines: list[str], word: int | None, tag: int | None, name: str = "upos"
 ) -> list[Sentence]:
-    """Positions count from 1, and a ``tag`` of 0 reads none. ``name`` is a column of CoNLL-U."""
+    """Reads the sentences.
+
+    ``word`` and ``tag`` are column positions from 1, and ``tag=0`` reads no tags. ``name`` picks
+    the tag column of a CoNLL-U file.
+    """
     if is_conllu(path, lines):
         return _sentences(
             path, _conllu(path, lines), 2, CONLLU_COLUMNS[name] if tag is None else tag
@@ -68,7 +81,7 @@ def _conllu(path: Path, lines: list[str]) -> Iterator[Row]:
         row = [field.strip() for field in line.lstrip("\ufeff ").rstrip().split("\t")]
         if row == [""] or re.fullmatch(r"#.*|\d+[-.]\d+", row[0]):
             continue
-        if len(row) != 10:
+        if len(row) != _CONLLU_FIELDS:
             problem = f"has {counted(len(row), 'field')}. CoNLL-U has 10, with tabs between."
             raise InputError(problem, path, number)
         if row[0] not in ("1", str(expected)):
@@ -79,7 +92,7 @@ def _conllu(path: Path, lines: list[str]) -> Iterator[Row]:
 
 
 def _columns(path: Path, lines: list[str]) -> Iterator[Row]:
-    """Skips comments and ``-DOCSTART-``. Between tabs, a word may hold a space."""
+    """Skips comments and ``-DOCSTART-``. In a tab-separated file, a word may contain spaces."""
     given, lines = lines, [line.strip("\ufeff \t\n") if line.strip() else "" for line in lines]
     rows = [re.findall(r"[^ \t]+", line) for line in lines]
     width = statistics.mode([len(row) for row in rows if row and row[0] != "#"] or [2])

@@ -126,6 +126,23 @@ def test_what_is_refused_names_the_flag_or_the_line(labelled, content, flags, me
         labelled(content, **flags)
 
 
+@pytest.mark.parametrize(("separator", "mark"), [("\t", ","), ("\t", ";"), (";", ","), (",", "|")])
+def test_punctuation_in_the_texts_is_not_blamed_as_the_separator(labelled, separator, mark):
+    """The layout of CoLA: four columns and no header."""
+    want = [("1", f"Well{mark} it rained."), ("0", "Rained it."), ("1", f"a{mark} b{mark} c")]
+    content = "".join(separator.join(["ab12", label, "", text]) + "\n" for label, text in want)
+    with pytest.raises(InputError, match=r"among 'ab12', '1', '', 'Well.*a position from 1"):
+        labelled(content)
+    assert labelled(content, label="2", text="4") == want
+
+
+def test_a_broken_row_is_reported_for_the_real_separator(labelled):
+    content = "1;a, b\n0;c\n1;d\n0;e;f\n"
+    for flags in ({}, {"label": "1", "text": "2"}):
+        with pytest.raises(InputError, match=r"line 4: has 3 fields, not 2.*holds ';'"):
+            labelled(content, **flags)
+
+
 @pytest.mark.parametrize("row", ["2,review,bad film", "2,text,bad film", "2,Comment,"])
 def test_a_row_is_never_taken_for_the_header(new, row):
     content = f"id,kind,feedback\n1,mail,good film\n{row}\n3,mail,fine\n"

@@ -45,6 +45,23 @@ def test_other_columns_and_words_with_spaces(read):
     assert read("in\tO\nNew York\tB-LOC\nnow\tO\n")[0][0] == ["in", "New York", "now"]
 
 
+@pytest.mark.parametrize("name", ["data.txt", "data.conllu"])
+def test_a_column_file_is_read_the_same_under_any_name(save, name):
+    file = read_lines(save("# id = 1\n1\tOslo\tB-LOC\n2\tfroze\tO\n\n0\tSo\tO\n", name))
+    want = [(["Oslo", "froze"], ["B-LOC", "O"]), (["So"], ["O"])]
+    assert [sentence[:2] for sentence in read_tagged(*file, 2, 3)] == want
+    assert read_sentences(*file, 2, ["O"]) == [(2, ["Oslo", "froze"]), (5, ["So"])]
+    with pytest.raises(InputError, match="--word-column"):
+        read_tagged(*file, None, None)
+    assert [s[:2] for s in read_tagged(*read_lines(save(THREE, name)), None, None)] == WANT
+
+
+def test_damaged_conllu_is_recognised_by_its_name(save):
+    for text in (word(1).replace("\t", " "), "1\n" + word(2) + word(3)):
+        with pytest.raises(InputError, match=r"line 1: has 1 field\. CoNLL-U has 10"):
+            read_tagged(*read_lines(save(text, "data.conllu")), None, None)
+
+
 def test_conllu_skips_comments_ranges_and_empty_nodes(read):
     text = "# one\n" + word("1-2", "_") + word(1) + word(2, "VERB") + word("2.1") + "\n" + word(1)
     assert [tags for _, tags in read(text)] == [["NOUN", "VERB"], ["NOUN"]]
