@@ -1,4 +1,5 @@
-// What Python and XLA call, in the library of any operation. No other file includes XLA's headers.
+// The C interface that Python and XLA call. It is linked into every operation's library, and is the
+// only file that includes XLA's headers.
 #include "xla/ffi/api/ffi.h"
 
 #include <string_view>
@@ -16,8 +17,8 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// XLA's large buffers are most often new to the process, and taking them a small page at a time
-// would cost a quarter of a pass. This is only advice, which NumPy gives for its arrays too.
+// XLA's large buffers are usually freshly mapped, and faulting them in 4 KiB at a time would cost a
+// quarter of a pass. This is only a hint to the kernel, and NumPy gives the same one.
 void PreferHugePages([[maybe_unused]] ffi::AnyBuffer array) {
 #if defined(MADV_HUGEPAGE)
   constexpr std::uintptr_t kHugePage = 1 << 21;
@@ -82,7 +83,7 @@ SEQKIT_EXPORT XLA_FFI_Error* SeqkitBackward(XLA_FFI_CallFrame* frame) {
 }
 SEQKIT_EXPORT int SeqkitInterface() { return operation::kInterface; }
 
-// No exception may reach Python. Attributes that are refused here are refused again by the call.
+// No exception may reach Python. Invalid attributes are reported later, by the call itself.
 SEQKIT_EXPORT std::size_t SeqkitWorkspaceBytes(const Index* attributes, int count, int backward) {
   try {
     return operation::WorkspaceBytes({attributes, static_cast<std::size_t>(count)}, backward);
@@ -91,8 +92,8 @@ SEQKIT_EXPORT std::size_t SeqkitWorkspaceBytes(const Index* attributes, int coun
   }
 }
 
-// Whether this CPU has all that CMakeLists.txt lets the library of that name use. Only the
-// portable library is safe to ask.
+// Whether this CPU has every feature that CMakeLists.txt enables for the named instruction set.
+// Call this only in the portable library, since the others may not run on this CPU at all.
 SEQKIT_EXPORT int SeqkitCpuHas(const char* instruction_set) {
   const std::string_view name = instruction_set;
 #if defined(__x86_64__)

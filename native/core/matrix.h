@@ -1,4 +1,4 @@
-// Views of rows and matrices, and the workspace that they are cut from.
+// Non-owning views of rows and matrices, and the arena that allocates them from the workspace.
 #pragma once
 
 #include <algorithm>
@@ -9,10 +9,10 @@
 
 namespace seqkit {
 
-// A column at which a whole vector is known to lie within the row.
+// A column index at which a full SIMD vector is known to fit in the row, so it needs no check.
 enum Whole : Index {};
 
-// Calls visit(column) for each vector of the columns. All but a last, partial one are Whole.
+// Calls visit(column) for each SIMD vector in the columns. Only a partial last one is not Whole.
 template <class Visit>
 [[gnu::always_inline]] inline void ForVectors(Range columns, Visit visit) {
   Index column = columns.begin;
@@ -20,15 +20,15 @@ template <class Visit>
   if (column < columns.end) visit(column);
 }
 
-// Calls visit(i) for each i below kCount, with no loop, so that arrays can stay in registers.
+// Calls visit(i) for each i below kCount, fully unrolled so that arrays can stay in registers.
 template <int kCount, class Visit>
 [[gnu::always_inline]] inline void Unrolled(Visit visit) {
 #pragma GCC unroll 32
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
-// A row that reads as zeros past its end, and ignores what is written there. So a size need not
-// be a multiple of anything, and an array that the caller left out is a row of width 0.
+// A bounds-checked row: reads past its end give zeros, and writes there are ignored. So a width
+// need not be a multiple of the vector size, and an omitted array is a row of width 0.
 template <class T>
 struct Row {
   T* data = nullptr;
@@ -80,12 +80,12 @@ struct Row {
   void Prefetch() const {
     for (Index i = 0; i < width; i += kLine / sizeof(T)) {
       __builtin_prefetch(data + i, 0, 2);
-      asm volatile("");  // Or GCC drops the call, as one with no effect.
+      asm volatile("");  // Without this, GCC removes the call as having no effect.
     }
   }
 };
 
-// Rows of one width that lie side by side.
+// Rows of equal width, stored one after another, such as the gates of one token.
 template <class T>
 struct Planes {
   T* data;
@@ -94,7 +94,7 @@ struct Planes {
   Row<T> operator[](Index i) const { return {data + i * stride, width}; }
 };
 
-// A matrix's column, which reads as a Row does.
+// A strided view of a matrix's column, which is read like a Row.
 struct Column {
   const float* data;
   Index height, stride;
@@ -111,7 +111,7 @@ struct Matrix {
   T* data = nullptr;
   Index width = 0, stride = width;
 
-  // A negative index, like a null matrix, gives an empty row.
+  // A negative index or a null matrix gives an empty row.
   Row<T> operator[](Index row) const {
     return data && row >= 0 ? Row<T>{data + row * stride, width} : Row<T>{};
   }
@@ -128,7 +128,7 @@ inline float Dot(Row<float> a, Row<float> b) {
   return Sum(sums);
 }
 
-// Sets the first columns of `to` to the first `rows` of `from`.
+// Writes the transpose of the first `rows` rows of `from` to `to`.
 [[gnu::noinline]] inline void Transpose(Matrix<float> to, Matrix<float> from, Index rows) {
   const Index whole_rows = rows / 4 * 4, whole_columns = from.width / 4 * 4;
   for (Index r = 0; r < whole_rows; r += 4) {
@@ -146,7 +146,7 @@ inline float Dot(Row<float> a, Row<float> b) {
   }
 }
 
-// Deals out a workspace. With none to deal from, it only adds up how much is needed.
+// A bump allocator over the workspace. Given null memory, it only measures how much is needed.
 class Arena {
  public:
   explicit Arena(std::byte* memory) : memory_(memory) {
@@ -162,7 +162,7 @@ class Arena {
     return taken;
   }
 
-  // Rows are an odd number of cache lines apart, so that a column spreads over the whole cache.
+  // The stride is an odd number of cache lines, so that a column maps to all cache sets.
   template <class T>
   Matrix<T> Take(Index rows, Index width) {
     const Index stride = (DivideUp(width * sizeof(T), kLine) | 1) * kLine / sizeof(T);

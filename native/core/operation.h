@@ -1,4 +1,4 @@
-// What an operation's folder is given, and the three names that it defines.
+// The interface to an operation's folder: what it is given, and the three names it must define.
 #pragma once
 
 #include <cstddef>
@@ -15,12 +15,12 @@ inline void Require(bool holds) {
   if (!holds) throw std::invalid_argument("The arrays do not fit together.");
 }
 
-// A call's sizes and options, none of them negative.
+// A call's sizes and options. None is negative.
 struct Attributes {
   const Index* values;
   std::size_t count;
 
-  // Reads them into a struct of as many Index fields.
+  // Copies them into a struct that has one Index field for each.
   template <class Fields>
   Fields As() const {
     Require(count * sizeof(Index) == sizeof(Fields));
@@ -33,8 +33,8 @@ struct Attributes {
 
 enum Need { kRequired, kOptional };
 
-// A call's arguments and then its results, taken in order. Each must have exactly the size that
-// the pass will assume, unless it is optional and empty. It is then null.
+// A call's arguments and then its results, consumed in order. Each must have exactly the size that
+// the pass expects, except that an optional one may be empty, which gives a null pointer.
 class Arrays {
  public:
   enum Kind { kGiven, kAllNull };
@@ -58,7 +58,7 @@ class Arrays {
   std::size_t taken_ = 0;
 };
 
-// What a pass may use: memory of WorkspaceBytes, and threads that belong to someone else.
+// What a pass may use: a workspace of WorkspaceBytes, and threads borrowed from XLA's pool.
 struct Resources {
   std::byte* workspace;
   int threads;
@@ -67,7 +67,7 @@ struct Resources {
 
 namespace operation {
 
-// It changes whenever a build from older sources would misread its arguments.
+// The interface version. Increase it whenever an older build would misread its arguments.
 extern const int kInterface;
 std::size_t WorkspaceBytes(Attributes attributes, bool backward);
 void Run(Attributes attributes, bool backward, Arrays& arrays, const Resources& resources);

@@ -1,4 +1,4 @@
-// How the factors of a product lie in memory.
+// The memory layouts of a matmul's operands, which are called factors here.
 #pragma once
 
 #include <type_traits>
@@ -7,15 +7,15 @@
 
 namespace seqkit {
 
-// Factors are floats, or bfloat16s where the CPU multiplies those. Either way they are read in
-// words of 32 bits, which for bfloat16 hold two neighbours along the depth of the product.
+// Factors are floats, or bfloat16 if the CPU has bfloat16 dot products. Either way they are read in
+// 32-bit words. A bfloat16 word holds two neighbours along the depth (the contracted axis).
 template <class Real>
 using FactorFor = std::conditional_t<kHasBfloatProducts, Real, float>;
 
 template <class Factor>
 inline constexpr Index kPerWord = 4 / sizeof(Factor);
 
-// A left factor, [rows, depth]. Strides count words.
+// A left factor, [rows, depth]. Strides are in words.
 struct Left {
   template <class Factor>
   Left(Matrix<Factor> matrix)
@@ -29,7 +29,8 @@ struct Left {
   Index row_stride, word_stride;
 };
 
-// A right factor, [depth, columns], stored panel by panel so that a tile reads it in order.
+// A right factor, [depth, columns], packed in panels of kPanel columns so that a tile reads it
+// sequentially.
 template <class Factor>
 struct Panels {
   float* words = nullptr;
@@ -47,11 +48,11 @@ struct Panels {
     return {words + column / kPanel * panel_stride, depth, panel_stride, word_stride};
   }
 
-  // The panel at `column`, transposed: a left factor of kPanel rows.
+  // Views the panel at `column`, transposed, as a left factor of kPanel rows.
   Left Transposed(Index column) const { return {FromColumn(column).words, 1, word_stride}; }
 
-  // Fills the panels of `columns` from the rows row_at(k), rounded to Real. The `rows` must begin
-  // at a word.
+  // Packs the rows row_at(k), rounded to Real, into the panels of `columns`. `rows` must begin at a
+  // word boundary.
   template <class Real = float, class RowAt>
   [[gnu::noinline]] void Fill(Range rows, Range columns, RowAt row_at) const {
     for (Index k = rows.begin; k < rows.end; k += kPerWord<Factor>) {
@@ -67,7 +68,7 @@ struct Panels {
     }
   }
 
-  // Fills the first `count` columns from that many rows, and the rest of their panel with zeros.
+  // Packs `count` rows of `from` as the first columns, and zeroes the rest of the last panel.
   void FillTransposed(Matrix<float> from, Index count) const {
     for (Index first = 0; first < count; first += kPanel) {
       const Matrix<float> panel{FromColumn(first).words, kPanel};
@@ -77,7 +78,8 @@ struct Panels {
   }
 };
 
-// Some rows of a matrix as a right factor. It must have room for whole panels, as an Arena's has.
+// Views some rows of a matrix as a right factor, without packing. The rows must be padded to whole
+// panels, as an Arena's are.
 inline Panels<float> InPlace(Matrix<float> matrix, Range rows) {
   return {matrix.From(rows.begin).data, rows.size(), kPanel, matrix.stride};
 }

@@ -1,8 +1,8 @@
-// The usual way to define the names of operation.h: from a class for each direction.
+// Helpers that implement operation.h from two classes: a forward pass and a backward pass.
 //
-// A pass is made from a Shape, which is the call's attributes with the `cores` to plan for, and
-// takes its arrays and its workspace as it is made. It has a Run for each worker, and says how
-// many multiplications that is.
+// A pass is constructed from a Shape (the call's attributes, including the `cores` to plan for),
+// and its constructor takes its arrays and allocates its workspace. Every worker calls its Run. Its
+// work() estimates the number of multiplications.
 #pragma once
 
 #include "core/matrix.h"
@@ -10,7 +10,7 @@
 
 namespace seqkit {
 
-// A pass that is given no arrays, and no memory, only adds up how much it needs.
+// Measures a pass's workspace, by constructing it with null arrays and null memory.
 template <class Pass, class Shape>
 std::size_t BytesFor(const Shape& shape) {
   Arrays none(Arrays::kAllNull);
@@ -27,7 +27,7 @@ void RunPass(const Shape& shape, Arrays& arrays, const Resources& resources) {
   RunTogether(pass, WorkersFor(pass->work(), most), resources);
 }
 
-// A Scratch for each worker.
+// Allocates a Scratch for each worker.
 template <class Scratch, class Shape>
 std::vector<Scratch> ForEachCore(const Shape& shape, Arena& arena) {
   std::vector<Scratch> each;

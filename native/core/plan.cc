@@ -15,7 +15,7 @@ struct Run {
 
 bool Flagged(const std::uint8_t* flags, Index slot) { return flags && flags[slot]; }
 
-// Cuts one sequence's slots at its resets. `id` is -1 if the sequence has no states of its own.
+// Splits one sequence into runs at its flags. `id` is -1 if it must not load or store a state.
 void AddRuns(const Batch& batch, Range slots, std::int32_t id, std::vector<Run>& runs) {
   Index begin = slots.begin;
   for (Index end = begin + 1; end <= slots.end; ++end) {
@@ -46,7 +46,7 @@ Index TokensOf(const std::vector<Run>& runs) {
                          [](Index sum, const Run& run) { return sum + run.length; });
 }
 
-// About as many lanes as can be kept busy for as long as the longest run, which comes first.
+// About as many lanes as can be kept busy for the length of the longest run, which is runs[0].
 Index LanesFor(const std::vector<Run>& runs) {
   if (runs.empty()) return 0;
   const Index busy = (2 * TokensOf(runs) + runs[0].length) / (2 * runs[0].length);
@@ -54,7 +54,7 @@ Index LanesFor(const std::vector<Run>& runs) {
 }
 
 // Puts each run, longest first, on the lane that is shortest so far. Returns the lanes' lengths.
-std::vector<Index> DealRuns(std::vector<Run>& runs, Index lanes) {
+std::vector<Index> AssignToLanes(std::vector<Run>& runs, Index lanes) {
   std::vector<Index> lengths(lanes);
   using Entry = std::pair<Index, Index>;  // A length, and its lane.
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> shortest;
@@ -67,7 +67,7 @@ std::vector<Index> DealRuns(std::vector<Run>& runs, Index lanes) {
   return lengths;
 }
 
-// Renumbers the lanes from the longest down, so that those in use are always the first ones.
+// Sorts the lanes by decreasing length, so that the active ones are always a prefix.
 void SortLanes(std::vector<Index>& lengths, std::vector<Run>& runs) {
   std::vector<Index> order(lengths.size()), rank(lengths.size());
   std::iota(order.begin(), order.end(), 0);
@@ -79,7 +79,7 @@ void SortLanes(std::vector<Index>& lengths, std::vector<Run>& runs) {
 }
 
 Route RouteThrough(std::vector<Run> runs, bool reverse, Index block_tokens, Index recorded) {
-  std::vector<Index> lengths = DealRuns(runs, LanesFor(runs));
+  std::vector<Index> lengths = AssignToLanes(runs, LanesFor(runs));
   SortLanes(lengths, runs);
 
   Route route{{}, {0}, {}, recorded};
@@ -106,15 +106,16 @@ Route RouteThrough(std::vector<Run> runs, bool reverse, Index block_tokens, Inde
   return route;
 }
 
-// A share of the runs for each core, or all in one if the cores would do better together.
-std::vector<std::vector<Run>> ShareRuns(const Limits& limits, std::vector<Run> runs) {
+// Returns one group of runs for each core, or a single group if the cores should cooperate.
+std::vector<std::vector<Run>> SplitAmongCores(const Limits& limits, std::vector<Run> runs) {
   const Index count = limits.most_routes, tokens = TokensOf(runs);
-  // A thin product waits for its weights, and goes faster if each core holds only some of them.
+  // A matmul with few rows is limited by reading the weights, so it is faster if each core caches
+  // only a part of them.
   const bool thin = LanesFor(runs) < kFewestRows * count;
   if (count == 1 || (thin && limits.step_weights > kCachedFloats)) {
     return {runs};
   }
-  const std::vector<Index> lengths = DealRuns(runs, count);
+  const std::vector<Index> lengths = AssignToLanes(runs, count);
   if (*std::max_element(lengths.begin(), lengths.end()) * count > tokens * 5 / 4) return {runs};
   std::vector<std::vector<Run>> shares(count);
   for (const Run& run : runs) shares[run.lane].push_back(run);
@@ -127,7 +128,7 @@ Plan::Plan(const Batch& batch, const Limits& limits) : has_steps(batch.segments)
   std::vector<Run> runs = FindRuns(batch, has_steps);
   std::stable_sort(runs.begin(), runs.end(),
                    [](const Run& a, const Run& b) { return a.length > b.length; });
-  std::vector<std::vector<Run>> shares = ShareRuns(limits, std::move(runs));
+  std::vector<std::vector<Run>> shares = SplitAmongCores(limits, std::move(runs));
   for (std::vector<Run>& share : shares) {
     if (share.empty()) continue;
     routes.push_back(RouteThrough(std::move(share), batch.reverse, limits.block_tokens, tokens));

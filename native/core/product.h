@@ -1,7 +1,7 @@
-// The matrix product, which is nearly all of the work.
+// The blocked matmul, where nearly all of the time goes.
 //
-// Each result is summed in the same order however the product is cut into tasks and tiles. That is
-// why its bits depend neither on the number of threads nor on the other rows.
+// Each element is summed in the same order however the matmul is split into tasks and tiles. The
+// result is therefore bitwise independent of the number of threads and of the other rows.
 #pragma once
 
 #include <utility>
@@ -10,8 +10,8 @@
 
 namespace seqkit {
 
-// Cache lines that will soon be needed. A product fetches them bit by bit as it goes, so that the
-// wait for main memory is hidden behind arithmetic.
+// Cache lines that will soon be needed. A matmul prefetches them a few at a time as it runs, which
+// hides the memory latency behind arithmetic.
 class PrefetchQueue {
  public:
   template <class T>
@@ -35,7 +35,7 @@ class PrefetchQueue {
     for (Index i = 0; planes.data && i < count; ++i) Add(planes[i], columns);
   }
 
-  // Hands over up to `most` of them.
+  // Dequeues up to `most` lines.
   std::pair<const char* const*, const char* const*> Take(Index most) {
     const Index first = taken_;
     taken_ = std::min(count_, first + most);
@@ -43,7 +43,7 @@ class PrefetchQueue {
   }
 
  private:
-  static constexpr Index kMost = 4096;  // More would push out what is in use.
+  static constexpr Index kMost = 4096;  // More would evict data that is still in use.
   const char* lines_[kMost];
   Index count_ = 0, taken_ = 0;
 };
@@ -51,10 +51,10 @@ class PrefetchQueue {
 namespace tiles {
 
 inline constexpr int kPerPanel = kPanel / kLanes;
-inline constexpr Index kDepth = 256;  // In words. A panel of that depth stays in the first cache.
-inline constexpr Index kRows = 96;    // That many rows of the left factor stay in the second.
+inline constexpr Index kDepth = 256;  // In words. A panel of this depth stays in the L1 cache.
+inline constexpr Index kRows = 96;    // This many rows of the left factor stay in the L2 cache.
 
-// The most panels that a tile of so many rows has registers for.
+// The number of panels that fit in registers, for a tile with this many rows.
 constexpr int PanelsFor(Index rows) {
   const Index most = kTileSums / (rows * kPerPanel);
   return most >= 4 ? 4 : most >= 2 ? 2 : 1;
@@ -67,7 +67,7 @@ struct Tile {
   float* out;
   Index out_stride;
   bool add;
-  Index ahead;  // From `right` to a panel that a later tile reads, which this one fetches.
+  Index ahead;  // The offset from `right` to a later tile's panel, which this tile prefetches.
   std::pair<const char* const*, const char* const*> prefetches;
 };
 
@@ -81,7 +81,7 @@ template <class Factor, int kHeight, int kPanels>
 
   const auto add_word = [&]() __attribute__((always_inline)) {
     if (kHeight > 2) __builtin_prefetch(right + tile.ahead, 0, 2);
-    // Whichever side of the tile is shorter stays in registers, while the other passes through.
+    // The shorter side of the tile stays in registers, while the other is streamed.
 #pragma GCC unroll 24
     for (int i = 0; i < kHeight * kWidth; ++i) {
       const int r = kHeight < kWidth ? i % kHeight : i / kWidth;
@@ -112,7 +112,7 @@ template <class Factor, int kHeight, int kPanels>
   }
 }
 
-// Picks the Run that was compiled for this size.
+// Calls the instantiation of Run for this tile size.
 template <class Factor, int kHeight = kTileRows>
 inline void Dispatch(Index height, int panels, const Tile& tile) {
   if constexpr (kHeight > 1) {
@@ -123,7 +123,7 @@ inline void Dispatch(Index height, int panels, const Tile& tile) {
   Run<Factor, kHeight, 1>(tile);
 }
 
-// For a tile that hangs over the result's last column.
+// Handles a tile that extends past the result's last column, through a temporary buffer.
 template <class Factor>
 [[gnu::noinline]] void DispatchAtEdge(Index height, int panels, Index width, Tile tile) {
   alignas(kLine) float whole[kTileRows][4 * kPanel];
@@ -172,8 +172,8 @@ void Cover(Left left, Panels<Factor> right, Matrix<float> out, Range rows, Range
 
 }  // namespace tiles
 
-// Sets those rows and columns of `out` to the same of `left @ right`, or adds them to it.
-// The columns must begin at a panel.
+// Computes the given rows and columns of `left @ right`, and stores them in `out` or adds them to
+// it. `columns` must begin at a panel boundary.
 template <class Factor>
 [[gnu::noinline]] void Multiply(Left left, Panels<Factor> right, Matrix<float> out, Range rows,
                                 Range columns, PrefetchQueue* prefetches = nullptr,

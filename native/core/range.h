@@ -1,4 +1,4 @@
-// Indices, ranges of them, and the sizes of the caches.
+// Indices, index ranges and cache sizes.
 #pragma once
 
 #include <algorithm>
@@ -9,9 +9,9 @@ namespace seqkit {
 using Index = std::int64_t;
 
 inline constexpr Index kLine = 64;  // The bytes in a cache line.
-// Columns are dealt with in panels of this many.
+// The number of columns in a panel, the unit in which matrices are packed and split.
 inline constexpr Index kPanel = kLine / sizeof(float);
-inline constexpr Index kCachedFloats = 1 << 17;  // What a core's own cache can be trusted to hold.
+inline constexpr Index kCachedFloats = 1 << 17;  // A conservative size for a core's private cache.
 
 constexpr Index DivideUp(Index n, Index by) { return (n + by - 1) / by; }
 constexpr Index RoundUp(Index n, Index to) { return DivideUp(n, to) * to; }
@@ -22,7 +22,7 @@ struct Range {
   Index size() const { return end - begin; }
   Range Below(Index limit) const { return {std::min(begin, limit), std::min(end, limit)}; }
 
-  // Part `i` of `parts` that are as equal as they can be, cut at multiples of `grain`.
+  // Returns part `i` of `parts` nearly equal parts, whose boundaries are multiples of `grain`.
   Range Part(Index i, Index parts, Index grain = 1) const {
     if (parts == 1) return *this;
     const Index grains = DivideUp(size(), grain);

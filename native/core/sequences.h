@@ -1,4 +1,4 @@
-// Where each sequence of a batch lies.
+// Finds the slots of each sequence in a batch.
 #pragma once
 
 #include <vector>
@@ -8,8 +8,8 @@
 
 namespace seqkit {
 
-// It accepts any ids at all. One that is out of range, or comes up again in another place, counts
-// as padding there. Null ids are an empty batch.
+// Safe for any ids. An id that is out of range, or reappears in a second place, counts as padding
+// there. Null ids give an empty batch.
 class Sequences {
  public:
   Sequences(const std::int32_t* ids, Index rows, Index time, Index segments)
@@ -31,15 +31,15 @@ class Sequences {
   bool IsReal(Index slot) const { return is_real_[slot]; }
   Index tokens() const { return tokens_; }
 
-  // Calls task(id, i) for each sequence and each i below `count`. Long ones are begun first.
+  // Calls task(id, i) for each sequence and each i below `count`, starting with the longest.
   template <class Task>
   void ForEach(Worker& worker, Index count, Task task) const {
     const Index segments = slots_.size(), team = worker.team_size();
     const Index total = segments * count, share = DivideUp(total, team);
-    // Each worker begins with its own share, so the tasks are dealt out to those in turn.
+    // Each worker starts on its own contiguous share, so assign tasks to the shares round-robin.
     worker.ForEach(share * team, [&](Index k) {
-      const Index turn = k % share * team + k / share;
-      if (turn < total) task(longest_first_[turn / count], turn % count);
+      const Index rank = k % share * team + k / share;
+      if (rank < total) task(longest_first_[rank / count], rank % count);
     });
   }
 

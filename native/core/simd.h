@@ -1,4 +1,4 @@
-// Vectors of floats. This is the only file that knows one instruction set from another.
+// SIMD vectors of floats. This is the only file with code for specific instruction sets.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@
 
 namespace seqkit {
 
-// kLanes floats make a vector. A tile of a product has up to kTileRows rows, and keeps up to
-// kTileSums vectors in registers.
+// A vector has kLanes floats. A matmul's tile has up to kTileRows rows, and keeps up to kTileSums
+// accumulator vectors in registers.
 #if defined(__AVX512F__)
 inline constexpr int kLanes = 16, kTileRows = 6, kTileSums = 24;
 #elif defined(__AVX2__)
@@ -34,7 +34,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// The upper half of a float.
+// A bfloat16, which is the upper half of a float.
 enum class Bfloat : std::uint16_t {};
 
 template <class T>
@@ -79,7 +79,7 @@ inline void Store(Bfloat* to, Vec v) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
-// The same for fewer than kLanes numbers. The rest read as zeros, and are not written.
+// Load and Store for fewer than kLanes elements. The rest are read as zeros, and not written.
 template <class T>
 [[gnu::noinline]] Vec LoadFirst(const T* from, int count) {
   T whole[kLanes] = {};
@@ -116,18 +116,18 @@ inline Vec LoadFirst(const float* from, int count) {
 inline void StoreFirst(float* to, int count, Vec v) { _mm256_maskstore_ps(to, First(count), v); }
 #endif
 
-// Words that each hold a bfloat16 of `low` and one of `high`.
+// Packs a bfloat16 of `low` and one of `high` into each 32-bit word.
 inline Vec Pairs(Vec low, Vec high) {
   return (Vec)(Widen(Narrow(low)) | Widen(Narrow(high)) << 16);
 }
 
-// The value that `v` would have after a stay in an array of Real.
+// Rounds `v` to the precision of Real.
 template <class Real>
 inline Vec Rounded(Vec v) {
   return sizeof(Real) == 2 ? Pairs(Vec{}, v) : v;
 }
 
-// sum + a * b. Naming the instruction makes tiles of every shape round alike.
+// sum + a * b. An explicit FMA makes tiles of every shape round in the same way.
 inline Vec MultiplyAdd(Vec a, Vec b, Vec sum) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, sum);
@@ -150,7 +150,7 @@ inline Vec MultiplyAdd(Words a, Words b, Vec sum) {
 #endif
 }
 
-// Limits `v` to [-limit, limit]. A NaN stays one.
+// Clamps `v` to [-limit, limit]. NaN is preserved.
 inline Vec Clamp(Vec v, float limit) {
   const Vec high = Splat(limit), low = Splat(-limit);
 #if defined(__AVX512F__)
@@ -174,8 +174,8 @@ inline Vec Sqrt(Vec v) {
 #endif
 }
 
-// A minimax ratio of polynomials on [0, 9]. Its relative error is below 4e-7, and it is exactly
-// 1 from 9.4 up, so what it multiplies neither leaks nor grows.
+// A minimax rational approximation on [0, 9], with a relative error below 4e-7. It is exactly 1
+// from 9.4 up, so a saturated gate neither decays nor amplifies the state.
 [[gnu::always_inline]] inline Vec Tanh(Vec x) {
   x = Clamp(x, 10);
   const Vec s = x * x;
@@ -186,13 +186,14 @@ inline Vec Sqrt(Vec v) {
 
 [[gnu::always_inline]] inline Vec Sigmoid(Vec x) { return 0.5f * Tanh(0.5f * x) + 0.5f; }
 
-// A NaN in `b` is kept, and one in `a` may not be.
+// A NaN in `b` is propagated, but one in `a` may not be.
 inline Vec Max(Vec a, Vec b) { return a > b ? a : b; }
 
 // Its relative error is below 2e-7. It is exactly 1 at 0, and 0 below -87.7.
 [[gnu::always_inline]] inline Vec Exp(Vec x) {
   x = Clamp(x, 88.38f);
-  // Adding this leaves the nearest integer in the lowest bits, with the exponent's bias.
+  // Adding `shift` rounds to an integer, and leaves it in the low bits with the exponent bias
+  // added.
   const Vec shift = Splat(0x1.8p23f + 127), shifted = MultiplyAdd(x, Splat(1.44269504f), shift);
   const Vec n = Max(Splat(-127), shifted - shift), r = x - n * 0.693359375f + n * 2.12194440e-4f;
   const Vec p = ((1.38992e-3f * r + 8.36890e-3f) * r + 4.166685e-2f) * r + 0.16666519f;
@@ -201,7 +202,7 @@ inline Vec Max(Vec a, Vec b) { return a > b ? a : b; }
 
 using Quad = float __attribute__((vector_size(16)));
 
-// Transposes four quads.
+// Transposes a 4 x 4 block in place.
 inline void Turn(Quad (&rows)[4]) {
   const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
   const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
@@ -210,7 +211,7 @@ inline void Turn(Quad (&rows)[4]) {
   rows[0] = low(a, b), rows[1] = high(a, b), rows[2] = low(c, d), rows[3] = high(c, d);
 }
 
-// The sum of each of four vectors.
+// Returns the horizontal sum of each of four vectors.
 [[gnu::always_inline]] inline Quad Sums(const Vec* four) {
   Quad rows[4];
 #pragma GCC unroll 4
@@ -229,7 +230,7 @@ inline float Sum(Vec v) {
   return Sums(four)[0];
 }
 
-// Tells the core that this thread is waiting for another.
+// Hints to the core that this thread is in a spin loop.
 inline void Pause() {
 #if defined(__x86_64__)
   _mm_pause();
@@ -238,8 +239,8 @@ inline void Pause() {
 #endif
 }
 
-// While one of these lives, its thread takes denormal numbers for zeros, as XLA does. Fading
-// gradients are full of them, and results must not depend on which thread ran a task.
+// While this is in scope, the thread flushes denormals to zero, as XLA does. Vanishing gradients
+// produce many denormals, and results must not depend on which thread ran a task.
 class FlushDenormals {
  public:
   FlushDenormals() { Set(saved_ | kFlush); }

@@ -1,9 +1,10 @@
-// Threads that work through the stages of one pass together.
+// A team of threads that runs the stages of one pass, with work stealing.
 //
-// Every worker runs the same program, in which each ForEach is a stage. A worker waits for a
-// stage's *tasks* to be finished, never for other workers to arrive, and it takes any task that no
-// one has begun. So it only ever waits for work that is running on another thread. The pass ends
-// even if no helper ever starts, as when all of the pool's threads are inside other such passes.
+// Every worker runs the same code, in which each ForEach is a stage. A worker waits for a stage's
+// *tasks* to finish, never for other workers to arrive, and it steals any task that has not been
+// started. So it only ever waits for work that is already running on another thread. The pass
+// finishes even if no other thread ever joins, as when all of the pool's threads are busy in other
+// such passes.
 #pragma once
 
 #include <atomic>
@@ -23,10 +24,11 @@ struct alignas(64) Counter {
 struct Team {
   explicit Team(Index size) : next(size) {}
 
-  // A stage's tasks are split into a share for each worker, so that a worker meets the same data
-  // again. Each share has a cursor: the stage in the upper bits, and the next task in the lower.
+  // A stage's tasks are split into one share for each worker, so that a worker sees the same data
+  // again in the next stage. Each share has a cursor, with the stage in its upper bits and the next
+  // task in its lower bits.
   std::vector<Counter> next;
-  Counter finished;  // Tasks, over all stages.
+  Counter finished;  // The number of finished tasks, over all stages.
 };
 
 class Worker {
@@ -40,24 +42,24 @@ class Worker {
   template <class Task>
   void ForEach(Index count, Task task) {
     for (Index first = 0; first < count; first += kStage - 1) {
-      const auto own = [&](Index i) { task(first + i); };
-      RunStage(std::min(count - first, kStage - 1), std::ref(own));
+      const auto offset_task = [&](Index i) { task(first + i); };
+      RunStage(std::min(count - first, kStage - 1), std::ref(offset_task));
     }
   }
 
-  // The same, for tasks so small that they are best run in a few stretches.
+  // Like ForEach, for tasks so small that they are best run in a few large batches.
   template <class Task>
   void ForMany(Index count, Task task) {
     const Index parts = std::min(count, 4 * team_size());
     ForEach(parts, [&](Index part) {
-      const Range own = Range{0, count}.Part(part, parts);
-      for (Index i = own.begin; i < own.end; ++i) task(i);
+      const Range items = Range{0, count}.Part(part, parts);
+      for (Index i = items.begin; i < items.end; ++i) task(i);
     });
   }
 
  private:
   static constexpr Index kStage = 1 << 24;
-  static constexpr int kBriefly = 32, kPatiently = 256;
+  static constexpr int kShortSpin = 32, kLongSpin = 256;
 
   [[gnu::noinline]] void RunStage(Index count, const std::function<void(Index)>& task) {
     if (team_size() == 1) {
@@ -71,10 +73,10 @@ class Worker {
       Index ran = 0;
       for (Index k; (k = Claim(team_.next[share], tasks.size())) >= 0; ++ran) task(tasks.begin + k);
       if (ran) team_.finished.value.fetch_add(ran, std::memory_order_acq_rel);
-      // The others are most often about to finish, and a look at their cursors would slow them.
-      if (i == 0) Spin(kBriefly);
+      // The others are usually about to finish, and reading their cursors would slow them down.
+      if (i == 0) Spin(kShortSpin);
     }
-    while (!Spin(kPatiently)) std::this_thread::yield();
+    while (!Spin(kLongSpin)) std::this_thread::yield();
   }
 
   bool IsFinished() const { return team_.finished.value.load(std::memory_order_acquire) >= due_; }
@@ -84,7 +86,7 @@ class Worker {
     return times > 0;
   }
 
-  // The next of a share's `count` tasks, or -1 if all are taken.
+  // Claims the next of a share's `count` tasks, or returns -1 if all are taken.
   Index Claim(Counter& cursor, Index count) const {
     Index seen = cursor.value.load(std::memory_order_relaxed);
     for (Index k; (k = std::max<Index>(seen - stage_, 0)) < count;) {
@@ -100,8 +102,8 @@ class Worker {
   Index stage_ = 0, due_ = 0;
 };
 
-// Calls Run(worker) on each job: with the whole team if there is only one, and else with a worker
-// that is alone.
+// Calls Run(worker) on each job. A single job gets the whole team. Otherwise each job runs on one
+// thread.
 template <class Job>
 void RunEach(Worker& worker, const std::vector<Job>& jobs) {
   if (jobs.size() == 1) return jobs[0].Run(worker);
@@ -112,13 +114,13 @@ void RunEach(Worker& worker, const std::vector<Job>& jobs) {
   });
 }
 
-// How many of `most` threads are worth waking for so many multiplications.
+// How many of `most` threads are worth waking for `work` multiplications.
 inline Index WorkersFor(double work, Index most) {
   return std::clamp<double>(work / (1 << 21), 1, std::max<Index>(most, 1));
 }
 
-// Has `size` workers, this thread among them, each call pass->Run(worker). A helper that starts
-// after this has returned finds no task left, and so touches nothing but the pass itself.
+// Calls pass->Run(worker) on `size` workers, including this thread. A worker that starts after this
+// function has returned finds no tasks left, and so touches nothing but the pass object.
 template <class Pass>
 void RunTogether(std::shared_ptr<const Pass> pass, Index size, const Resources& resources) {
   const auto work = [pass, team = std::make_shared<Team>(size)](Index me) {

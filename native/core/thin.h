@@ -1,6 +1,6 @@
-// The product of a few rows with a large matrix, whose cost is that of reading the matrix.
+// The matmul of a few rows with a large matrix, which is limited by memory bandwidth.
 //
-// So it reads that once, where it lies, and in its own dtype.
+// It reads the matrix once, in place and in its own dtype, without packing it.
 #pragma once
 
 #include "core/product.h"
@@ -8,10 +8,11 @@
 namespace seqkit {
 namespace thin {
 
-// The most rows of a tile, the most that share one reading, and the room for their sums.
-inline constexpr Index kTile = 4, kRows = 32, kRoom = kRows * 576;
+// The maximum rows in a tile, the maximum rows in one pass over the matrix, and the size of the
+// buffer for their sums.
+inline constexpr Index kTile = 4, kRows = 32, kBufferFloats = kRows * 576;
 
-// Calls use(height) with that number as a constant.
+// Calls use(height), with `height` as a compile-time constant.
 template <int kMost, class Use>
 inline void WithHeight(Index height, Use use) {
   if constexpr (kMost > 1) {
@@ -20,8 +21,8 @@ inline void WithHeight(Index height, Use use) {
   use(std::integral_constant<int, kMost>());
 }
 
-// Adds `left @ right` to some `rows` of sums, in tiles of kHeight, for the kDepth rows of `right`
-// from `first` on. It goes along those side by side, and fetches the next ones as it does.
+// Adds `left @ right` to `rows` rows of sums, in tiles of kHeight, for the kDepth rows of `right`
+// that start at `first`. It streams those rows in parallel, and prefetches the next ones.
 template <int kHeight, int kDepth, class Real>
 [[gnu::always_inline]] inline void AddRows(Matrix<float> left, Matrix<const Real> right,
                                            Matrix<float> sums, Index rows, Index first) {
@@ -43,17 +44,17 @@ template <int kHeight, int kDepth, class Real>
       const auto at = [&](int i) {
         return sums.data + (row + i / kWidth) * sums.stride + column + i % kWidth * kLanes;
       };
-      Vec own[kHeight * kWidth];
-      Unrolled<kHeight * kWidth>([&](int i) { own[i] = Load(at(i)); });
+      Vec acc[kHeight * kWidth];
+      Unrolled<kHeight * kWidth>([&](int i) { acc[i] = Load(at(i)); });
 #pragma GCC unroll 8
       for (int k = 0; k < kDepth; ++k) {
         Vec weights[kWidth];
         Unrolled<kWidth>([&](int v) { weights[v] = load(from + k * right.stride + v * kLanes); });
         Unrolled<kHeight * kWidth>([&](int i) {
-          own[i] = MultiplyAdd(Splat(x[row + i / kWidth][k]), weights[i % kWidth], own[i]);
+          acc[i] = MultiplyAdd(Splat(x[row + i / kWidth][k]), weights[i % kWidth], acc[i]);
         });
       }
-      Unrolled<kHeight * kWidth>([&](int i) { Store(at(i), own[i]); });
+      Unrolled<kHeight * kWidth>([&](int i) { Store(at(i), acc[i]); });
     }
   };
   constexpr int kWidest = std::min(kTileSums / kHeight, 4);
@@ -67,7 +68,7 @@ template <int kHeight, int kDepth, class Real>
   }
 }
 
-// The same for any rows `k` of it.
+// Like AddRows, for any range `k` of the rows of `right`.
 template <int kHeight, class Real>
 [[gnu::noinline, gnu::flatten]] void AddSlice(Matrix<float> left, Matrix<const Real> right,
                                               Matrix<float> sums, Index rows, Range k) {
@@ -78,7 +79,7 @@ template <int kHeight, class Real>
   for (; k.size(); ++k.begin) AddRows<kHeight, 1>(left, right, sums, rows, k.begin);
 }
 
-// Sums kHeight rows of `left` with each of four of `right`, which may be the same.
+// The dot products of kHeight rows of `left` with four rows of `right`, which may repeat.
 template <int kHeight, class Real>
 [[gnu::noinline]] void Dots(Matrix<float> left, const Row<const Real> (&right)[4], Index ahead,
                             Quad* out) {
@@ -98,27 +99,27 @@ template <int kHeight, class Real>
 
 }  // namespace thin
 
-// Sets those rows and columns of `out` to the same of `left @ right`, with the bits of Multiply.
+// Stores the given rows and columns of `left @ right` in `out`. Bitwise equal to Multiply.
 template <class Real>
 [[gnu::noinline]] void MultiplyThin(Matrix<float> left, Matrix<const Real> right, Matrix<float> out,
                                     Range rows, Range columns) {
-  alignas(kLine) float room[thin::kRoom];
+  alignas(kLine) float buffer[thin::kBufferFloats];
   for (Index row = rows.begin; row < rows.end; row += thin::kRows) {
     const Index count = std::min(thin::kRows, rows.end - row), padded = RoundUp(count, thin::kTile);
-    const Index stride = ((thin::kRoom / kPanel / padded - 1) | 1) * kPanel;
+    const Index stride = ((thin::kBufferFloats / kPanel / padded - 1) | 1) * kPanel;
     const Index parts = DivideUp(columns.size(), stride - kPanel);
     const Index slices = DivideUp(left.width, tiles::kDepth);
     for (Index i = 0; i < parts * slices; ++i) {
-      const Range own = columns.Part(i / slices, parts, kPanel);
+      const Range part = columns.Part(i / slices, parts, kPanel);
       const Range k = Range{0, left.width}.Part(i % slices, slices);
-      const Matrix<float> sums{room, RoundUp(own.size(), kPanel), stride};
+      const Matrix<float> sums{buffer, RoundUp(part.size(), kPanel), stride};
       for (Index r = 0; r < (count < thin::kTile ? count : padded); ++r) sums[r].Clear();
       thin::WithHeight<thin::kTile>(count, [&](auto height) {
-        thin::AddSlice<height>(left.From(row), right.Columns(own.begin, own.size()), sums, count,
+        thin::AddSlice<height>(left.From(row), right.Columns(part.begin, part.size()), sums, count,
                                k);
       });
       for (Index r = 0; r < count; ++r) {
-        const Row<float> to = out.Columns(own.begin, own.size())[row + r];
+        const Row<float> to = out.Columns(part.begin, part.size())[row + r];
         k.begin ? to.Add(sums[r]) : to.Copy(sums[r]);
       }
     }

@@ -1,4 +1,4 @@
-// A result to which several tasks add at once.
+// A sum that several tasks accumulate into concurrently.
 #pragma once
 
 #include "core/matrix.h"
@@ -6,8 +6,8 @@
 
 namespace seqkit {
 
-// Each part adds to a copy of its own, and the copies are summed in order, so that the bits do not
-// depend on which task came first. The first part's copy is the result.
+// Each part accumulates into its own copy, and the copies are summed in a fixed order, so that the
+// result is bitwise independent of the scheduling. The first part's copy is the result array.
 class Total {
  public:
   Total(Arena& arena, float* result, Index rows, Index width, Index parts)

@@ -1,5 +1,6 @@
-// The backward sweep. Block by block from the end, it takes the steps back, and then turns the
-// gates' gradients into those of the inputs and the weights while they are still in the cache.
+// The backward sweep. For each block, starting from the last, it backpropagates through the steps.
+// It then computes the input and weight gradients from the gates' gradients, while those are still
+// in cache.
 #pragma once
 
 #include "rnn/sweep.h"
@@ -17,7 +18,7 @@ class BackwardSweep : public Sweep {
  public:
   using Io = Gradients;
 
-  // Transposed. The recurrent one holds the gates whose product is with h itself.
+  // The transposed weight matrices. `recurrent` holds the gates whose matmul reads h directly.
   struct Kernels {
     Kernels(const Sizes& sizes, Arena& arena) {
       input = Panels<Factor>::Take(arena, kGates * sizes.plane, sizes.inputs);
@@ -74,7 +75,7 @@ class BackwardSweep : public Sweep {
         sums_(layer, route, gradients, work.sums) {}
 
   void Run(Worker& worker) const {
-    // Products read the columns between the planes, which nothing else writes.
+    // Matmuls read the padding columns between the planes, which nothing else writes.
     if (plane > hidden) worker.ForMany(most_tokens, [&](Index i) { work_.d_gates[i].Clear(); });
     Sums::Clear(worker, layer_, sums_.totals());
     for (auto steps = route_.blocks.rbegin(); steps != route_.blocks.rend(); ++steps) {
@@ -84,7 +85,7 @@ class BackwardSweep : public Sweep {
     }
   }
 
-  // The first route adds to the caller's arrays. The others' sums join them, in a fixed order.
+  // The first route accumulates into the caller's arrays. The others are added in a fixed order.
   static void Finish(Worker& worker, const Layer& layer, const Gradients& io,
                      const std::vector<BackwardSweep>& sweeps) {
     if (sweeps.empty()) Sums::Clear(worker, layer, io.d_weights);
@@ -95,22 +96,24 @@ class BackwardSweep : public Sweep {
   Matrix<Real> d_x() const { return {static_cast<Real*>(io_.d_x), inputs}; }
   Matrix<const Real> d_y() const { return ByHidden(static_cast<const Real*>(io_.d_y)); }
 
-  // A turn finishes one step and begins the one before it, so that only its product needs what
-  // other workers have made.
+  // Each phase finishes one step and begins the previous one, so that only the matmul at its start
+  // depends on other workers' results.
   void StepBack(Worker& worker, Range steps) const {
-    constexpr Index kTurns = 1 + Cell::kResetsFirst;
-    Recur(worker, route_.Lanes(steps.begin), kTurns * steps.size() + 1, [&](Index turn, Patch all) {
-      const auto at = [&](Index step, auto part) {
-        const Patch patch{all.rows.Below(route_.Lanes(step)), all.units};
-        (this->*part)(step, patch, work_.d_gates.From(route_.Tokens({steps.begin, step}).size()));
-      };
-      const Index step = steps.end - 1 - turn / kTurns;
-      if constexpr (Cell::kResetsFirst) {
-        if (turn % 2) return at(step, &BackwardSweep::ThroughReset);
-      }
-      if (step + 1 < steps.end) at(step + 1, &BackwardSweep::ThroughProduct);
-      if (step >= steps.begin) at(step, &BackwardSweep::ThroughCell);
-    });
+    constexpr Index kPhases = 1 + Cell::kResetsFirst;
+    Recur(worker, route_.Lanes(steps.begin), kPhases * steps.size() + 1,
+          [&](Index phase, Patch all) {
+            const auto at = [&](Index step, auto part) {
+              const Patch patch{all.rows.Below(route_.Lanes(step)), all.units};
+              (this->*part)(step, patch,
+                            work_.d_gates.From(route_.Tokens({steps.begin, step}).size()));
+            };
+            const Index step = steps.end - 1 - phase / kPhases;
+            if constexpr (Cell::kResetsFirst) {
+              if (phase % 2) return at(step, &BackwardSweep::ThroughReset);
+            }
+            if (step + 1 < steps.end) at(step + 1, &BackwardSweep::ThroughMatmul);
+            if (step >= steps.begin) at(step, &BackwardSweep::ThroughCell);
+          });
   }
 
   [[gnu::flatten]] void ThroughCell(Index step, Patch patch, Matrix<Factor> d_gates) const {
@@ -155,7 +158,7 @@ class BackwardSweep : public Sweep {
     }
   }
 
-  void ThroughProduct(Index step, Patch patch, Matrix<Factor> d_gates) const {
+  void ThroughMatmul(Index step, Patch patch, Matrix<Factor> d_gates) const {
     PrefetchQueue prefetches;
     if (step > 0) QueuePrefetches(prefetches, step - 1, patch);
     Multiply(Plane(d_gates, kRecurrent), kernels_.recurrent, work_.d_h, patch.rows, patch.units,
@@ -171,7 +174,7 @@ class BackwardSweep : public Sweep {
     }
   }
 
-  // Lists what a step will read, and then what the weights' gradient will read of it.
+  // Queues the data that a step will read, and then the data for its weight gradients.
   void QueuePrefetches(PrefetchQueue& prefetches, Index step, Patch patch) const {
     const Range tokens{route_.firsts[step] + patch.rows.begin,
                        route_.firsts[step] + patch.rows.end};
@@ -188,12 +191,12 @@ class BackwardSweep : public Sweep {
   void ToInputs(Worker& worker, Range tokens) const {
     const Grid grid = Spread(worker, tokens.size(), inputs);
     worker.ForEach(grid.size(), [&](Index task) {
-      const auto [own, columns] = grid[task];
+      const auto [part_rows, columns] = grid[task];
       PrefetchQueue prefetches;
-      for (Index i = own.begin; i < own.end; ++i)
+      for (Index i = part_rows.begin; i < part_rows.end; ++i)
         prefetches.Add(d_x()[route_.Slot(tokens.begin + i)], columns);
-      Multiply(work_.d_gates, kernels_.input, work_.d_x, own, columns, &prefetches);
-      for (Index i = own.begin; i < own.end; ++i) {
+      Multiply(work_.d_gates, kernels_.input, work_.d_x, part_rows, columns, &prefetches);
+      for (Index i = part_rows.begin; i < part_rows.end; ++i) {
         d_x()[route_.Slot(tokens.begin + i)].Copy(work_.d_x[i], columns);
       }
     });

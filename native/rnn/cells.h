@@ -1,7 +1,7 @@
-// The cells' equations and their derivatives, for one vector of hidden units.
+// The cells' equations and their derivatives, for one SIMD vector of hidden units.
 //
-// `x` and `h` are the gates' shares of the input's product and the state's, biases included. A
-// cell's *memory* is what it reads of the state apart from that product: an LSTM's c, a GRU's h.
+// `x` and `h` hold each gate's input projection and recurrent projection, including biases. A
+// cell's *memory* is the part of the state that it reads elementwise: an LSTM's c, or a GRU's h.
 #pragma once
 
 #include "core/simd.h"
@@ -29,20 +29,21 @@ struct Lstm {
     return {o * Tanh(c), c};
   }
 
-  // Fills in the gradients of the gates' inputs, and returns that of the memory before the step.
+  // Writes the gradients of the gates' pre-activations, and returns that of the previous memory.
   Vec PullBack(const Record& record, State d, Vec* d_x) const {
     const auto& [i, f, g, o, before] = record;
-    const Vec shown = Tanh(f * before + i * g);
-    const Vec d_c = d.memory + d.h * o * (1.0f - shown * shown);
+    const Vec tanh_c = Tanh(f * before + i * g);
+    const Vec d_c = d.memory + d.h * o * (1.0f - tanh_c * tanh_c);
     d_x[0] = d_c * g * (i * (1.0f - i));
     d_x[1] = d_c * before * (f * (1.0f - f));
     d_x[2] = d_c * i * (1.0f - g * g);
-    d_x[3] = d.h * shown * (o * (1.0f - o));
+    d_x[3] = d.h * tanh_c * (o * (1.0f - o));
     return d_c * f;
   }
 };
 
-// With kFirst, r acts before the candidate's product, so a step is two products in a row.
+// With kFirst, the reset gate r is applied before the candidate's matmul, so a step has two matmuls
+// in sequence.
 template <bool kFirst>
 struct Gru {
   static constexpr int kGates = 3;
@@ -50,7 +51,7 @@ struct Gru {
 
   explicit Gru(bool replace) : sign(replace ? -1 : 1) {}
 
-  float sign;  // -1 turns the share to replace into the share to keep.
+  float sign;  // -1 converts z from the fraction to replace into the fraction to keep.
 
   State Step(const Vec* x, const Vec* h, Vec before, Record& record) const {
     const Vec r = Sigmoid(x[0] + h[0]), z = Sigmoid(sign * (x[1] + h[1]));
@@ -61,7 +62,7 @@ struct Gru {
     return {after, after};
   }
 
-  // If r acts first, its gradient has to wait for the candidate's product.
+  // If r is applied first, its gradient is computed later, after the candidate's matmul.
   Vec PullBack(const Record& record, State d, Vec* d_x) const {
     const auto& [r, z, n, h_n, before] = record;
     const Vec d_h = d.h + d.memory;

@@ -1,5 +1,4 @@
-// The forward sweep. Block by block, it projects the inputs in one product and then takes the
-// steps.
+// The forward sweep. For each block, it projects the inputs in one matmul and then runs the steps.
 #pragma once
 
 #include "core/thin.h"
@@ -11,7 +10,7 @@ template <class Cell, class Real>
 class ForwardSweep : public Sweep {
   using Factor = FactorFor<Real>;
   static constexpr int kGates = Cell::kGates;
-  // For so few, the kernels are better read where they lie than packed.
+  // Up to this many slots, reading the weights in place is faster than packing them.
   static constexpr Index kFewSlots = 32;
 
  public:
@@ -74,13 +73,14 @@ class ForwardSweep : public Sweep {
     for (const Range steps : route_.blocks) {
       const Range tokens = route_.Tokens(steps);
       Project(worker, tokens);
-      const Index turns = (1 + Cell::kResetsFirst) * (1 + kernels_.in_place);
-      Recur(worker, route_.Lanes(steps.begin), turns * steps.size(), [&](Index turn, Patch patch) {
-        const Index step = steps.begin + turn / turns;
-        const auto projected = work_.projected.From(route_.firsts[step] - tokens.begin);
-        patch.rows = patch.rows.Below(route_.Lanes(step));
-        Turn(step, turn % turns, patch, projected, tokens.size());
-      });
+      const Index phases = (1 + Cell::kResetsFirst) * (1 + kernels_.in_place);
+      Recur(worker, route_.Lanes(steps.begin), phases * steps.size(),
+            [&](Index phase, Patch patch) {
+              const Index step = steps.begin + phase / phases;
+              const auto projected = work_.projected.From(route_.firsts[step] - tokens.begin);
+              patch.rows = patch.rows.Below(route_.Lanes(step));
+              RunPhase(step, phase % phases, patch, projected, tokens.size());
+            });
     }
   }
 
@@ -109,32 +109,32 @@ class ForwardSweep : public Sweep {
     });
   }
 
-  // A step has a product and then its arithmetic, or two of each for a GRU that resets first. A
-  // task's product in place is not for its own units, so that takes a turn of its own.
-  void Turn(Index step, Index turn, Patch patch, Matrix<float> projected, Index block) const {
-    const bool in_place = kernels_.in_place, resets = Cell::kResetsFirst && turn < 1 + in_place;
+  // A step is a matmul and then elementwise work, or two of each for a GRU that resets first. With
+  // weights in place, a task's matmul does not produce its own units, so it is a separate phase.
+  void RunPhase(Index step, Index phase, Patch patch, Matrix<float> projected, Index block) const {
+    const bool in_place = kernels_.in_place, resets = Cell::kResetsFirst && phase < 1 + in_place;
     const Matrix<Factor> left = Cell::kResetsFirst && !resets ? work_.reset : work_.h[step % 2];
     const Range gates = !Cell::kResetsFirst ? Range{0, kGates} : resets ? Range{0, 2} : Range{2, 3};
     if (!in_place) {
       PrefetchQueue prefetches;
       if (!resets) QueuePrefetches(prefetches, step, patch, block);
       MultiplyGates(left, gates, patch, &prefetches);
-    } else if (turn % 2 == 0) {
+    } else if (phase % 2 == 0) {
       return MultiplyInPlace(left.Columns(0, hidden), layer_.weights.recurrent_kernel,
                              work_.products, gates, patch);
     }
     resets ? Reset(patch, projected) : Step(step, patch, projected);
   }
 
-  // Readies a lane for a step at which a run begins.
-  void StartRun(Index step, Index lane, Range own) const {
+  // Loads the initial state into a lane, for a step at which a run begins.
+  void StartRun(Index step, Index lane, Range unit_range) const {
     const Index id = route_.tokens[route_.firsts[step] + lane].load;
     const auto [h, c] = layer_.initial;
-    work_.h[step % 2][lane].Copy(ByHidden(h)[id], own);
-    work_.memory[lane].Copy(ByHidden(Cell::kIsLstm ? c : h)[id], own);
+    work_.h[step % 2][lane].Copy(ByHidden(h)[id], unit_range);
+    work_.memory[lane].Copy(ByHidden(Cell::kIsLstm ? c : h)[id], unit_range);
   }
 
-  // Lists what this step will write, and its share of the next block's inputs.
+  // Queues the memory that this step will write, and its share of the next block's inputs.
   void QueuePrefetches(PrefetchQueue& prefetches, Index step, Patch patch, Index block) const {
     for (Index lane = patch.rows.begin; lane < patch.rows.end; ++lane) {
       const Index token = route_.firsts[step] + lane;
@@ -144,7 +144,7 @@ class ForwardSweep : public Sweep {
     }
   }
 
-  // It takes as large a share of the gates' columns as the patch has of the units, in one piece.
+  // Computes one contiguous range of the gates' columns, in proportion to the patch's units.
   void MultiplyInPlace(Matrix<Factor> left, const float* kernel, Matrix<float> out, Range gates,
                        Patch patch) const {
     const auto at = [&](Index unit) { return gates.begin * hidden + gates.size() * unit; };

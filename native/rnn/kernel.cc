@@ -7,7 +7,7 @@
 namespace seqkit {
 namespace {
 
-// Calls `use` with a null pointer to the pass, which stands for its type.
+// Calls `use` with a null pointer whose type selects the pass.
 template <template <class, class> class Direction, class Use>
 auto WithPass(const Shape& shape, Use use) {
   const auto with_cell = [&](auto cell) {

@@ -1,4 +1,4 @@
-// One call of the kernel: a recurrent layer over a batch, forward or backward.
+// The arguments of one call of the kernel: a recurrent layer over a batch, forward or backward.
 #pragma once
 
 #include "core/operation.h"
@@ -7,20 +7,20 @@ namespace seqkit {
 
 enum class CellKind : Index { kLstm, kGru, kGruResetFirst };
 
-// A call's attributes, which fix how much workspace a pass needs.
+// A call's attributes, which determine how much workspace a pass needs.
 struct Shape {
   CellKind cell;
   Index half;  // Whether x, y and their gradients are bfloat16. All else is float32.
   Index rows, time, segments, inputs, hidden;
-  Index cores;  // To plan for. The threads that really come change no bit of a result.
+  Index cores;  // To plan for. The result is bitwise independent of how many threads actually run.
   Index reverse;
-  Index replace;  // Whether a GRU's z is the share of the state to replace, not to keep.
+  Index replace;  // Whether a GRU's z is the fraction of the state to replace, not to keep.
 
   Index slots() const { return rows * time; }
   Index gates() const { return cell == CellKind::kLstm ? 4 : 3; }
 };
 
-// What the forward pass records of each token for the backward pass, in multiples of `hidden`.
+// The residuals that the forward pass records for each token, in multiples of `hidden`.
 inline constexpr Index kRecordPlanes = 5;
 
 // A cell's weights, laid out as in Python, or their gradients.

@@ -1,4 +1,4 @@
-// From a call's arrays, in the order of seqkit/rnn/backends/native/passes.py, to a pass.
+// Unpacks a call's arrays, in the order of seqkit/rnn/backends/native/passes.py, and runs a pass.
 #include <limits>
 
 #include "rnn/layer.h"

@@ -1,12 +1,12 @@
-// A whole pass: what comes before the sweeps, the sweeps along each route, and what comes after.
+// A whole pass: the setup, a sweep along each route, and the final reduction.
 #pragma once
 
 #include "rnn/sweep.h"
 
 namespace seqkit {
 
-// A Direction is ForwardSweep or BackwardSweep. It has Kernels, which are packed once for all
-// routes, and a Workspace for each.
+// Direction is ForwardSweep or BackwardSweep. Its Kernels are the weights, packed once for all
+// routes, and each route has its own Workspace.
 template <class Direction>
 class Pass {
   using Io = typename Direction::Io;
@@ -62,7 +62,7 @@ class Pass {
     });
   }
 
-  // An empty sequence hands its state straight through. The others' are zeros until written.
+  // Copies the states of empty sequences straight through, and zeroes those of the others.
   void PassEmptyStates(Worker& worker, States<const float> from, States<float> to) const {
     worker.ForMany(sizes_.segments, [&](Index id) {
       const Index source = plan_.has_steps[id] ? -1 : id;

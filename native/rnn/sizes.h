@@ -1,4 +1,4 @@
-// The sizes that follow from a layer's shape and from the caches.
+// Sizes derived from a layer's shape and from the cache sizes.
 #pragma once
 
 #include <algorithm>
@@ -14,15 +14,16 @@ struct Sizes : Shape {
   explicit Sizes(const Shape& shape) : Shape(shape) {}
 
   const Range units{0, hidden};
-  // Each gate takes a *plane* of whole panels in the workspace.
+  // In the workspace, each gate takes a *plane*: `hidden` columns, padded to whole panels.
   const Index plane = RoundUp(hidden, kPanel), padded_inputs = RoundUp(inputs, kPanel);
   const Index weight_count = (inputs + hidden) * gates() * hidden;
 
-  // Each route adds up its own gradient of the weights, which must be small beside the record.
+  // Each route accumulates its own weight gradients, so use several only if those are small
+  // compared with the residuals.
   const Index most_routes =
       2 * cores * weight_count <= slots() * kRecordPlanes * hidden ? cores : 1;
   const Index most_lanes = std::min(slots(), kMostLanes);
-  // Weights that come from main memory are worth reading for more tokens at a time.
+  // Weights that do not fit in cache are better amortised over larger blocks.
   const Index most_tokens =
       std::min(slots(), weight_count > 8 * kCachedFloats ? kBlockTokens : kBlockTokens / 2);
 };

@@ -1,4 +1,4 @@
-// What a forward and a backward sweep along a route share: how work is cut into tasks.
+// What the forward and backward sweeps along a route share: how work is split into tasks.
 #pragma once
 
 #include "core/product.h"
@@ -8,10 +8,10 @@
 
 namespace seqkit {
 
-// The least work, in multiplications, that is worth a stage of its own in every step.
+// The synchronisation cost of an extra stage in every step, expressed in multiplications.
 inline constexpr Index kWorkForStage = 1 << 15;
 
-// A task: some lanes or tokens, by some hidden units.
+// A task: a range of lanes or tokens, and a range of hidden units.
 struct Patch {
   Range rows, units;
 };
@@ -27,7 +27,7 @@ struct Grid {
   }
 };
 
-// Gate `gate` of a caller's array, which has `count` gates and no room between them.
+// Views gate `gate` of a caller's array, which has `count` gates with no padding between them.
 template <class T>
 Matrix<T> Gate(const Shape& shape, T* array, Index gate, Index count) {
   return Matrix<T>{array, count * shape.hidden}.Columns(gate * shape.hidden, shape.hidden);
@@ -54,7 +54,7 @@ class Sweep : protected Sizes {
             hidden};
   }
 
-  // Cuts a product that has no order in time into a few tasks for each worker.
+  // Splits a matmul that has no dependency across time into a few tasks for each worker.
   static Grid Spread(const Worker& worker, Index height, Index width) {
     const Index tasks = worker.team_size() == 1 ? 1 : 4 * worker.team_size();
     const Index row_parts = std::clamp<Index>(height / (8 * kTileRows), 1, tasks);
@@ -62,19 +62,19 @@ class Sweep : protected Sizes {
     return {{{0, height}, {0, width}}, row_parts, unit_parts};
   }
 
-  // Calls turn(i, patch) for each i below `turns` in order, on patches that cover `lanes`.
+  // Calls run_phase(i, patch) for each i below `phases` in order, on patches that cover `lanes`.
   //
-  // Lanes never meet, so workers that each have lanes of their own go through all the turns
-  // without waiting. If there are too few for that, they share out the hidden units too, and
-  // each turn is a stage.
-  template <class Turn>
-  void Recur(Worker& worker, Index lanes, Index turns, Turn turn) const {
+  // Lanes are independent, so workers that each have their own lanes run all the phases without
+  // waiting. If there are too few lanes for that, workers also split the hidden units, and each
+  // phase is then a stage.
+  template <class RunPhase>
+  void Recur(Worker& worker, Index lanes, Index phases, RunPhase run_phase) const {
     const Grid grid = ForRecurrence(worker.team_size(), lanes);
-    const Index together = grid.unit_parts == 1 ? turns : 1;
-    for (Index begin = 0; begin < turns; begin += together) {
+    const Index together = grid.unit_parts == 1 ? phases : 1;
+    for (Index begin = 0; begin < phases; begin += together) {
       worker.ForEach(grid.size(), [&](Index task) {
         const Patch patch = grid[task];
-        for (Index i = begin; i < begin + together; ++i) turn(i, patch);
+        for (Index i = begin; i < begin + together; ++i) run_phase(i, patch);
       });
     }
   }
@@ -83,7 +83,7 @@ class Sweep : protected Sizes {
   const Route& route_;
 
  private:
-  // The grid whose slowest task should end first.
+  // Returns the grid whose slowest task is estimated to finish first.
   Grid ForRecurrence(Index workers, Index lanes) const {
     const auto cost = [&](const Grid& grid) {
       const Index height = std::max(DivideUp(lanes, grid.row_parts), kFewestRows);

@@ -1,4 +1,4 @@
-// Adds up the gradients of the weights along a route, a block of tokens at a time.
+// Accumulates the weight gradients along a route, one block of tokens at a time.
 #pragma once
 
 #include "rnn/sweep.h"
@@ -12,10 +12,10 @@ class WeightSums : public Sweep {
   static constexpr Index kStrip = 4 * kPanel;  // The columns that one task adds to.
 
  public:
-  // The plane of `d_gates` at which the gradient of the state's product begins. It is that of the
-  // input's product too, unless r scales a part of it.
+  // The plane of `d_gates` at which the recurrent projection's gradient begins. It is the same as
+  // the input projection's, unless r scales a part of the recurrent projection.
   static constexpr int kRecurrent = Cell::kResetsAfter ? kGates : 0;
-  // The gates whose product is with h itself.
+  // The number of gates whose matmul reads h directly.
   static constexpr int kDirect = Cell::kResetsFirst ? 2 : kGates;
 
   struct Workspace {
@@ -25,18 +25,18 @@ class WeightSums : public Sweep {
       h = Panels<Factor>::Take(arena, sizes.most_tokens, sizes.hidden);
       if (Cell::kResetsFirst) reset = Panels<Factor>::Take(arena, sizes.most_tokens, sizes.hidden);
       if (route == 0) return;
-      own = {arena.Take<float>(sizes.inputs * width), arena.Take<float>(sizes.hidden * width),
-             arena.Take<float>(width), arena.Take<float>(sizes.hidden)};
+      partial = {arena.Take<float>(sizes.inputs * width), arena.Take<float>(sizes.hidden * width),
+                 arena.Take<float>(width), arena.Take<float>(sizes.hidden)};
     }
 
-    Panels<Factor> x, h, reset;  // What the forward pass multiplied by the kernels.
-    Weights<float> own{};        // The first route has none, and uses the caller's.
+    Panels<Factor> x, h, reset;  // The left operands of the forward pass's matmuls.
+    Weights<float> partial{};    // Null for the first route, which uses the caller's arrays.
   };
 
   WeightSums(const Layer& layer, const Route& route, const Gradients& io, const Workspace& work)
       : Sweep(layer, route), io_(io), work_(work) {}
 
-  Weights<float> totals() const { return work_.own.bias ? work_.own : io_.d_weights; }
+  Weights<float> totals() const { return work_.partial.bias ? work_.partial : io_.d_weights; }
 
   static void Clear(Worker& worker, const Shape& shape, Weights<float> weights) {
     worker.ForMany(RowsOf(shape), [&](Index i) { RowOf(shape, weights, i).Clear(); });
@@ -90,9 +90,9 @@ class WeightSums : public Sweep {
     return Matrix<float>{weights.recurrent_bias, shape.hidden}[0];
   }
 
-  void GatherFactors(Range tokens, Range own) const {
+  void GatherFactors(Range tokens, Range span) const {
     const auto fill = [&](Panels<Factor> to, Index width, auto row_of) {
-      to.WithDepth(tokens.size()).Fill(own, {0, width}, [&](Index i) {
+      to.WithDepth(tokens.size()).Fill(span, {0, width}, [&](Index i) {
         return row_of(tokens.begin + i);
       });
     };
@@ -104,17 +104,17 @@ class WeightSums : public Sweep {
       fill(work_.reset, hidden, [&](Index i) { return Recorded(io_.record, i)[3]; });
   }
 
-  // Adds to some columns of one gate: to part `part` of `parts` of the kernels' rows.
-  void AddStrip(Matrix<Factor> d_gates, Index tokens, Index gate, Range own, Index part,
+  // Accumulates some columns of one gate, for part `part` of `parts` of the weights' rows.
+  void AddStrip(Matrix<Factor> d_gates, Index tokens, Index gate, Range span, Index part,
                 Index parts) const {
     alignas(kLine) float pairs[(kBlockTokens / 2 + 1) * kStrip];
     Panels<Factor> strip{pairs, tokens, (DivideUp(tokens, 2) | 1) * kPanel};
-    const Range columns{0, own.size()};
-    const auto in_strip = [&](auto matrix) { return matrix.Columns(own.begin, own.size()); };
+    const Range columns{0, span.size()};
+    const auto in_strip = [&](auto matrix) { return matrix.Columns(span.begin, span.size()); };
 
     const auto load = [&](Index at, Matrix<float> bias) {
       const Matrix<Factor> from = in_strip(Plane(d_gates, at));
-      // Floats are read where they lie. bfloat16s must first be paired along the tokens.
+      // Floats are read in place. bfloat16s must first be packed in pairs along the tokens.
       if constexpr (kPerWord<Factor> == 1) {
         strip = {from.data, tokens, kPanel, from.stride};
       } else {
@@ -127,7 +127,7 @@ class WeightSums : public Sweep {
 #pragma GCC unroll 16
         for (Index v = 0; v < kStrip / kLanes; ++v) sums[v] += from[i][v * kLanes];
       }
-      for (Index u = 0; u < own.size(); u += kLanes) to.Set(u, to[u] + sums[u / kLanes]);
+      for (Index u = 0; u < span.size(); u += kLanes) to.Set(u, to[u] + sums[u / kLanes]);
     };
     const auto multiply = [&](Panels<Factor> factor, Index height, float* kernel) {
       const Matrix<float> out = in_strip(Gate(*this, kernel, gate, kGates));
