@@ -16,7 +16,7 @@ START, END, SYMBOLS, LONGEST, WIDTH = 0, 1, 22, 16, 64
 
 
 def sequences(count: int) -> list[list[int]]:
-    """Distinct random sequences, so that no test sequence is also in the training set."""
+    """Returns distinct random sequences, so that no test sequence is in the training set."""
     rng, found = np.random.default_rng(0), {}
     while len(found) < count:
         found[tuple(rng.integers(2, SYMBOLS, rng.integers(1, LONGEST + 1)).tolist())] = None
@@ -37,7 +37,7 @@ def init(key: jax.Array) -> dict:
 
 
 def encode(params: dict, source: sk.Ragged) -> tuple[jax.Array, sk.Ragged]:
-    """The decoder's first state, and the memory that it attends to."""
+    """Returns the decoder's initial state, and the memory that it attends to."""
     states, memory = params["encoder"](sk.lookup(params["embedding"], source))
     return jnp.concatenate(states, axis=-1), memory
 
@@ -74,16 +74,16 @@ def main(train: int, test: int, epochs: int) -> float:
     )
 
     @jax.jit
-    def update(params: dict, moments: tuple, source: sk.Ragged, target: sk.Ragged) -> tuple:
+    def update(params: dict, opt_state: tuple, source: sk.Ragged, target: sk.Ragged) -> tuple:
         value, grads = jax.value_and_grad(loss)(params, source, target)
-        updates, moments = optimizer.update(grads, moments)
-        return optax.apply_updates(params, updates), moments, value
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state, value
 
     params = init(jax.random.key(0))
-    moments = optimizer.init(params)
+    opt_state = optimizer.init(params)
     for epoch in range(epochs):
         for (source, target), _ in sk.batches(pairs, **shape, seed=epoch):
-            params, moments, value = update(params, moments, source, target)
+            params, opt_state, value = update(params, opt_state, source, target)
         print(f"epoch {epoch + 1}: loss {value:.4f}")
 
     guesses = sk.unpack(predict(params, sk.pack(data[train:])))

@@ -1,7 +1,7 @@
-"""From a table of readings to a model that forecasts the next one.
+"""Trains a model on a table of sensor readings to forecast each sensor's next reading.
 
-Some sensors have more readings than a row holds, so their states go on from batch to batch. Run it
-with ``python examples/sensors.py``.
+Some sensors have more readings than fit in a row, so their states are carried from batch to batch.
+Run it with ``python examples/sensors.py``.
 """
 
 import jax
@@ -15,7 +15,7 @@ SHAPE = {"rows": 16, "time": 64, "num_segments": 32, "too_long": "split"}
 
 
 def readings(seed: int, sensors: int) -> dict:
-    """A shuffled table, in which each sensor swings at a rate of its own. A DataFrame would do."""
+    """Returns a shuffled table of noisy sine waves, one for each sensor. A DataFrame works too."""
     rng = np.random.default_rng(seed)
     counts = rng.integers(10, 300, sensors)
     sensor = np.repeat(np.arange(sensors), counts)
@@ -32,10 +32,11 @@ def readings(seed: int, sensors: int) -> dict:
 
 
 def squared_errors(params: dict, state: jax.Array, batch: sk.Batch) -> tuple:
-    state = jnp.where(batch.offset[:, None] > 0, state, 0)  # Only a sequence that goes on keeps it.
-    now, wanted = batch.data["now"], batch.data["next"]
+    # Keep the state only for a sequence that continues from the previous batch.
+    state = jnp.where(batch.offset[:, None] > 0, state, 0)
+    now, target = batch.data["now"], batch.data["next"]
     state, y = sk.dynamic_rnn(params["cell"], now.map(jnp.atleast_1d), initial_state=state)
-    errors = y.map(lambda h, wanted: jnp.square(h @ params["output"] - wanted), wanted)
+    errors = y.map(lambda h, target: jnp.square(h @ params["output"] - target), target)
     return sk.pool(errors, "sum").sum(), state
 
 
@@ -46,22 +47,22 @@ def main(sensors: int = 2000, epochs: int = 4) -> float:
     optimizer = optax.adam(1e-2)
 
     @jax.jit
-    def update(params: dict, moments: tuple, state: jax.Array, batch: sk.Batch) -> tuple:
+    def update(params: dict, opt_state: tuple, state: jax.Array, batch: sk.Batch) -> tuple:
         grads, state = jax.grad(squared_errors, has_aux=True)(params, state, batch)
-        updates, moments = optimizer.update(grads, moments)
-        return optax.apply_updates(params, updates), moments, state
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state, state
 
-    moments, state = optimizer.init(params), params["cell"].zero_state(SHAPE["num_segments"])
+    opt_state, state = optimizer.init(params), params["cell"].zero_state(SHAPE["num_segments"])
     for epoch in range(epochs):
         for batch in sk.stream(train, **SHAPE, seed=epoch):
-            params, moments, state = update(params, moments, state, batch)
+            params, opt_state, state = update(params, opt_state, state, batch)
 
     total, score = 0.0, jax.jit(squared_errors)
     for batch in sk.stream(test, **SHAPE):
         errors, state = score(params, state, batch)
         total += float(errors)
     naive = sum(np.square(each["now"] - each["next"]).sum() for each in test)
-    print(f"Squared error on new sensors: {total / naive:.1%} of that of repeating each reading")
+    print(f"Squared error on new sensors: {total / naive:.1%} of the last-value baseline's")
     return total / naive
 
 

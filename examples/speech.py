@@ -1,6 +1,6 @@
-"""A streaming LSTM learns by CTC to spell out noisy signals, with no alignments given.
+"""Trains a streaming LSTM with CTC to transcribe noisy signals, without given alignments.
 
-It then decodes in three ways, transcribes an utterance piece by piece, and draws an alignment. Run
+It then decodes in three ways, transcribes an utterance chunk by chunk, and draws an alignment. Run
 it with ``python examples/speech.py``.
 """
 
@@ -16,7 +16,7 @@ import optax
 
 import seqkit as sk
 
-ALPHABET, BANDS, WIDTH, STRIDE = "- aehinorst", 12, 48, 3  # The first is the blank.
+ALPHABET, BANDS, WIDTH, STRIDE = "- aehinorst", 12, 48, 3  # ALPHABET[0] is CTC's blank.
 WORDS = ["the", "rain", "is", "on", "its", "shore", "three", "stars", "rise", "in", "north", "east"]
 SOUNDS = 0.6 * np.random.default_rng(0).normal(size=(len(ALPHABET), BANDS))  # The blank is a pause.
 SHAPE = {"rows": 8, "time": {"signal": 400, "text": 60}}
@@ -24,7 +24,7 @@ MAX_LABELS = 23
 
 
 def utterances(seed: int) -> Iterator[dict]:
-    """An endless supply. Each letter sounds for 4 to 11 frames, and a pause follows."""
+    """Yields utterances forever. Each letter lasts 4 to 11 frames, and is followed by a pause."""
     rng = np.random.default_rng(seed)
     while True:
         text = np.array([*map(ALPHABET.index, " ".join(rng.choice(WORDS, rng.integers(1, 5))))])
@@ -38,7 +38,7 @@ def spelled(text: np.ndarray) -> str:
 
 
 def logits(params: dict, signal: sk.Ragged, state: tuple | None = None) -> tuple:
-    """A frame reads only its own stride, so pieces of whole strides give the same as the whole."""
+    """Windows do not overlap, so streaming in chunks of whole strides gives the same logits."""
     frames = sk.context_conv(signal, params["kernel"], start=0, stride=STRIDE).map(jnp.tanh)
     state, y = params["rnn"](frames, initial_state=state)
     return state, y @ params["output"]
@@ -52,9 +52,9 @@ def train(steps: int) -> dict:
         return losses.sum() / text.lengths.sum()
 
     @jax.jit
-    def update(params: dict, moments: tuple, data: dict) -> tuple:
-        updates, moments = optimizer.update(jax.grad(loss)(params, **data), moments)
-        return optax.apply_updates(params, updates), moments
+    def update(params: dict, opt_state: tuple, data: dict) -> tuple:
+        updates, opt_state = optimizer.update(jax.grad(loss)(params, **data), opt_state)
+        return optax.apply_updates(params, updates), opt_state
 
     keys = jax.random.split(jax.random.key(0))
     params = {
@@ -62,14 +62,14 @@ def train(steps: int) -> dict:
         "rnn": sk.StackedRNN.init(keys[1], WIDTH, WIDTH),
         "output": jnp.zeros((WIDTH, len(ALPHABET))),
     }
-    moments = optimizer.init(params)
+    opt_state = optimizer.init(params)
     for batch in itertools.islice(sk.stream(utterances(1), **SHAPE), steps):
-        params, moments = update(params, moments, batch.data)
+        params, opt_state = update(params, opt_state, batch.data)
     return params
 
 
 def letter_model() -> jax.Array:
-    """The logits of each letter after three others. The blank stands for a text's start and end."""
+    """Returns a 4-gram model of letters, as logits. The blank marks a text's start and end."""
     counts = np.full((len(ALPHABET),) * 4, 0.01, np.float32)
     for each in itertools.islice(utterances(3), 2000):
         windows = np.lib.stride_tricks.sliding_window_view(np.pad(each["text"], (3, 1)), 4)
@@ -84,7 +84,7 @@ def error_rates(params: dict, test: list[dict]) -> dict[str, float]:
         return jnp.stack([before[1], letter]), table[before[0], before[1], letter]
 
     @jax.jit
-    def mistakes(signal: sk.Ragged, text: sk.Ragged) -> dict:
+    def edit_distances(signal: sk.Ragged, text: sk.Ragged) -> dict:
         _, y = logits(params, signal)
         model = {"step": step, "state": jnp.zeros((y.num_segments, 2), jnp.int32), "end": 0}
         found = {
@@ -94,20 +94,20 @@ def error_rates(params: dict, test: list[dict]) -> dict[str, float]:
         }
         return {name: sk.edit_distance(tokens, text).sum() for name, tokens in found.items()}
 
-    counts = [mistakes(**batch.data) for batch in sk.stream(test, **SHAPE)]
+    counts = [edit_distances(**batch.data) for batch in sk.stream(test, **SHAPE)]
     letters = sum(len(each["text"]) for each in test)
     return {name: sum(int(each[name]) for each in counts) / letters for name in counts[0]}
 
 
-def in_pieces(params: dict, signal: np.ndarray, size: int = 20 * STRIDE) -> Iterator[str]:
+def in_chunks(params: dict, signal: np.ndarray, size: int = 20 * STRIDE) -> Iterator[str]:
     @jax.jit
-    def listen(state: tuple, previous: jax.Array, piece: sk.Ragged) -> tuple:
-        state, y = logits(params, piece, state)
+    def transcribe(state: tuple, previous: jax.Array, chunk: sk.Ragged) -> tuple:
+        state, y = logits(params, chunk, state)
         return state, sk.pool(y, "last").argmax(axis=1), sk.ctc_decode(y, previous=previous)
 
     state, previous = params["rnn"].zero_state(1), jnp.zeros(1, int)
-    for piece in sk.chunks(signal, rows=1, time=size):
-        state, previous, text = listen(state, previous, piece)
+    for chunk in sk.chunks(signal, rows=1, time=size):
+        state, previous, text = transcribe(state, previous, chunk)
         yield spelled(sk.unpack(text)[0])
 
 
@@ -136,7 +136,9 @@ def main(steps: int = 400, picture: Path = Path("runs/alignment.png")) -> float:
     for name, rate in rates.items():
         print(f"Letter error on {len(test)} new utterances, {name}: {rate:.2%}")
     longest = max(test, key=lambda each: len(each["text"]))
-    print(f"{spelled(longest['text'])!r} is heard as {[*in_pieces(params, longest['signal'])]}")
+    print(
+        f"{spelled(longest['text'])!r} is transcribed as {[*in_chunks(params, longest['signal'])]}"
+    )
     if importlib.util.find_spec("matplotlib"):
         draw(params, **longest, path=picture)
     return rates["greedy"]
