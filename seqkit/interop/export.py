@@ -1,4 +1,4 @@
-"""Lets ``jax.export`` serialise seqkit's pytrees. The names that they get are a stored format."""
+"""Registers seqkit's pytrees with ``jax.export``. Saved programs hold the registered names."""
 
 import dataclasses
 import json
@@ -7,17 +7,18 @@ from collections.abc import Callable
 import jax
 
 from seqkit.decoding.decoders import Decoded
+from seqkit.interop.pretrained.parts import Times
 from seqkit.layers.attention import Attention
-from seqkit.layers.cache import KVCache
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.language import CausalLM
 from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
-from seqkit.layers.matrix import MatrixState
 from seqkit.layers.shortconv import ShortConv
 from seqkit.layers.stacked import StackedRNN
+from seqkit.layers.state_space import MatrixState
 from seqkit.layers.stateless import MLP, Function, RMSNorm, Stepwise
+from seqkit.ops.attention import KVCache
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.rank import RankTable
@@ -31,7 +32,7 @@ from seqkit.rnn.cells.regularise import LayerNorms
 
 
 def _register(kind: type, rebuild: Callable[[], object] | None = None) -> None:
-    """For a named tuple, a dataclass, or a class whose auxiliary data ``rebuild`` can make."""
+    """Registers a named tuple, a dataclass, or a class whose auxiliary data ``rebuild`` makes."""
     name = f"seqkit.{kind.__name__}"
     if rebuild is None and not dataclasses.is_dataclass(kind):
         jax.export.register_namedtuple_serialization(kind, serialized_name=name)
@@ -64,6 +65,6 @@ for _kind in (
     *(LSTM, GRU, MinGRU, StackedRNN, Mamba, Mamba2, GatedDeltaNet, ShortConv, OutputHead),
     *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
     *(Attention, KVCache, MLP, RMSNorm, Stepwise, Function, Sequential, Residual, CausalLM),
-    *(UniformNoise, LogUniformNoise, UnigramNoise),
+    *(UniformNoise, LogUniformNoise, UnigramNoise, Times),
 ):
     _register(_kind)
