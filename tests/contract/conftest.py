@@ -1,31 +1,39 @@
+"""Which command checks which promises on which entry.
+
+| Entry             | Values and gradients (``core``) | The other promises    |
+| ----------------- | ------------------------------- | --------------------- |
+| In ``SAMPLE``     | make test                       | make test             |
+| An implementation | make test, unless it is slow    | make test-rest        |
+| A variant         | make test-rest                  | make test-release     |
+
+The ``core`` tests of an entry share one compiled program. Besides values and gradients they check
+layouts, padding and isolation, which costs no further compilation.
+"""
+
 import pytest
 
-# Each is built on the same code as another entry, on the same back end.
-VARIANTS = {
-    *("pool_sqrt", "pool_min", "pool_last", "pool_first", "pool_std", "pool_argmax", "shift_ahead"),
-    *("attend", "attend_offset", "causal_conv", "function_reverse", "hostile_cell_reverse"),
-    *("bidirectional", "gru_layer_norm", "lstm_peepholes_reverse_scan", "lstm_done_remat"),
-    *("discounted_returns", "linear_attention_reverse", "linear_attention_reset_to"),
-    *("lstm_scan", "lstm_done_scan", "gru_reset_scan", "lstm_native", "gru_paddle_reverse_native"),
-    *("min_gru_reverse_scan", "min_gru_done_scan", "gru_shrink", "recurrent_dropout"),
-    *("min_gru_reverse_associative", "min_gru_done_associative", "negative_sampling"),
-    *("deltanet", "function_block", "gru_paddle_reverse_scan", "gru_reset_native"),
-    *("mamba2_xla", "product_xla", "lstm_peepholes_reverse_native", "lstm_layer_norm_native"),
-    *("min_gru_reverse_native", "min_gru_done_native", "min_gru_reset_to_native"),
-    *("hostile_cell_native", "mamba_xla", "short_conv", "ctc_align", "context_conv_stride"),
-    *("attention_cached_xla", "lstm_layer_norm_scan", "lstm_done_reset_to_native", "alternating"),
+from tests.contract.variants import VARIANTS
+
+# Between them, these meet each transform by every route that an operation can take.
+SAMPLE = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}
+# Like the accelerator forms, these compile slowly. `make test` has other tests of their code.
+SLOW = {
+    *("alternating", "attention_cached", "ctc_align", "ctc_beam_search", "deltanet"),
+    *("function_block", "gru_shrink", "hostile_cell_native", "mamba", "mamba_xla", "mamba2"),
+    *("short_conv", "linear_attention_channels_delta_done_xla"),
 }
-# Between them, they meet each transform by every route that an operation can take.
-TRANSFORMED = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """``make test`` has the numerical core of each operation, and the other promises for a few."""
     for item in items:
         name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
-        if item.path.name == "test_promises.py" and name is not None:
-            varies = {name, name.removesuffix("_xla")} & VARIANTS
-            quick = not varies if item.get_closest_marker("core") else name in TRANSFORMED
-            if not quick:
-                item.add_marker("exhaustive")
+        if item.path.name != "test_promises.py" or name is None:
+            continue
+        is_core = item.get_closest_marker("core") is not None
+        if name in SAMPLE:
+            item.add_marker("any_jax")
+        elif name in VARIANTS:
+            item.add_marker("exhaustive" if is_core else "release")
+        elif name in SLOW or "_accelerator" in name or not is_core:
+            item.add_marker("exhaustive")

@@ -6,6 +6,7 @@ arrays ``[num_segments, ...]``. ``plain(params, steps, i)`` returns the same for
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import seqkit as sk
 from seqkit._base.arrays import align, select, widen
 from seqkit.ops.matmul import matmul
 from tests import reference
+from tests.contract.pretending import ACCELERATOR, as_accelerator
 from tests.helpers import has_native, randomised
 
 WIDTH, HIDDEN, SEGMENTS = 3, 2, 6
@@ -27,6 +29,13 @@ class Operation(NamedTuple):
     run: Callable
     plain: Callable | None
     params: Any = ()
+    patches: Callable | None = None
+    """What ``pretending.patched`` installs while the entry runs."""
+
+
+def base_name(name):
+    """The entry of which this one is a copy on another back end, or else its own name."""
+    return re.sub(r"_(xla|accelerator|cudnn).*", "", name)
 
 
 def weights(*shape, seed=1):
@@ -40,7 +49,7 @@ def pooling(mode, reduce):
     return Operation(lambda _, x: sk.pool(x, mode, empty=7), plain)
 
 
-def able(kernel, x):
+def usable(kernel, x):
     """The native kernel has no float64, which the finite differences need."""
     return "scan" if kernel == "native" and x.values.dtype == jnp.float64 else kernel
 
@@ -55,7 +64,7 @@ def recurrent(cell, *, initial=True, flags=None, reset_to=False, kernel="auto", 
     def run(params, x):
         cell, state = params
         given = {**flagged(x.values), **options, **restarting(state)}
-        return sk.dynamic_rnn(cell, x, initial_state=state, kernel=able(kernel, x), **given)
+        return sk.dynamic_rnn(cell, x, initial_state=state, kernel=usable(kernel, x), **given)
 
     def plain(params, s, i):
         cell, states = params
@@ -79,8 +88,8 @@ def function(kernel="auto", **options):
 
     def run(p, x):
         # A function's weights may lie on the mesh, so it is not run device by device.
-        own = "auto" if jax.typeof(x.values).sharding.mesh.explicit_axes else able(kernel, x)
-        return sk.dynamic_rnn(step(p[0]), x, initial_state=p[1], kernel=own, **options)
+        chosen = "auto" if jax.typeof(x.values).sharding.mesh.explicit_axes else usable(kernel, x)
+        return sk.dynamic_rnn(step(p[0]), x, initial_state=p[1], kernel=chosen, **options)
 
     return Operation(
         run,
@@ -186,6 +195,17 @@ def softmax_among(true, noise, hit):
     return jnp.log(jnp.exp(true) + jnp.where(hit, 0, jnp.exp(noise)).sum(axis=1)) - true
 
 
+def softmax_loss(params, x):
+    labels = jnp.where(x.mask, token_ids(x.values), 99)
+    head = sk.OutputHead((params[0],), params[1])
+    return x.with_values(head.softmax_loss(x.values, labels, where=x.mask))
+
+
+def plain_softmax_loss(params, s, i):
+    log_probs = jax.nn.log_softmax(s @ params[0].T + params[1][None])
+    return -jnp.take_along_axis(log_probs, token_ids(s)[:, None], 1)[:, 0]
+
+
 def crf(params, x):
     labels = x.with_values(jnp.where(x.mask, token_ids(x.values), 99)).to_row()
     return sk.crf_loss(x, labels, **params), sk.crf_marginals(x, **params)
@@ -273,7 +293,7 @@ def plain_conv_in_episodes(params, s, i):
 
 
 def cached(layer, x):
-    """The second of two pieces goes on from a cache, which its window has wrapped round."""
+    """The second of two pieces continues from a KV cache whose ring buffer has wrapped."""
     cut, reset = x.lengths // 2, x.values[..., 0] > 0.8
     pieces = sk.slice(x, 0, cut), sk.slice(x, cut)
     cache, first = layer(pieces[0], initial_state=layer.zero_state(x.num_segments), reset=reset)
@@ -358,12 +378,12 @@ def plain_spans_found(_, s, i):
     return counts.astype(s.dtype) / 4 + s.sum(0) / max(len(s), 1)
 
 
-def wide_products(w, h, times):
-    """Its weights are many enough for the native product."""
+def wide_matmuls(w, h, matmul):
+    """The weights are large enough for the native kernel to take the call."""
     return matmul(jnp.tanh(matmul(h, w)), w, transposed=True) / w.shape[1]
 
 
-def plain_times(x, w, transposed=False):
+def plain_matmul(x, w, transposed=False):
     return x @ (w.T if transposed else w)
 
 
@@ -495,14 +515,15 @@ OPERATIONS = {
     "mamba2": matrix_layer(sk.Mamba2.init(KEY, WIDTH, state_size=2, head_size=3, window=2)),
     "deltanet": matrix_layer(sk.GatedDeltaNet.init(KEY, WIDTH, window=2)),
     "matmul": Operation(
-        lambda w, x: wide_products(w, sk.pool(x, "sum"), matmul),
-        lambda w, s, i: wide_products(w, s.sum(0), plain_times),
+        lambda w, x: wide_matmuls(w, sk.pool(x, "sum"), matmul),
+        lambda w, s, i: wide_matmuls(w, s.sum(0), plain_matmul),
         weights(WIDTH, 2**14 // WIDTH + 1),
     ),
     "rank_steps": Operation(through_steps, lambda _, s, i: jnp.cumsum(s, axis=0)),
     "nce": sampled(sk.nce_loss, logistic),
     "negative_sampling": sampled(sk.negative_sampling_loss, logistic),
     "sampled_softmax": sampled(sk.sampled_softmax_loss, softmax_among),
+    "softmax_loss": Operation(softmax_loss, plain_softmax_loss, (weights(7, WIDTH), weights(7))),
     "lstm_done_remat": recurrent(lstm(), flags="done", remat=4),
     "gru_shrink": recurrent(gru(), shrink=True, remat=4),
     "gru_layer_norm": recurrent(sk.GRU.init(KEY, WIDTH, 4, layer_norm=True)),
@@ -517,8 +538,8 @@ OPERATIONS = {
     "alternating": stacked(6, direction="alternating"),  # Wide enough for the native kernel.
 }
 
-# On a CPU these take native kernels, of just the operations that are listed. So each joins the
-# suite a second time, without those.
+# On a CPU these use the native kernels of exactly the listed operations. Each joins the suite a
+# second time, in plain JAX.
 WITH_KERNELS = {
     "attend": ["attend"],
     "attend_window": ["attend"],
@@ -537,6 +558,33 @@ OPERATIONS |= {
     f"{name}_xla": OPERATIONS[name]._replace(run=sk.without_kernels()(OPERATIONS[name].run))
     for name in WITH_KERNELS
     if has_native()
+}
+
+# These have separate code for accelerators, which joins the suite on a CPU that pretends to be one.
+# Some also lower a size threshold, so that the suite's small inputs take the code for large ones.
+ACCELERATOR_FORMS = {
+    "ctc_loss_accelerator": ACCELERATOR,
+    "crf_accelerator": ACCELERATOR,
+    "crf_accelerator_many_tags": as_accelerator(
+        {"seqkit.ops.losses.crf_accelerator._MOST_TAGS": 0}
+    ),
+    "softmax_loss_accelerator": as_accelerator(
+        {
+            "seqkit.ops.losses.classes._ACCELERATOR_LOGITS": 1,
+            "seqkit.ops.losses.classes._FEWEST_CLASSES": 2,
+        }
+    ),
+    "attend_window_accelerator": ACCELERATOR,
+    "attend_accelerator": ACCELERATOR,
+    "attend_offset_accelerator": ACCELERATOR,
+    "attention_cached_accelerator": ACCELERATOR,
+    "mamba_accelerator": ACCELERATOR,
+    "mamba2_accelerator": ACCELERATOR,
+    "linear_attention_reset_to_accelerator": ACCELERATOR,
+}
+OPERATIONS |= {
+    name: OPERATIONS[base_name(name)]._replace(patches=patches)
+    for name, patches in ACCELERATOR_FORMS.items()
 }
 
 # Each of these joins the suite once for every back end that is listed, and test_backends.py fails

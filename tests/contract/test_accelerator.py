@@ -10,15 +10,14 @@ import seqkit as sk
 from seqkit._base import hardware
 from tests.contract import test_promises as contract
 from tests.contract.operations import OPERATIONS
+from tests.contract.pretending import ACCELERATOR, patched
 from tests.helpers import assert_close, equations, lay_out, layout_ids, randomised
 
 
 @pytest.fixture
-def pretending(monkeypatch):
-    jax.clear_caches()
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    yield
-    jax.clear_caches()
+def pretending():
+    with patched(ACCELERATOR):
+        yield
 
 
 def assert_right(name, options=None, tolerance=2e-5):
@@ -51,7 +50,9 @@ def test_accelerator_pooling_has_no_colliding_scatter_and_keeps_ties_and_nans():
     assert sk.unpack(x.with_values(grad))[0].tolist() == [0, 1, 0]
     jaxpr = jax.make_jaxpr(lambda x: (sk.pool(x, "sum"), sk.pool(x, "max")))(x)
     scatters = [e for e, _ in equations(jaxpr) if e.primitive.name.startswith("scatter")]
-    assert all(e.outvars[0].aval.shape == (5, 3) for e in scatters)  # Only the survey of the ids.
+    assert all(
+        e.outvars[0].aval.shape == (5, 3) for e in scatters
+    )  # Only the scatter that scans the ids.
 
 
 @pytest.mark.variants(1)

@@ -14,7 +14,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
 from tests.contract import deployment
-from tests.contract.operations import OPERATIONS, SEGMENTS, WIDTH, WITH_KERNELS
+from tests.contract.operations import OPERATIONS, SEGMENTS, WIDTH, WITH_KERNELS, base_name
+from tests.contract.pretending import patched
 from tests.helpers import (
     LAYOUTS,
     assert_close,
@@ -31,7 +32,8 @@ LENGTHS = (3, 0, 4, 1, 2)
 
 @pytest.fixture(params=OPERATIONS, scope="module")
 def name(request):
-    yield request.param
+    with patched(OPERATIONS[request.param].patches):
+        yield request.param
     compiled(request.param).clear_cache()
 
 
@@ -49,7 +51,7 @@ def is_ragged(node):
     return isinstance(node, sk.Ragged)
 
 
-def own_part(results, i):
+def part_of(results, i):
     """What belongs to sequence ``i``, as a list of arrays."""
 
     def pick(node):
@@ -107,8 +109,8 @@ def assert_matches_plain(name, data, results, tolerances):
         (d_params, d_data), want = jax.jit(gradient, compiler_options=quickly)(*arguments)
     for got, tolerance in zip(results, tolerances, strict=True):
         for i in range(len(data)):
-            assert_close(own_part(got[0], i), want[i], tolerance)
-            assert_close(own_part(got[2], i), d_data[i], tolerance)
+            assert_close(part_of(got[0], i), want[i], tolerance)
+            assert_close(part_of(got[2], i), d_data[i], tolerance)
         assert_close(got[1], d_params, tolerance)
 
 
@@ -140,7 +142,7 @@ def test_1_layout_does_not_matter(name, seed):
     for kind in LAYOUTS[1:]:
         got = run(name, batch(data, kind, seed=seed))
         for i in range(len(data)):
-            assert_close(own_part((got[0], got[2]), i), own_part((want[0], want[2]), i))
+            assert_close(part_of((got[0], got[2]), i), part_of((want[0], want[2]), i))
         assert_close(got[1], want[1])
 
 
@@ -155,15 +157,17 @@ def test_2_padding_is_inert(name, junk):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("sick", [0, 2, 3])
-def test_3_sequences_are_isolated(name, sick):
+@pytest.mark.parametrize("with_nan", [0, 2, 3])
+def test_3_sequences_are_isolated(name, with_nan):
     data = sequences()
     want = run(name, batch(data, "packed"))
-    data[sick][:] = np.nan
+    data[with_nan][:] = np.nan
     got = run(name, batch(data, "packed"))
-    assert any(np.isnan(part).any() for part in own_part(got[0], sick)) or name.startswith("shift")
-    for i in set(range(SEGMENTS)) - {sick}:
-        assert_close(own_part((got[0], got[2]), i), own_part((want[0], want[2]), i), 0)
+    assert any(np.isnan(part).any() for part in part_of(got[0], with_nan)) or name.startswith(
+        "shift"
+    )
+    for i in set(range(SEGMENTS)) - {with_nan}:
+        assert_close(part_of((got[0], got[2]), i), part_of((want[0], want[2]), i), 0)
 
 
 @pytest.mark.core
@@ -174,7 +178,7 @@ def test_3_an_extreme_value_stays_in_its_sequence(name, extreme):
     data[0][1:] = extreme
     got = run(name, batch(data, "packed"))
     for i in range(1, SEGMENTS):
-        assert_close(own_part((got[0], got[2]), i), own_part((want[0], want[2]), i), 0)
+        assert_close(part_of((got[0], got[2]), i), part_of((want[0], want[2]), i), 0)
 
 
 def test_4_an_all_empty_batch_and_a_time_axis_of_0_are_ordinary(name):
@@ -234,7 +238,7 @@ def test_6_vmap_and_shard_map_over_batches_and_weights(name):
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(whole, split), out_specs=(whole, split))
     d_params, rest = jax.jit(mapped)(stack(models), stack(batches))
 
-    assert_close(rest, stack([own for _, own in want]), 1e-4)
+    assert_close(rest, stack([rest for _, rest in want]), 1e-4)
     summed = [jax.tree.map(jnp.add, want[i][0], want[i + 2][0]) for i in (0, 1)]
     assert_close(d_params, stack(summed), 1e-4)
     if "shrink" in name:
@@ -244,7 +248,7 @@ def test_6_vmap_and_shard_map_over_batches_and_weights(name):
 
 
 def by_sequence(results):
-    return [own_part(results, i) for i in range(len(LENGTHS))]
+    return [part_of(results, i) for i in range(len(LENGTHS))]
 
 
 def test_6_a_program_exported_with_symbolic_sizes(name):
@@ -263,7 +267,7 @@ def test_6_rows_divided_over_an_explicit_mesh_stay_on_their_devices(name):
     ((d_params, d_values), results), want = got, run(name, batch(sequences()))
     assert_close(by_sequence((results, x.with_values(d_values))), by_sequence(want[::2]))
     assert_close(d_params, want[1])
-    assert name.removesuffix("_xla") in deployment.MOVING or not exchanged & {13, 2 * 13, 4 * 13}
+    assert base_name(name) in deployment.MOVING or not exchanged & {13, 2 * 13, 4 * 13}
 
 
 def test_7_half_precision(name):
@@ -275,7 +279,7 @@ def test_7_half_precision(name):
 
 
 def test_8_a_broken_layout_is_an_error_or_under_jit_nan_in_that_sequence_alone(name):
-    if name in ("nce", "negative_sampling", "sampled_softmax"):
+    if base_name(name) in ("nce", "negative_sampling", "sampled_softmax", "softmax_loss"):
         pytest.skip("it takes arrays, and no layout")
     x = batch(sequences(), "padded")
     want = run(name, x)[0]
@@ -288,14 +292,14 @@ def test_8_a_broken_layout_is_an_error_or_under_jit_nan_in_that_sequence_alone(n
         )
 
     def is_nan(results, i):
-        parts = [part for part in own_part(results, i) if part.dtype.kind == "f"]
+        parts = [part for part in part_of(results, i) if part.dtype.kind == "f"]
         return all(np.isnan(part).all() for part in parts) and any(part.size for part in parts)
 
     split, stray = with_id_in_an_empty_row(0), with_id_in_an_empty_row(SEGMENTS)
     got = run(name, split)[0]
     assert is_nan(got, 0)
     for i in range(1, SEGMENTS):
-        assert_close(own_part(got, i), own_part(want, i), 0)
+        assert_close(part_of(got, i), part_of(want, i), 0)
     assert is_nan(run(name, stray)[0], 2)
     with pytest.raises(ValueError, match=r"id 0 in several places.*sk\.join"):
         OPERATIONS[name].run(OPERATIONS[name].params, split)
