@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING
 
 from seqkit import interop
 from seqkit._base.hardware import compiler_options
+from seqkit._base.publishing import publish_classes as _publish_classes
 from seqkit.checkpoint import Checkpoint, restore, save
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
 from seqkit.decoding.prefixes import ctc_beam_search
 from seqkit.kernels.choice import KernelChoice, which_kernels, without_kernels
 from seqkit.layers.attention import Attention
-from seqkit.layers.cache import KVCache
 from seqkit.layers.checker import check_layer
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.language import CausalLM, generate
 from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
-from seqkit.layers.matrix import MatrixState
 from seqkit.layers.protocol import Layer
 from seqkit.layers.shortconv import ShortConv
 from seqkit.layers.stacked import StackedRNN
+from seqkit.layers.state_space import MatrixState
 from seqkit.layers.stateless import MLP, RMSNorm, Stepwise
-from seqkit.ops.attention import attend, attention_mask
+from seqkit.ops.attention import KVCache, attend, attention_mask
 from seqkit.ops.check import check
 from seqkit.ops.convolution import causal_conv
 from seqkit.ops.downsampling import downsample
@@ -69,6 +69,8 @@ from seqkit.rnn.linear_attention import linear_attention
 
 if TYPE_CHECKING:
     from seqkit import recipes
+
+__version__ = "0.2.0"
 
 __all__ = [
     "GRU",
@@ -173,6 +175,8 @@ __all__ = [
     "which_kernels",
     "without_kernels",
 ]
+
+_publish_classes(__name__)
 
 
 def __getattr__(name: str) -> ModuleType:
