@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import gc
+import importlib
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -12,13 +14,22 @@ import numpy as np
 import pytest
 
 import seqkit as sk
+from seqkit._base.publishing import DEFINED_IN
 from seqkit.kernels.library import INSTRUCTION_SETS
 from seqkit.rnn.backends.native.passes import LIBRARY
+from tests import sampling
 from tests.helpers import flax_nnx, has_native
 
 collect_ignore = ["seqkit/interop/adapter.py"]  # It imports nnx, and its doctest is to_nnx's.
 
-# Tracing makes objects by the million, and the default threshold would scan them again and again.
+# doctest skips a class whose __module__ is not the module being searched, as is so for every public
+# class. Naming each in its own file's __test__ keeps its examples, and those of its methods.
+collect_ignore += ["seqkit/__init__.py", "seqkit/recipes/__init__.py"]
+importlib.import_module("seqkit.recipes")
+for kind, module in DEFINED_IN.items():
+    vars(sys.modules[module]).setdefault("__test__", {})[kind.__name__] = kind
+
+# Tracing creates millions of objects, which the garbage collector's defaults would scan too often.
 gc.set_threshold(100_000, 50, 100)
 os.environ["KERAS_BACKEND"] = "numpy"
 jax.config.update("jax_num_cpu_devices", 2)
@@ -46,12 +57,18 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = collections.Counter()
+    seen, seen_exhaustive = collections.Counter(), collections.Counter()
     for item in items:
         if variants := item.get_closest_marker("variants"):
             seen[item.function] += 1
             if seen[item.function] > variants.args[0]:
                 item.add_marker("exhaustive")
+        if item.get_closest_marker("exhaustive"):
+            if sampling.is_left_out(item.originalname, seen_exhaustive[item.function]):
+                item.add_marker("release")
+            seen_exhaustive[item.function] += 1
+        if "instruction_set" in getattr(item, "fixturenames", ()):
+            item.add_marker("any_compiler")
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +81,7 @@ def _doctest_names(doctest_namespace, request):
 
 @pytest.fixture
 def with_optax():
-    """Optax's schedules and moments mix integers with floats, which strict promotion forbids."""
+    """Optax mixes integers with floats, which strict promotion forbids."""
     with jax.numpy_dtype_promotion("standard"):
         yield
 
@@ -89,7 +106,7 @@ def instruction_set(request, monkeypatch, native_kernels):
 
 @pytest.fixture(params=["native", "xla"])
 def either_path(request):
-    """What "auto" takes for matrix states, attention, convolution and products."""
+    """Runs a test with the native kernels, and again with plain JAX alone."""
     if request.param == "native" and not has_native():
         pytest.skip("the native kernels were not built")
     with sk.without_kernels() if request.param == "xla" else contextlib.nullcontext():

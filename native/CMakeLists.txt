@@ -1,13 +1,16 @@
 # Builds a library for each operation and each instruction set of this processor family. An
-# operation is a folder with a kernel.cc. Without a compiler that can, it builds nothing and
-# succeeds, and seqkit runs on plain JAX.
+# operation is a folder with a kernel.cc. Without a suitable compiler the build succeeds and
+# produces nothing, and seqkit runs on plain JAX.
+#
+# With SEQKIT_BUILD_FOR=host in the environment, it builds only the fastest instruction set of this
+# CPU and the portable fallback. That is quicker, but a poor choice for a wheel or a container image.
 cmake_minimum_required(VERSION 3.20)
 project(seqkit NONE)
 
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
-  message(WARNING "There is no C++ compiler, so the native kernel is left out.")
+  message(WARNING "There is no C++ compiler, so the native kernels are left out.")
   return()
 endif()
 enable_language(CXX)
@@ -29,11 +32,11 @@ include(CheckCXXSourceCompiles)
 set(CMAKE_REQUIRED_INCLUDES ${CMAKE_CURRENT_SOURCE_DIR} ${JAXLIB}/include)
 check_cxx_source_compiles("#include <xla/ffi/api/c_api.h>\n#include <core/product.h>\nint main() {}" WORKS)
 if(NOT WORKS OR WIN32)
-  message(WARNING "The native kernel needs GCC or Clang, and jaxlib's headers. It is left out.")
+  message(WARNING "The native kernels need GCC or Clang, and jaxlib's headers. They are left out.")
   return()
 endif()
 
-# This has GCC interleave long chains of arithmetic, as Clang does unasked.
+# These make GCC interleave independent chains of arithmetic, which Clang does by default.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
@@ -60,10 +63,27 @@ elseif(IS_X86)
   endif()
 endif()
 
+set(BUILD_FOR "$ENV{SEQKIT_BUILD_FOR}")
+if(NOT BUILD_FOR MATCHES "^(|all|host)$")
+  message(FATAL_ERROR "SEQKIT_BUILD_FOR is '${BUILD_FOR}'. Unset it, or use 'all' or 'host'.")
+elseif(BUILD_FOR STREQUAL "host" AND IS_X86)
+  # The CPU is checked again when a library is loaded, so another machine falls back safely.
+  set(CMAKE_REQUIRED_FLAGS -march=native)
+  check_cxx_symbol_exists(__AVX2__ "" HOST_HAS_avx2)
+  check_cxx_symbol_exists(__AVX512VL__ "" HOST_HAS_avx512)
+  check_cxx_symbol_exists(__AVX512BF16__ "" HOST_HAS_avx512bf16)
+  foreach(name ${INSTRUCTION_SETS})
+    if(HOST_HAS_${name})
+      set(INSTRUCTION_SETS portable ${name})
+    endif()
+  endforeach()
+endif()
+message(STATUS "Instruction sets: ${INSTRUCTION_SETS}")
+
 file(GLOB KERNELS CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */kernel.cc)
 foreach(kernel ${KERNELS})
   cmake_path(GET kernel PARENT_PATH operation)
-  # Its other files use only the instructions that every processor of the family has.
+  # An operation's other files are compiled once, for the baseline instruction set.
   file(GLOB common CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${operation}/*.cc)
   list(REMOVE_ITEM common ${kernel})
   set(parts core)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs the last commit from a wheel, from a git URL, and with no C++ compiler, each in a new
-# environment outside the checkout. There it trains on the expected kernel, saves and predicts.
+# Installs seqkit from a wheel of the checkout, from a git URL, and with no C++ compiler, each in a
+# new environment outside the checkout. Each install must train on the expected back end, save the
+# model and predict with it.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -11,12 +12,11 @@ for source in ${@:-wheel git no-compiler}; do
     "${PYTHON:-python3}" -m venv "$source"
     python=$source/bin/python kernel=native
     if [ "$source" = wheel ]; then
-        git clone -q "$root" clone
-        if [ -n "${UV:-}" ]; then # The same, sooner.
-            "$UV" build -q --wheel -o dist ./clone
+        if [ -n "${UV:-}" ]; then # uv is quicker than pip.
+            "$UV" build -q --wheel -o dist "$root"
             "$UV" pip install -q -p "$python" dist/seqkit-*.whl
         else
-            "$python" -m pip wheel -q --no-deps -w dist ./clone
+            "$python" -m pip wheel -q --no-deps -w dist "$root"
             "$python" -m pip install -q dist/seqkit-*.whl
         fi
     elif [ "$source" = git ]; then

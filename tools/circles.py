@@ -1,4 +1,4 @@
-"""A contract for import-linter. Its own, for siblings, misses a circle through an ``__init__``."""
+"""Forbids import cycles. import-linter's own contract misses those through an ``__init__``."""
 
 import graphlib
 

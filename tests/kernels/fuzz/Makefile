@@ -8,7 +8,7 @@ BUILD := build/fuzz
 FUZZ := tests/kernels/fuzz
 FLAGS := -std=c++17 -Wall -Wextra -Wshadow -Werror -Inative
 JAXLIB = $(shell $(PYTHON) -c 'import jaxlib; print(jaxlib.__path__[0])')
-# Each build tests the instructions that this CPU has, unless its own flags take some away.
+# A build uses this CPU's instruction set, unless its flags name another.
 HERE := $(if $(filter x86_64,$(shell uname -m)),-march=native)
 ADDRESS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 
@@ -25,11 +25,13 @@ run/thread/%: RUN := setarch -R
 HAS_AVX512 := $(findstring __AVX512F__,$(shell $(CXX) $(HERE) -dM -E -x c++ /dev/null))
 SANITISED := address address-portable thread $(if $(HAS_AVX512),address-avx2)
 RUNS := $(SANITISED) $(if $(HERE),neon)
-.PHONY: all sanitisers ffi $(RUNS)
+.PHONY: all sanitisers short ffi $(RUNS)
 .SECONDARY:
 .SECONDEXPANSION:
 all: ffi $(RUNS)
 sanitisers: ffi $(SANITISED)
+# For CI: memory errors in every kernel, and data races in the one whose threads share the most.
+short: ffi address run/thread/rnn
 
 ffi:
 	$(CXX) $(FLAGS) -isystem $(JAXLIB)/include -fsyntax-only native/core/ffi.cc
