@@ -1,4 +1,4 @@
-"""Pytrees to named arrays, and those to disk."""
+"""Saves and restores pytrees: ``trees`` names the arrays, and ``storage`` writes them to disk."""
 
 from seqkit.checkpoint.storage import CheckpointError
 from seqkit.checkpoint.trees import Checkpoint, restore, save

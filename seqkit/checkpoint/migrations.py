@@ -1,4 +1,4 @@
-"""Brings what an earlier format version saved to the present one. Only names have changed."""
+"""Migrates checkpoints from earlier format versions. So far, only names have changed."""
 
 import re
 from typing import Any
@@ -12,7 +12,7 @@ _BLOCKS_OF_VERSION_2 = [
 
 
 def renamed(path: str, version: int, metadata: Any) -> str:
-    """The present path of an array or an option that ``version`` saved with this metadata."""
+    """Returns the current path of an array or option that an earlier ``version`` saved."""
     if version < 2 and isinstance(metadata, dict) and metadata.get("recipe") == "lm":
         options = metadata.get("options")
         if isinstance(options, dict) and options.get("cell") in ("mamba2", "deltanet"):

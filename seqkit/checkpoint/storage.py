@@ -1,8 +1,8 @@
 """The checkpoint format: arrays written by Orbax, and a JSON manifest that names and checks them.
 
-A checkpoint is a folder of numbered saves. A save is written under another name and renamed when
-it is whole, and only then is an older one removed, so a kill at any moment leaves one to read.
-The folder's layout is ours, not that of Orbax's ``CheckpointManager``, because it must open in
+A checkpoint is a folder of numbered saves. Each save is written under a temporary name and renamed
+once it is complete. Only then is an older save removed, so a readable one exists whenever the
+process is killed. The layout is not that of Orbax's ``CheckpointManager``, because it must open in
 every later release, and a newer or damaged save must be recognised before Orbax parses any of it.
 """
 
@@ -35,7 +35,7 @@ _SAVE = re.compile(r"save-(\d+)")
 _DRAFT, _MANIFEST = "save-unfinished", "manifest.json"
 
 
-class _Listed(TypedDict):
+class _ArrayEntry(TypedDict):
     name: str
     dtype: str
     shape: list[int]
@@ -47,15 +47,15 @@ class Contents(TypedDict):
 
     options: dict[str, str]
     metadata: Any
-    arrays: NotRequired[list[_Listed]]
+    arrays: NotRequired[list[_ArrayEntry]]
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is missing, damaged, too new, or does not fit what it is restored into."""
+    """A checkpoint is missing, damaged or too new, or does not match the template ``like``."""
 
 
 def saves(folder: Path) -> list[Path]:
-    """The whole saves, oldest first."""
+    """Returns the complete saves in a folder, oldest first."""
     found = (path for path in folder.glob("save-*") if _SAVE.fullmatch(path.name))
     return sorted(found, key=_number)
 
@@ -74,7 +74,7 @@ def write(folder: Path, arrays: dict[str, np.ndarray], contents: Contents) -> No
     try:
         _write_draft(draft, arrays, manifest)
     except OSError:
-        shutil.rmtree(draft, ignore_errors=True)  # It would keep a full disk full.
+        shutil.rmtree(draft, ignore_errors=True)  # Free the space, in case the disk is full.
         raise
     draft.rename(folder / f"save-{1 + max(map(_number, saves(folder)), default=0)}")
     for old in saves(folder)[:-_KEPT_SAVES]:
@@ -89,7 +89,7 @@ def _write_draft(draft: Path, arrays: dict[str, np.ndarray], manifest: object) -
     if disk.total and disk.free < sum(array.nbytes for array in arrays.values()):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft.parent))
     draft.mkdir()
-    # Orbax refuses an empty array, so for those the manifest's shape and dtype must do.
+    # Orbax refuses empty arrays, so those are rebuilt from the manifest's shape and dtype.
     if filled := {str(i): array for i, array in enumerate(arrays.values()) if array.size}:
         with _as_os_error(draft.parent), _checkpointer() as checkpointer:
             checkpointer.save(draft.resolve() / "arrays", args=ocp.args.PyTreeSave(filled))
@@ -101,12 +101,15 @@ def _write_draft(draft: Path, arrays: dict[str, np.ndarray], manifest: object) -
 
 @contextlib.contextmanager
 def _as_os_error(folder: Path) -> Iterator[None]:
-    """For a failed write, TensorStore raises ``ValueError``, which each of Orbax's threads logs."""
+    """Converts TensorStore's ``ValueError`` for a failed write into an ``OSError``.
 
-    def is_news(record: logging.LogRecord) -> bool:
+    It also silences the traceback that each of Orbax's threads would log.
+    """
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
         return not record.exc_info
 
-    (logger := logging.getLogger("absl")).addFilter(is_news)
+    (logger := logging.getLogger("absl")).addFilter(has_no_traceback)
     try:
         yield
     except ValueError as error:
@@ -114,17 +117,17 @@ def _as_os_error(folder: Path) -> Iterator[None]:
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
         raise
     finally:
-        logger.removeFilter(is_news)
+        logger.removeFilter(has_no_traceback)
 
 
 def read(folder: Path) -> tuple[Path, Contents, dict[str, np.ndarray]]:
-    """The newest save, or the one that ``folder`` is, with its checked contents and arrays."""
+    """Reads and verifies a folder's newest save, or ``folder`` itself if it is a save."""
     while save := _newest(folder):
         try:
             contents = _read_manifest(save)
             return save, contents, _read_arrays(save, contents["arrays"])
         except CheckpointError:
-            if save == _newest(folder):  # If not, a writer removed this save while it was read.
+            if save == _newest(folder):  # Otherwise a writer replaced it meanwhile, so retry.
                 raise
     below = next((found.parent for found in sorted(folder.glob("*/save-[0-9]*"))), None)
     remedy = f"Did you mean {below}?" if below else "Check the path."
@@ -158,8 +161,8 @@ def _read_manifest(save: Path) -> Contents:
     return body
 
 
-def _read_arrays(save: Path, listed: list[_Listed]) -> dict[str, np.ndarray]:
-    """The arrays that the manifest lists, each checked against it."""
+def _read_arrays(save: Path, listed: list[_ArrayEntry]) -> dict[str, np.ndarray]:
+    """Reads the arrays that the manifest lists, and verifies each against its entry."""
     import orbax.checkpoint as ocp
 
     filled = [str(i) for i, entry in enumerate(listed) if all(entry["shape"])]
@@ -170,7 +173,7 @@ def _read_arrays(save: Path, listed: list[_Listed]) -> dict[str, np.ndarray]:
             found = checkpointer.restore(save.resolve() / "arrays", args=request) if filled else {}
     except (MemoryError, PermissionError):
         raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds, the base class among them.
+    except Exception as error:  # Orbax and TensorStore raise many types, even plain Exception.
         raise _damaged(save, "its arrays cannot be read") from error
     arrays = {}
     for i, entry in enumerate(listed):
@@ -183,7 +186,7 @@ def _read_arrays(save: Path, listed: list[_Listed]) -> dict[str, np.ndarray]:
 
 
 def _checkpointer() -> "ocp.Checkpointer":
-    """One that works for this process alone, and waits for no other."""
+    """Returns a checkpointer for this process alone, which waits for no other process."""
     import orbax.checkpoint as ocp
 
     me = jax.process_index()

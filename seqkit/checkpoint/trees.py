@@ -25,15 +25,16 @@ from seqkit.checkpoint.storage import CheckpointError
 def save(
     path: str | os.PathLike[str], tree: PyTree, *, metadata: Any = None, overwrite: bool = False
 ) -> None:
-    """Writes a pytree to the folder ``path``, with Orbax. A kill leaves the old save or the new.
+    """Writes a pytree to the folder ``path``, with Orbax.
 
-    In a job of several processes, all must call it. The first writes, and the others wait.
+    The write is atomic: if the process is killed, the previous save is still intact. In a
+    multi-process job, every process must call this. Process 0 writes, and the others wait.
 
     Args:
-        path: A local folder, which is made if need be.
-        tree: Cells, optimiser states, keys, or any other pytree of arrays and numbers.
-        metadata: Anything that JSON can hold, such as a vocabulary. Tuples come back as lists.
-        overwrite: Allows a new save where there is one already.
+        path: A local folder. It is created if it does not exist.
+        tree: Any pytree of arrays and numbers, such as layers, an ``opt_state`` or random keys.
+        metadata: Anything that JSON can store, such as a vocabulary. Tuples come back as lists.
+        overwrite: Whether to save even if the folder already holds a checkpoint.
     """
     if not is_concrete(tree):
         raise TypeError("tree is traced, but save runs on the host. Call it outside jit.")
@@ -50,16 +51,16 @@ def save(
 
 
 class Checkpoint:
-    """What ``sk.save`` last wrote to a folder. Opening it reads and checks everything.
+    """A checkpoint that ``sk.save`` wrote. Opening it reads and verifies all of its arrays.
 
-    For the save before that, pass its own folder, ``path/save-N``.
+    It opens the newest save in the folder ``path``. For the previous one, pass ``path/save-N``.
 
     Attributes:
-        metadata: As it was saved.
-        arrays: Every leaf as a NumPy array, by its path in the tree.
+        metadata: The metadata that was passed to ``sk.save``.
+        arrays: Every leaf as a NumPy array, keyed by its path in the tree.
 
     Raises:
-        sk.CheckpointError: If there is none, or it is damaged, or a newer seqkit wrote it.
+        sk.CheckpointError: If the checkpoint is missing or damaged, or a newer seqkit wrote it.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -71,14 +72,14 @@ class Checkpoint:
         return f"Checkpoint({summary(self.arrays)})"
 
     def restore(self, like: PyTree, *, item: str | None = None) -> PyTree:
-        """A tree like ``like``, holding the saved values.
+        """Returns a tree with the structure of ``like`` and the saved values.
 
-        The structure, shapes, dtypes and cells' options must all be as they were saved.
+        The structure, shapes, dtypes and static options of ``like`` must match what was saved.
 
         Args:
-            like: A fresh copy of what was saved, or its ``jax.eval_shape``. It supplies the
-                classes and functions, which a checkpoint never holds.
-            item: If a dict was saved, restores only this entry of it.
+            like: A freshly initialised version of the saved tree, or its ``jax.eval_shape``. It
+                supplies the classes and functions, which a checkpoint never stores.
+            item: If a dict was saved, the key of the one entry to restore.
         """
         root = "" if item is None else f"[{item!r}]"
         wanted = {root + keystr(at): leaf for at, leaf in jax.tree.leaves_with_path(like)}
@@ -111,7 +112,9 @@ class Checkpoint:
         return jnp.asarray(saved, saved.dtype)
 
     def _mismatch(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self._save}: {problem}. Build like as the saved tree was built.")
+        return CheckpointError(
+            f"{self._save}: {problem}. Build `like` the same way as the saved tree."
+        )
 
 
 def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
@@ -162,7 +165,7 @@ def _is_key(leaf: object) -> bool:
 
 
 def _is_weak_scalar(leaf: Array) -> bool:
-    """Whether JAX made it from a Python number, in which case it may have any width."""
+    """Whether a leaf came from a Python number, in which case its precision may differ."""
     return getattr(leaf, "weak_type", False) and leaf.shape == ()
 
 
@@ -180,7 +183,7 @@ def _on_host(at: KeyPath, leaf: Array) -> np.ndarray:
 
 
 def _options(node: Any, at: str = "") -> Iterator[tuple[str, str]]:
-    """The static fields of every dataclass in a tree, by path. A function counts by its name."""
+    """Yields the static fields of every dataclass in a tree, by path. Functions go by name."""
     below = jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node)
     children = [(path, child) for path, child in below if path]
     if dataclasses.is_dataclass(node):

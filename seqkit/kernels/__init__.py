@@ -1,1 +1,1 @@
-"""What a kernel of any operation needs: the choice, the wrapper, and the C++ libraries."""
+"""What every operation's kernels share: back end selection, JAX transforms and C++ loading."""

@@ -1,4 +1,4 @@
-"""Which of an operation's back ends runs a call, and how the others say no."""
+"""Selects the back end that runs a call, and records why the others declined."""
 
 import contextlib
 import importlib
@@ -8,17 +8,19 @@ from typing import Any, Literal, NamedTuple, Protocol, cast, get_args
 import jax
 
 Kernel = Literal["auto", "native", "xla"]
-"""The choices of an operation that has a kernel in C++ beside its definition."""
+"""The ``kernel=`` choices of an operation that has a C++ kernel and a plain JAX definition."""
 KERNELS: tuple[str, ...] = get_args(Kernel)
 
-# jit knows of these two, so it traces again when one of them changes.
+# These are part of jit's cache key, so a function is traced again when either changes.
 _turned_off = jax.make_user_context(False)
 _listener = jax.make_user_context(None)
 
 
 class Refusal(NamedTuple):
+    """Why a back end declines a call."""
+
     problem: str
-    """It completes a sentence that begins with the back end's name."""
+    """The rest of a sentence that begins with the back end's name."""
     remedy: str = ""
 
     def __str__(self) -> str:
@@ -26,7 +28,7 @@ class Refusal(NamedTuple):
 
 
 class Unsupported(ValueError):
-    """The back end that was asked for cannot run a call that the operation's definition can."""
+    """The requested back end cannot run this call, although the operation's definition can."""
 
     def __init__(self, kernel: str, refusal: Refusal, definition: str) -> None:
         super().__init__(kernel, refusal, definition)
@@ -35,18 +37,19 @@ class Unsupported(ValueError):
         return self.worded('kernel="{}"')
 
     def worded(self, choice: str) -> str:
-        """The message, for a user who picks a kernel by writing ``choice.format(name)``."""
+        """Returns the message, with each back end's name written as ``choice.format(name)``."""
         kernel, (problem, remedy), definition = self.args
         either = f"{remedy}, or pass" if remedy else "Pass"
         return f"{choice.format(kernel)} {problem}. {either} {choice.format(definition)}."
 
 
 class KernelChoice(NamedTuple):
-    """Which back end runs a call.
+    """The back end that runs a call, and why it was chosen.
 
     Attributes:
-        kernel: Its name.
-        declined: For each back end that was tried before it, why it declined, and any remedy.
+        kernel: The back end's name.
+        declined: For each back end that was tried before it, the reason that it declined, and any
+            remedy.
     """
 
     kernel: str
@@ -54,22 +57,22 @@ class KernelChoice(NamedTuple):
 
 
 class Backend(Protocol):
-    """A module with these two functions. A call is the operation's own tuple of arguments."""
+    """A module with these two functions. ``call`` is the operation's named tuple of arguments."""
 
     def declines(self, call: Any) -> Refusal | None:
-        """Why it cannot take the call, or under "auto" why it should not."""
+        """Returns why it cannot run the call (or under "auto", should not), or else None."""
 
     def run(self, call: Any) -> Any: ...
 
 
 class Backends(NamedTuple):
-    """An operation's back ends, each a module of one package, which is imported on first use.
+    """An operation's back ends. Each is a module in one package, imported on first use.
 
     Attributes:
-        operation: What ``which_kernels`` calls it.
+        operation: The operation's name, as ``which_kernels`` reports it.
         package: The package's name.
-        names: In the order that "auto" tries them. The last is the definition, in plain JAX, and
-            takes every call.
+        names: The back ends, in the order that "auto" tries them. The last is the definition, in
+            plain JAX, and accepts every call.
     """
 
     operation: str
@@ -80,7 +83,7 @@ class Backends(NamedTuple):
         return cast(Backend, importlib.import_module(f"{self.package}.{name}"))
 
     def choose(self, asked: str, call: object) -> KernelChoice:
-        """The first back end that accepts the call. One that was asked for must accept it."""
+        """Returns the first back end that accepts the call. Raises if a named one declines."""
         refusals: dict[str, Refusal] = {}
         for name in self.names if asked == "auto" else [asked]:
             if _turned_off.value and name not in (asked, self.names[-1]):
@@ -102,13 +105,13 @@ class Backends(NamedTuple):
 def which_kernels(
     function: Callable[..., object], *args: object, **kwargs: object
 ) -> list[tuple[str, KernelChoice]]:
-    """Says which back end each operation inside a call would use, and runs nothing.
+    """Reports which back end each operation inside a call would use, without running anything.
 
-    The function may be an operation, a layer or a whole training step. The answer holds where that
-    of ``which_kernel`` does.
+    The function may be an operation, a layer or a whole training step. As with ``which_kernel``,
+    the answer is for the default device.
 
     Returns:
-        Pairs of an operation's name and its choice, in the order met, and each only once.
+        A list of ``(operation name, KernelChoice)`` pairs, in call order and without duplicates.
 
     Examples:
         >>> x = sk.pack([np.ones((5, 2, 4))])
@@ -127,9 +130,9 @@ def which_kernels(
 
 @contextlib.contextmanager
 def without_kernels() -> Iterator[None]:
-    """Inside this, ``"auto"`` takes every operation's plain JAX form, in layers and cells too.
+    """A context in which ``kernel="auto"`` always picks plain JAX, inside layers and cells too.
 
-    It holds for the calls that this thread makes or traces, those of ``jit`` functions included.
+    It applies to the calls that this thread makes or traces, including those in ``jit`` functions.
 
     Examples:
         >>> x = sk.pack([np.ones((5, 2, 4))])

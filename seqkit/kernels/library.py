@@ -1,4 +1,4 @@
-"""Finds the build of an operation's C++ that suits this CPU, and registers it with XLA."""
+"""Finds the build of an operation's C++ kernel for this CPU, and registers it with XLA."""
 
 import ctypes
 import dataclasses
@@ -15,23 +15,25 @@ from seqkit.kernels.choice import Refusal
 
 Direction = Literal["forward", "backward"]
 INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "portable")
-"""The fastest first. Each is a shared library of its own, so no instruction leaks into another."""
+"""Fastest first. Each has a separate shared library, so none can use another's instructions."""
 
-_INSTALL = "Install a C++17 compiler (GCC or Clang) and then seqkit again"
-_REBUILD = "Install scikit-build-core and cmake, and then seqkit again with --no-build-isolation"
+_INSTALL = "Install a C++17 compiler (GCC or Clang) and then reinstall seqkit"
+_REBUILD = (
+    "Install scikit-build-core and cmake, and then reinstall seqkit with --no-build-isolation"
+)
 
 
 class _UnavailableError(Exception):
-    """Its arguments are those of a ``Refusal``."""
+    """A library cannot be loaded. The arguments are those of a ``Refusal``."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """What was built from one folder of ``native/``.
+    """The shared libraries that were built from one folder of ``native/``.
 
     Attributes:
         operation: The folder's name.
-        interface: Its ``kInterface``.
+        interface: The interface version that Python expects. It must equal ``kInterface`` in C++.
     """
 
     operation: str
@@ -44,18 +46,18 @@ class Library:
             return Refusal(*error.args)
 
     def runnable(self) -> tuple[str, ...]:
-        """The instruction sets that were built, and that this CPU has."""
+        """Returns the instruction sets that were built and that this CPU supports."""
         return _runnable(self)
 
     def chosen(self) -> str:
-        """The fastest of those, unless the environment names another."""
+        """Returns the fastest runnable instruction set, or the one that ``SEQKIT_ISA`` names."""
         name = os.environ.get("SEQKIT_ISA") or self.runnable()[0]
         if name not in self.runnable():
             raise ValueError(f"SEQKIT_ISA is {name!r}. Unset it, or use one of {self.runnable()}.")
         return name
 
     def target(self, direction: Direction) -> str:
-        """The name under which XLA knows a pass, if the library is not ``unavailable``."""
+        """Returns a pass's FFI target name. The library must not be ``unavailable``."""
         _register(self, self.chosen())
         return _target(self, self.chosen(), direction)
 
@@ -77,7 +79,8 @@ def _runnable(library: Library) -> tuple[str, ...]:
 
 @functools.cache
 def _register(library: Library, name: str) -> Refusal | None:
-    # Before its backend has started, XLA would put off its verdict, and then fail to start at all.
+    # Start XLA's backend first. Otherwise it defers the registration, and if that then fails, the
+    # backend does not start at all.
     jax.devices()
     for direction in get_args(Direction):
         handler = jax.ffi.pycapsule(getattr(_open(library, name), f"Seqkit{direction.title()}"))
@@ -103,7 +106,7 @@ def _open(library: Library, name: str) -> ctypes.CDLL:
 
 
 def _path(library: Library, name: str) -> Path | None:
-    # In an editable install, the package's path holds the environment's folder too.
+    # In an editable install, the package's path also includes its folder in site-packages.
     folders = sys.modules["seqkit.kernels"].__path__
     paths = (Path(folder, f"lib{library.operation}_{name}.so") for folder in folders)
     return next((path for path in paths if path.exists()), None)

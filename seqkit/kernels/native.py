@@ -1,4 +1,4 @@
-"""What all C++ kernels share: where they cannot run, and how a pass becomes a call from XLA."""
+"""What all C++ kernels share: the reasons to decline a call, and the call through XLA's FFI."""
 
 import os
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _DIVIDED = Refusal("cannot be divided among devices by jit", "Call it inside jax
 
 
 def cannot_take(library: Library, asked: str, call: PyTree, dtype: np.dtype) -> Refusal | None:
-    """``cannot_trace``, for a kernel that computes in float32, and a call in ``dtype``."""
+    """Returns why a CPU kernel that computes in float32 cannot run a call in ``dtype``."""
     if asked == "auto" and not hardware.on_cpu():
         return Refusal("runs only on a CPU")
     if wide(dtype) != np.float32:
@@ -30,7 +30,7 @@ def cannot_take(library: Library, asked: str, call: PyTree, dtype: np.dtype) -> 
 
 
 def cannot_trace(library: Library, call: PyTree) -> Refusal | None:
-    """Why no C++ can take these arrays, whatever it computes."""
+    """Returns why no C++ kernel can take these arrays: their shapes, sharding or the library."""
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(call)]
     if any(is_symbolic(*each.shape) for each in types):
         return Refusal("needs fixed shapes, but these are symbolic")
@@ -47,7 +47,7 @@ def cannot_lower(context: mlir.LoweringRuleContext) -> Refusal | None:
         return Refusal(f"runs only on a CPU, but this is compiled for {others[0]!r}")
     if module.lowering_parameters.for_export:
         return Refusal("cannot be exported, since the program must run without seqkit")
-    # Inside shard_map the context has a mesh in place of this count, and each device runs its own.
+    # Inside shard_map the context has a mesh instead, and each device calls the kernel itself.
     if getattr(module.axis_context, "num_devices", 1) > 1:
         return _DIVIDED
     return None
@@ -60,12 +60,12 @@ def run_pass(
     arguments: Sequence[Array | None],
     results: Sequence[ShapeDtypeStruct | None],
 ) -> list[Any]:
-    """Calls ``operation::Run``. XLA has no optional arrays, so a None travels as an empty one."""
+    """Calls ``operation::Run``. XLA has no optional arrays, so None is passed as an empty one."""
     empty = jnp.zeros(0, np.uint8)
     workspace = ShapeDtypeStruct((library.workspace_bytes(direction, attributes),), np.uint8)
     nothing = ShapeDtypeStruct(empty.shape, empty.dtype)
     types = [*(nothing if each is None else each for each in results), workspace]
-    # Each call already uses every core, so vmap loses little by making them one after another.
+    # Each call already uses every core, so a sequential vmap loses little.
     kernel = jax.ffi.ffi_call(library.target(direction), types, vmap_method="sequential")
     *made, _ = kernel(
         *varying_as([empty if array is None else array for array in arguments], arguments),
@@ -76,11 +76,11 @@ def run_pass(
 
 
 def types_if(wanted: Sequence[object], arrays: Sequence[Array | None]) -> list[Type | None]:
-    """The results of a backward pass: a float32 gradient for each array that is wanted."""
+    """Returns a backward pass's result types: float32 for each gradient that is wanted."""
     pairs = zip(wanted, arrays, strict=True)
     return [Type(a.shape, np.float32) if asked and a is not None else None for asked, a in pairs]
 
 
 def cores() -> int:
-    """As many as XLA gives its pool threads for."""
+    """Returns the number of usable cores, which is also the size of XLA's thread pool."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

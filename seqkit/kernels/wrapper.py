@@ -1,13 +1,14 @@
-"""Gives a kernel, which has only a forward and a backward pass, every transform of its operation.
+"""Makes a kernel that has only a forward and a backward pass support every JAX transform.
 
-    A value               The kernel's forward pass
-    Reverse mode          Its backward pass, which is the transpose of ``_Tangent``
-    Forward mode          The definition's, which is the value of ``_Tangent``
-    Higher derivatives    The definition's, which are the derivatives of either ``_Pass``
+    Transform             Computed by
+    Evaluation            The kernel's forward pass
+    Reverse mode          The kernel's backward pass, as the transpose rule of ``_Tangent``
+    Forward mode          The definition's JVP, as the value of ``_Tangent``
+    Higher derivatives    The definition, as the JVP rule of ``_Pass``
     vmap                  One larger batch if the weights are shared, or else a mapped kernel
 
-The definition is traced only if one of those needs it, or if the program is lowered for a place
-where the kernel cannot run.
+The definition is traced only if one of those transforms needs it, or if the program is lowered for
+a platform or a mesh where the kernel cannot run.
 """
 
 import dataclasses
@@ -32,13 +33,13 @@ Result: TypeAlias = PyTree
 
 
 class Definition(NamedTuple):
-    """What an operation brings.
+    """An operation's reference implementation.
 
     Attributes:
-        name: What a user passes as ``kernel`` to get it.
+        name: The value of ``kernel=`` that selects it.
         run: ``call -> result``, in plain JAX.
-        weights: The fields of a call that all sequences share. Every other array, of the call
-            and of the result, must begin with ``rows`` or ``num_segments``.
+        weights: The fields of a call that all sequences share. Every other array in the call and
+            the result must have ``rows`` or ``num_segments`` as its leading axis.
     """
 
     name: str
@@ -47,14 +48,14 @@ class Definition(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """What a kernel brings.
+    """A kernel's forward and backward passes.
 
     Attributes:
         forward: ``(keep, call) -> (result, residuals)``. Residuals are needed only if ``keep``.
-        backward: ``(wanted, call, result, residuals, cotangents) -> gradients``. ``wanted`` is
-            the call with a bool for each array, and ``gradients`` the call with a gradient for
-            each that is wanted. A cotangent of zero is None.
-        cannot_lower: Why it cannot be a part of the program that is being lowered.
+        backward: ``(wanted, call, result, residuals, cotangents) -> gradients``. ``wanted`` and
+            ``gradients`` have the structure of the call. ``wanted`` has a bool for each array,
+            saying whether its gradient is needed. A zero cotangent is passed as None.
+        cannot_lower: Returns why the kernel cannot be used in the program that is being lowered.
     """
 
     forward: Callable[[bool, Call], tuple[Result, PyTree]]
@@ -64,24 +65,24 @@ class Passes(NamedTuple):
 
 @functools.partial(compiling.jit, static_argnames=("definition", "passes", "asked"))
 def run(definition: Definition, passes: Passes, asked: str, call: Call) -> Result:
-    """Runs a call on a kernel. ``asked`` is the kernel's name if the user gave that, or "auto"."""
+    """Runs a call on a kernel. ``asked`` is the user's ``kernel=``: its name, or "auto"."""
     return run_uncached(definition, passes, asked, call)
 
 
 def run_uncached(definition: Definition, passes: Passes, asked: str, call: Call) -> Result:
-    """The same, for a call whose static parts are new each time."""
-    # The gradients of shared weights add up over devices at this place.
+    """Like ``run``, but without ``jit``, for a call whose static parts are new each time."""
+    # Under shard_map, this is where the gradients of shared weights are summed over devices.
     return _Kernel(definition, passes, asked)(varying_as(call, call))
 
 
 def pull_back(function: Callable[[Call], Result], wanted: Call, call: Call, d: Result) -> Call:
-    """``jax.vjp``, with the arguments and the result of a backward pass."""
+    """Computes ``jax.vjp`` of ``function``, with the conventions of ``Passes.backward``."""
     leaves, structure = flatten(call)
     chosen = jax.tree.leaves(wanted)
 
-    def used(*own: Array) -> Result:
-        result = function(structure.unflatten(merge(chosen, own, leaves)))
-        return jax.tree.map(lambda leaf, twin: None if twin is None else leaf, result, d)
+    def used(*differentiated: Array) -> Result:
+        result = function(structure.unflatten(merge(chosen, differentiated, leaves)))
+        return jax.tree.map(lambda leaf, d_leaf: None if d_leaf is None else leaf, result, d)
 
     return structure.unflatten(merge(chosen, jax.vjp(used, *pick(chosen, leaves))[1](d)))
 
@@ -97,30 +98,31 @@ class _Kernel:
 
     def __call__(self, call: Call) -> Result:
         forward = self._mapped(self.passes.forward, False)
-        return _Whole(self).bind_like(lambda call: forward(call)[0], call)
+        return _Operation(self).bind_like(lambda call: forward(call)[0], call)
 
     def plain(self, call: Call) -> Result:
         return self._mapped(self.definition.run)(call)
 
     def forward(self, keep: bool, call: Call) -> tuple[Result, PyTree]:
-        own = self._mapped(self.passes.forward, keep)
+        kernel_pass = self._mapped(self.passes.forward, keep)
 
         def plain(call: Call) -> tuple[Result, PyTree]:
-            # The backward pass will be the definition's too, so nothing reads the residuals.
-            blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), types_of(own, call)[1])
+            # The backward pass also falls back to the definition, so the residuals are unused.
+            _, residuals = types_of(kernel_pass, call)
+            blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), residuals)
             return self.plain(call), varying_as(blank, call)
 
-        return _Pass(self, own, plain)(call)
+        return _Pass(self, kernel_pass, plain)(call)
 
     def backward(self, wanted: Call, *arguments: PyTree) -> Call:
-        def own(*arguments: PyTree) -> Call:
+        def kernel_pass(*arguments: PyTree) -> Call:
             gradients = self.passes.backward(wanted, *arguments)
             return jax.tree.map(lambda asked, leaf: leaf if asked else None, wanted, gradients)
 
         def plain(call: Call, result: Result, residuals: PyTree, d: Result) -> Call:
             return pull_back(self.plain, wanted, call, d)
 
-        return _Pass(self, self._mapped(own), plain)(*arguments)
+        return _Pass(self, self._mapped(kernel_pass), plain)(*arguments)
 
     def _mapped(self, function: Callable[..., PyTree], *static: bool) -> Callable[..., PyTree]:
         function = functools.partial(function, *static)
@@ -129,8 +131,8 @@ class _Kernel:
         return function
 
 
-class _Whole(Primitive):
-    """The whole of a call."""
+class _Operation(Primitive):
+    """The primitive for a whole call. Its JVP rule runs the forward pass and saves residuals."""
 
     def __init__(self, kernel: _Kernel) -> None:
         self.kernel = kernel
@@ -151,7 +153,9 @@ class _Whole(Primitive):
         if self.kernel.depth or jax.tree.leaves([getattr(call_axes, name) for name in weights]):
             return dataclasses.replace(self.kernel, depth=self.kernel.depth + 1)(calls)
         stacked = calls._replace(**dict.fromkeys(weights))
-        joined = jax.tree.map(_joined, stacked, is_leaf=lambda node: isinstance(node, Ragged))
+        joined = jax.tree.map(
+            _merge_mapped_axis, stacked, is_leaf=lambda node: isinstance(node, Ragged)
+        )
         flat = jax.tree.leaves(self.kernel(joined._replace(**weights)))
         return self.result.unflatten(
             a.reshape(size, *like.shape) for a, like in zip(flat, self.types, strict=True)
@@ -159,7 +163,7 @@ class _Whole(Primitive):
 
 
 class _Tangent(Primitive):
-    """``(call, result, residuals, tangents)``: the result's tangents, linear in the call's."""
+    """Maps ``(call, result, residuals, tangents)`` to output tangents, linearly in ``tangents``."""
 
     def __init__(self, kernel: _Kernel) -> None:
         self.kernel = kernel
@@ -168,7 +172,7 @@ class _Tangent(Primitive):
         call, _, _, tangents = arguments
         leaves, structure = flatten(call)
         return jvp(
-            lambda *own: jax.tree.leaves(self.kernel.plain(structure.unflatten(own))),
+            lambda *primals: jax.tree.leaves(self.kernel.plain(structure.unflatten(primals))),
             leaves,
             tangents,
         )[1]
@@ -182,36 +186,38 @@ class _Tangent(Primitive):
 
 
 class _Pass(Primitive):
-    """One pass of the kernel, beside the definition's way to the same."""
+    """One pass of the kernel, with its plain JAX equivalent for derivatives and as a fallback."""
 
     def __init__(
-        self, kernel: _Kernel, own: Callable[..., PyTree], plain: Callable[..., PyTree]
+        self, kernel: _Kernel, kernel_pass: Callable[..., PyTree], plain: Callable[..., PyTree]
     ) -> None:
-        self.kernel, self.own, self.plain = kernel, own, plain
+        self.kernel, self.kernel_pass, self.plain = kernel, kernel_pass, plain
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        return self.bind_like(self.own, *arguments)
+        return self.bind_like(self.kernel_pass, *arguments)
 
     def value(self, *arguments: PyTree) -> PyTree:
-        return self.own(*arguments)
+        return self.kernel_pass(*arguments)
 
     def compiled_as(self, context: mlir.LoweringRuleContext) -> Callable[..., PyTree]:
         refusal = self.kernel.passes.cannot_lower(context)
         if refusal and self.kernel.asked != "auto":
             raise Unsupported(self.kernel.asked, refusal, self.kernel.definition.name)
-        return self.plain if refusal else self.own
+        return self.plain if refusal else self.kernel_pass
 
     def jvp(self, leaves: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
-        again = _Pass(self.kernel, self.flat(self.own), self.flat(self.plain))
+        again = _Pass(self.kernel, self.flat(self.kernel_pass), self.flat(self.plain))
         return again(*leaves), jvp(self.flat(self.plain), leaves, tangents)[1]
 
     def batch(self, size: int, leaves: Leaves, axes: Axes) -> Leaves:
-        own, plain = (jax.vmap(self.flat(f), tuple(axes)) for f in (self.own, self.plain))
-        return _Pass(self.kernel, own, plain)(*leaves)
+        kernel_pass, plain = (
+            jax.vmap(self.flat(f), tuple(axes)) for f in (self.kernel_pass, self.plain)
+        )
+        return _Pass(self.kernel, kernel_pass, plain)(*leaves)
 
 
-def _joined(stack: Ragged | Array) -> Ragged | Array:
-    """Merges the mapped axis into the rows or the ids, as ``sk.join`` would."""
+def _merge_mapped_axis(stack: Ragged | Array) -> Ragged | Array:
+    """Merges the mapped axis into the rows or the segment ids, as ``sk.join`` would."""
     if isinstance(stack, Ragged):
         count, each = stack.segment_mask.shape
         offsets = each * jnp.arange(count, dtype=jnp.int32)[:, None, None]

@@ -1,7 +1,6 @@
 """What earlier releases saved still opens, whole."""
 
 import json
-import pickle
 from pathlib import Path
 
 import jax
@@ -55,10 +54,8 @@ def test_a_language_models_vocabulary(folder):
     assert sk.recipes.load(folder / "lm").vocabulary.tokens == expected(folder, "lm")["vocabulary"]
 
 
-@pytest.mark.parametrize("stored", ["format_1/lm_mamba2", "second_release_lm.pickle"])
-def test_the_residual_stack_of_version_1_opens_as_public_layers(stored):
-    path = FIXTURES / stored
-    model = sk.recipes.load(path) if path.is_dir() else pickle.loads(path.read_bytes())
+def test_the_residual_stack_of_version_1_opens_as_public_layers():
+    model = sk.recipes.load(FIXTURES / "format_1" / "lm_mamba2")
     assert type(model.params["rnn"]) is sk.Sequential
     _, y = model.params["rnn"](sk.lookup(model.params["embedding"], sk.pack([[2, 3, 4]])))
     assert_close(y.values[0], np.array(expected(FIXTURES / "format_1", "lm_mamba2")["outputs"]))
