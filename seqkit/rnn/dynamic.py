@@ -1,4 +1,4 @@
-"""``dynamic_rnn``: checks a call, and hands it to a back end."""
+"""The entry point ``dynamic_rnn``, which checks its arguments and calls a back end."""
 
 import inspect
 
@@ -40,36 +40,40 @@ def dynamic_rnn(
             state, y[t] = cell(state, x[t])
 
     Args:
-        cell: A built-in cell, or any function ``(state, x) -> (state, y)`` of one example.
-            Its state, input and output may be pytrees. Flax's nnx and bound linen cells are such.
+        cell: A built-in cell, or any function ``(state, x) -> (state, y)`` for one step of one
+            example. Its state, input and output may be pytrees. Flax's NNX cells, bound Linen
+            cells and Equinox's cells also work.
         x: The inputs, ``[rows, time, ...]``.
-        initial_state: ``[num_segments, ...]``. Zeros by default for a built-in cell. A function
-            needs one, in which a scalar stands for the same scalar in every sequence.
-        reverse: Reads each sequence from its end. Outputs stay aligned with their inputs.
-        reset: Booleans or 0/1, as a ``Ragged`` in any layout or as ``[rows, time]``. Zeroes the
-            state *before* each flagged step.
-        done: Likewise. Zeroes the state *after* each flagged step, the returned state included.
-            The step's own output is kept.
-        reset_to: The state after a flag, in place of zeros: ``[num_segments, ...]``, or a scalar.
-            It is differentiable, so it can be learned.
-        shrink: A hint for the scan: to skip rows while they hold only padding, as the native kernel
-            always does. It then takes longer to compile, and rematerialises as ``remat`` does.
-        kernel: The back end. "auto" takes the fastest that can run the call, and ``which_kernel``
-            says which that is. The others are "native", C++ for most cells on a CPU; "fused", for
-            a standard LSTM or GRU in half precision on a Hopper GPU; "associative", for a
-            ``MinGRU``; and "scan", which runs every call. One that is named and cannot run it
-            raises.
-        with_states: Makes the output's values a pair: the outputs, and each step's new state.
-        remat: Keeps only one state in this many steps for the backward pass, and computes the
-            rest again. It need not divide ``time``. Only the scan does this.
-        unroll: A hint for the scan: how many steps XLA compiles into one turn of the loop. By
-            default 1 on a CPU, and 8 elsewhere.
-        parallel: Runs a ``MinGRU`` by ``lax.associative_scan``, not step by step. That is the
-            default on an accelerator, unless ``shrink``, ``remat`` or ``unroll`` is given.
-        recurrent_dropout: The share of the state to drop as it enters each recurrent product,
-            with one mask for each sequence. It needs a ``Cell``.
-        key: Turns that dropout on. Leave it out to evaluate. A Flax cell that draws random numbers
-            draws them from this key if there is one, and otherwise from its own streams.
+        initial_state: The initial states, ``[num_segments, ...]``. For a built-in cell the default
+            is zeros. A plain function requires this argument. A scalar is used for every sequence.
+        reverse: Whether to read each sequence from its end. Outputs stay aligned with their inputs.
+        reset: Flags that zero the state *before* each flagged step. They are booleans or 0/1, as a
+            ``Ragged`` in any layout or as an array ``[rows, time]``.
+        done: Flags that zero the state *after* each flagged step, including the returned state.
+            The flagged step's output is unchanged.
+        reset_to: The state to use after a flag instead of zeros: ``[num_segments, ...]``, or a
+            scalar. It is differentiable, so it can be learned.
+        shrink: A hint for the scan to skip rows while they hold only padding, which the native
+            kernel always does. It slows compilation, and turns on gradient checkpointing.
+        kernel: The back end. "auto" picks the fastest that can run the call, and ``which_kernel``
+            reports its choice. "native" is C++ for most cells on a CPU. "fused" is for a standard
+            LSTM or GRU in half precision on a Hopper GPU. "associative" is for a ``MinGRU``.
+            "scan" runs every call. A named back end that cannot run the call raises an error.
+        with_states: Whether to make the output's values a pair: the outputs, and the state after
+            each step.
+        remat: Turns on gradient checkpointing. The state is saved once every ``remat`` steps, and
+            the backward pass recomputes the rest. It need not divide ``time``. Only the scan
+            supports this.
+        unroll: A hint for the scan: how many steps to unroll into one iteration of the loop. The
+            default is 1 on a CPU, and 8 elsewhere.
+        parallel: Whether to run a ``MinGRU`` with ``lax.associative_scan`` instead of step by step.
+            That is the default on an accelerator, unless ``shrink``, ``remat`` or ``unroll`` is
+            given.
+        recurrent_dropout: The dropout rate for the state as it enters each recurrent matmul, with
+            one mask for each sequence. It requires a ``Cell``.
+        key: The random key for ``recurrent_dropout``. Leave it out to evaluate without dropout.
+            A Flax cell that draws random numbers uses this key if given, and otherwise its own
+            random streams.
 
     Returns:
         The final states ``[num_segments, ...]``, and the outputs, laid out like ``x`` and zero
@@ -103,11 +107,11 @@ def dynamic_rnn(
 
 
 def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoice:
-    """Says which back end ``dynamic_rnn`` would use for the same arguments, and runs nothing.
+    """Reports which back end ``dynamic_rnn`` would use for these arguments, without running it.
 
-    It answers for the default device. If the program is then exported, compiled for another
-    platform or divided among devices by ``jit``, "auto" has the scan stand in for a kernel. On a
-    mesh with explicit axes each device runs its own rows, so ask about a batch of that size.
+    The answer is for the default device. If the program is later exported, compiled for another
+    platform or sharded across devices by ``jit``, "auto" falls back to the scan. On a mesh with
+    explicit axes, each device runs its own rows, so pass a batch of the size that one device gets.
 
     Examples:
         >>> cell = sk.LSTM.init(jax.random.key(0), 3, 8)

@@ -1,4 +1,4 @@
-"""``kernel="associative"``: a cell that is linear in its state, in parallel over time."""
+"""``kernel="associative"``: a parallel scan over time, for a cell that is linear in its state."""
 
 import functools
 
@@ -18,7 +18,7 @@ def declines(call: Call) -> Refusal | None:
     if not isinstance(call.cell, LinearCell):
         return Refusal("needs a cell that is linear in its state", "Use a MinGRU")
     if name := options.first_set("shrink", "remat", "unroll"):
-        return Refusal(f"has no loop, so it does not do {name}", "Leave that out")
+        return Refusal(f"has no loop, so it does not support {name}", "Leave that out")
     if options.parallel is False:
         return Refusal("is ruled out by parallel=False", "Leave that out")
     if not options.forced and hardware.on_cpu():
@@ -45,7 +45,7 @@ def recur(
     reverse: bool,
     reset_to: Array | None,
 ) -> tuple[Array, Array]:
-    """The final states, and every step's, of ``h = a * h + b``. The values are ``(a, b)``."""
+    """Solves ``h = a * h + b`` for ``x.values == (a, b)``. Returns the final and all states."""
     slots = schedule.whole(x.segment_ids, reverse, reset, done, x.segment_ids.shape[0])
     a, b = widen(take(flatten_slots(x.values), slots.at, distinct=True))
     if (start := schedule.starting(slots, initial, reset_to)) is not None:

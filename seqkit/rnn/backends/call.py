@@ -10,13 +10,13 @@ from seqkit._base.arrays import PyTree
 from seqkit.ragged import Ragged
 
 Result: TypeAlias = tuple[PyTree, PyTree]
-"""The final states, and the values of the outputs."""
+"""The final states, and the outputs' values."""
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The arguments of ``dynamic_rnn`` that shape the program."""
+    """The static arguments of ``dynamic_rnn``."""
 
     kernel: str = "auto"
     reverse: bool = False
@@ -45,7 +45,7 @@ class Call(NamedTuple):
     reset: Array | None
     done: Array | None
     key: Array | None
-    """For recurrent dropout, if that is on."""
+    """The key for recurrent dropout, or None if that is off."""
     options: Options
     reset_to: PyTree = None
     """The states after a flag, ``[num_segments, ...]``. None stands for zeros."""

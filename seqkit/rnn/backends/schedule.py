@@ -1,4 +1,4 @@
-"""Turns segment ids and flags into the loop's instructions, and the loop's states into results."""
+"""Turns segment ids and flags into index arrays for the loop, and its states into results."""
 
 from typing import NamedTuple
 
@@ -11,21 +11,21 @@ from seqkit.ragged import Ragged, layout
 
 
 class Slots(NamedTuple):
-    """What happens at each slot, in the order of travel. Indices are -1 where nothing does.
+    """What happens at each slot, in the order of processing. An index of -1 means nothing.
 
-    No state is carried over padding. It starts afresh at every slot there, so nothing can grow.
+    The state is reset at every padding slot, so it cannot grow or overflow there.
     """
 
     at: Array
-    """Where the input is read and the output written, along the flattened rows."""
+    """The index into the flattened batch at which the input is read and the output written."""
     fresh: Array
     """Where the carried state is dropped before the step."""
     load: Array
-    """The id whose initial state replaces it. Otherwise zeros do."""
+    """The segment id whose initial state replaces the dropped state. Otherwise zeros do."""
     store: Array
-    """The id whose final state this step produces."""
+    """The segment id whose final state this step produces."""
     restart: Array
-    """The id whose ``reset_to`` replaces the state, after a flag."""
+    """The segment id whose ``reset_to`` replaces the state, after a flag."""
 
 
 _IDLE = -1, True, -1, -1, -1
@@ -75,18 +75,18 @@ def whole(ids: Array, reverse: bool, reset: Array | None, done: Array | None, ro
 
 
 def in_rows(x: Ragged, states: PyTree, reverse: bool) -> PyTree:
-    """A whole pass's results, laid out like ``x`` and zero at padding."""
+    """Converts time-major results from ``whole`` to the layout of ``x``, with zeros at padding."""
     rows, time = x.segment_ids.shape
 
-    def turned(leaf: Array) -> Array:
+    def to_batch_major(leaf: Array) -> Array:
         leaf = leaf[:time, :rows].swapaxes(0, 1)
         return leaf[:, ::-1] if reverse else leaf
 
-    return select(x.mask, jax.tree.map(turned, states))
+    return select(x.mask, jax.tree.map(to_batch_major, states))
 
 
 def starting(slots: Slots, initial: PyTree, reset_to: PyTree) -> PyTree:
-    """The state at each fresh slot, or None if all are zeros."""
+    """Returns the state to start from at each fresh slot, or None if all are zeros."""
     start = take(initial, slots.load, distinct=True)
     if reset_to is None:
         return start
@@ -96,13 +96,13 @@ def starting(slots: Slots, initial: PyTree, reset_to: PyTree) -> PyTree:
 def finals(
     x: Ragged, slots: Slots, states: PyTree, initial: PyTree, reset_to: PyTree = None
 ) -> PyTree:
-    """Each sequence's last state in a whole pass."""
+    """Returns each sequence's final state, from the states of a pass planned by ``whole``."""
     last = put(zeros((x.num_segments,), states, 2), slots.store, states, add=True)
     return completed(x, slots, last, initial, reset_to)
 
 
 def completed(x: Ragged, slots: Slots, last: PyTree, initial: PyTree, reset_to: PyTree) -> PyTree:
-    """Fills in the states that no step stores: of an empty sequence, and after a last flag."""
+    """Fills in the final states that no step stores: for empty sequences, and after ``done``."""
     has_steps = layout.lengths(x.segment_ids, x.num_segments) > 0
     if reset_to is not None:
         stored = put(jnp.zeros_like(has_steps), slots.store, slots.store >= 0)
@@ -111,7 +111,7 @@ def completed(x: Ragged, slots: Slots, last: PyTree, initial: PyTree, reset_to: 
 
 
 def after_flags(x: Ragged, states: PyTree, done: Array | None, reset_to: PyTree) -> PyTree:
-    """Each step's new state ``[rows, time, ...]``, as ``done`` leaves it."""
+    """Applies ``done`` to each step's new state ``[rows, time, ...]``."""
     return (
         states
         if done is None

@@ -1,4 +1,4 @@
-"""The calls that a hand-written kernel can hope to take, and how it runs them."""
+"""What the hand-written LSTM and GRU kernels share: which calls they accept, and how they run."""
 
 from seqkit._base.arrays import widen
 from seqkit.kernels import wrapper
@@ -13,10 +13,10 @@ _EXTRAS = ("peepholes", "layer_norm")
 _ACTIVATIONS = {"gate_activation": "sigmoid", "activation": "tanh", "cell_activation": "tanh"}
 
 
-def unless_standard(call: Call) -> Refusal | None:
-    """Refuses all but a plain LSTM or GRU, run with no option that changes its steps."""
+def why_not_standard(call: Call) -> Refusal | None:
+    """Declines all but a standard LSTM or GRU, with no option that changes its step."""
     cell = call.cell
-    # A subclass may have a step of its own.
+    # A subclass may override the step.
     if type(cell) not in (LSTM, GRU):
         return Refusal(f"runs sk.LSTM and sk.GRU, but cell is a {type(cell).__name__}")
     for name in _EXTRAS:
@@ -26,12 +26,12 @@ def unless_standard(call: Call) -> Refusal | None:
         if (value := getattr(cell, name, standard)) != standard:
             return Refusal(f"needs {name}={standard!r}, but the cell has {value!r}")
     if option := call.options.first_set("remat", "recurrent_dropout"):
-        return Refusal(f"does not do {option}", "Leave that out")
+        return Refusal(f"does not support {option}", "Leave that out")
     if call.reset_to is not None:
-        return Refusal("does not do reset_to", "Leave that out")
+        return Refusal("does not support reset_to", "Leave that out")
     return None
 
 
 def run_kernel(passes: wrapper.Passes, call: Call) -> Result:
-    # Gradients add up in the dtype that the weights have here.
+    # Gradients accumulate in the weights' dtype, so widen them first.
     return wrapper.run(SCAN, passes, call.options.kernel, call._replace(cell=widen(call.cell)))

@@ -25,7 +25,7 @@ def test_the_scan_comes_last_and_every_other_gives_its_reason():
     assert choice == (
         "scan",
         {
-            "native": "does not do remat. Leave that out",
+            "native": "does not support remat. Leave that out",
             "fused": "has not yet run on a GPU, so it must be asked for",
             "associative": "needs a cell that is linear in its state. Use a MinGRU",
         },
@@ -66,9 +66,9 @@ def test_a_linear_cell_runs_in_parallel_on_an_accelerator_or_on_request(
             {"kernel": "associative"},
             'kernel="associative" needs.*MinGRU, or pass kernel="scan"',
         ),
-        (MIN_GRU, {"kernel": "associative", "remat": 2}, "does not do remat. Leave that out"),
+        (MIN_GRU, {"kernel": "associative", "remat": 2}, "does not support remat. Leave that out"),
         (MIN_GRU, {"kernel": "associative", "parallel": False}, "ruled out by parallel=False"),
-        (MIN_GRU, {"kernel": "native", "parallel": True}, "does not do parallel"),
+        (MIN_GRU, {"kernel": "native", "parallel": True}, "does not support parallel"),
         (MIN_GRU, {"kernel": "fused"}, 'kernel="fused" runs sk.LSTM and sk.GRU'),
         (LSTM, {"kernel": "cudnn"}, "kernel is 'cudnn'.*native"),
         (LSTM, {"reversed": True}, "unexpected keyword argument 'reversed'"),

@@ -8,19 +8,19 @@ from seqkit.kernels import wrapper
 from seqkit.kernels.choice import Refusal
 from seqkit.rnn.backends.call import Call, Result
 from seqkit.rnn.backends.fused import layer
-from seqkit.rnn.backends.standard import run_kernel, unless_standard
+from seqkit.rnn.backends.standard import run_kernel, why_not_standard
 
 HIDDEN_SIZES = (64, 128, 256, 512)
 DTYPES = ("bfloat16", "float16")
 
-# Mosaic GPU's interface still changes, so each new series of JAX is let in once it is checked.
+# Mosaic GPU's interface is not stable, so each new JAX series is allowed only once it is tested.
 _OLDEST_JAX, _UNCHECKED_JAX = (0, 11, 2), (0, 13)
 
 
 def declines(call: Call) -> Refusal | None:
     if not call.options.forced:
         return Refusal("has not yet run on a GPU, so it must be asked for")
-    if refusal := unless_standard(call):
+    if refusal := why_not_standard(call):
         return refusal
     cell, dtype = call.cell, call.x.values.dtype.name
     if not getattr(cell, "reset_after", True):

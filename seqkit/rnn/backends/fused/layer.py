@@ -1,4 +1,4 @@
-"""The two passes around the fused loop. Everything here is ordinary XLA."""
+"""The XLA code around the fused loop, for the forward and the backward pass."""
 
 import functools
 
@@ -17,7 +17,7 @@ from seqkit.rnn.cells.lstm import LSTM, LSTMState
 
 
 def forward(keep: bool, call: Call) -> tuple[Result, list[Array]]:
-    """Keeps only the states. One large product remakes the gates, so the kernel stores little."""
+    """Saves only the states as residuals. The backward pass recomputes the gates in one matmul."""
     return _layer(call, None)
 
 
@@ -26,14 +26,18 @@ def backward(wanted: Call, call: Call, result: Result, kept: list[Array], d: Res
 
 
 def _layer(call: Call, kept: list[Array] | None) -> tuple[Result, list[Array]]:
-    """The result, and every step's states. Given those, it runs no loop, and has a gradient."""
+    """Returns the result, and every step's states.
+
+    If those states are passed as ``kept``, the forward loop is skipped and the result is
+    differentiable.
+    """
     cell, x, initial, reset, done, _, options, _ = call
     rows = max(1, -(-len(x.values) // steps.ROWS)) * steps.ROWS
     slots = schedule.whole(x.segment_ids, options.reverse, reset, done, rows)
     kernel, start = cell.recurrent_kernel.astype(jnp.float32), None
     gates = _gate_inputs(cell, take(flatten_slots(x.values), slots.at, distinct=True))
     if initial is not None:
-        # A starting h joins the inputs through its product, so the kernel needs only the memory.
+        # The initial h enters through its matmul here, so the kernel needs only the initial memory.
         loaded = jax.tree.leaves(take(initial, slots.load, distinct=True))
         gates, start = plus_products(gates, loaded[0], kernel), loaded[-1]
 
@@ -44,13 +48,13 @@ def _layer(call: Call, kept: list[Array] | None) -> tuple[Result, list[Array]]:
     states = LSTMState(h, *c) if c else h
     outputs = schedule.in_rows(x, h, options.reverse)
     if options.with_states:
-        shown = schedule.in_rows(x, states, options.reverse)
-        outputs = outputs, schedule.after_flags(x, shown, done, None)
+        all_states = schedule.in_rows(x, states, options.reverse)
+        outputs = outputs, schedule.after_flags(x, all_states, done, None)
     return (schedule.finals(x, slots, states, initial), outputs), [h, *c]
 
 
 def _gate_inputs(cell: LSTM | GRU, xs: Array) -> Array:
-    """``[time, rows, 4 * hidden]``, in the order that ``steps`` describes."""
+    """Returns the input projections ``[time, rows, 4 * hidden]``, with gates as in ``steps``."""
     projected = jax.vmap(jax.vmap(cell.project))(xs)
     if isinstance(cell, GRU):
         x_rz, x_n = jnp.split(projected, [2 * cell.hidden_size], axis=-1)

@@ -1,4 +1,4 @@
-"""The time loop and its gradient: a kernel each way, with large products around."""
+"""The time loop and its gradient: one kernel for each, with large XLA matmuls around them."""
 
 import functools
 from typing import Any
@@ -14,18 +14,18 @@ from seqkit.rnn.backends.fused.steps import Form
 
 
 def recur(form: Form, kernel: Array, x: Array, fresh: Array, start: Array | None) -> list[Array]:
-    """Every step's ``h`` and, if the form has its own, memory: each ``[time, rows, hidden]``.
+    """Returns every step's ``h`` and any separate memory, each ``[time, rows, hidden]``.
 
     Args:
-        form: The cell.
+        form: The kind of cell.
         kernel: float32 ``[hidden, products * hidden]``, multiplied in the dtype of ``x``.
-        x: ``[time, rows, 4 * hidden]``: each gate but for its recurrent product.
-        fresh: ``[time, rows]``: where a step gets no product, and no memory but ``start``.
+        x: ``[time, rows, 4 * hidden]``: each gate's pre-activation, without its recurrent term.
+        fresh: ``[time, rows]``: steps that start from ``start``, with no recurrent term.
         start: ``[time, rows, hidden]``, or None for zeros.
     """
     hidden = len(kernel)
     weights = kernel.astype(x.dtype).T.reshape(-1, hidden, hidden)
-    dtypes = [x.dtype, jnp.float32][: 1 + form.own_memory]
+    dtypes = [x.dtype, jnp.float32][: 1 + form.separate_memory]
     outputs = [jax.ShapeDtypeStruct((*fresh.shape, hidden), dtype) for dtype in dtypes]
     inputs = [x] if start is None else [x, start]
     return _sweep(steps.forward(form, x.dtype), weights, fresh, inputs, outputs, reverse=False)
@@ -35,16 +35,16 @@ def recur(form: Form, kernel: Array, x: Array, fresh: Array, start: Array | None
 def replay(
     form: Form, kernel: Array, x: Array, fresh: Array, start: Array | None, kept: list[Array]
 ) -> list[Array]:
-    """``recur`` with a gradient, for a caller that has ``kept`` its result."""
+    """A differentiable ``recur``, for a caller that has already computed its result, ``kept``."""
     return kept
 
 
-def _forward(form: Form, *primals: Any) -> tuple[list[Array], tuple[Any, ...]]:
+def _replay_forward(form: Form, *primals: Any) -> tuple[list[Array], tuple[Any, ...]]:
     arguments = custom_vjp_primal_tree_values(primals)
     return arguments[-1], arguments
 
 
-def _backward(
+def _replay_backward(
     form: Form, arguments: tuple[Any, ...], d_states: list[Any]
 ) -> tuple[Array | None, ...]:
     kernel, x, fresh, start, states = arguments
@@ -56,7 +56,7 @@ def _backward(
     d_h = jnp.zeros_like(h) if d_states[0] is None else d_states[0]
     inputs = [gates, memory, d_h, *(d for d in d_states[1:] if d is not None)]
     outputs = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, start) if a is not None]
-    # What comes back from a step is cut off if that step is fresh. The first is, and wraps round.
+    # No gradient flows back from a fresh step. The first step is fresh, so wrapping round is safe.
     cut = jnp.roll(fresh, -1, axis=0)
     step = steps.backward(form, start is not None)
     d_gates, *d_memory = _sweep(
@@ -68,11 +68,11 @@ def _backward(
     return d_kernel, d_gates, None, select(fresh, d_memory[0]) if d_memory else None, None
 
 
-replay.defvjp(_forward, _backward, symbolic_zeros=True)
+replay.defvjp(_replay_forward, _replay_backward, symbolic_zeros=True)
 
 
 def plus_products(x: Array, h: Array, kernel: Array) -> Array:
-    """The gates ``x``, with ``h @ kernel`` added to as many of them as it covers."""
+    """Adds ``h @ kernel`` to the leading columns of the gates ``x``."""
     products = widen(h @ kernel.astype(h.dtype))
     rest = x.shape[-1] - products.shape[-1]
     return (widen(x) + jnp.pad(products, ((0, 0), (0, 0), (0, rest)))).astype(x.dtype)

@@ -1,8 +1,8 @@
 """The kernel's body: what one warpgroup does.
 
-The weights are the left operand of each product, since a tensor core wants 64 rows there, but only
-8 columns on the right. So values in registers are ``[UNITS, ROWS]``, the transpose of those in
-memory.
+The weights are the left operand of each matmul, since a tensor core needs 64 rows on the left but
+only 8 columns on the right. Values in registers are therefore ``[UNITS, ROWS]``, the transpose of
+their layout in memory.
 """
 
 import dataclasses
@@ -22,9 +22,9 @@ Ref: TypeAlias = Any
 """Memory or a barrier, or a view of either. Pallas has no one public type for those."""
 
 AHEAD = 3
-"""How many steps' inputs are in shared memory, or on their way."""
+"""The prefetch depth: how many steps' inputs are in shared memory or being copied there."""
 
-# The copy engine is a proxy of its own, so it is fenced on both sides of the hardware's barrier.
+# The copy engine (TMA) uses PTX's async proxy, so it needs a fence on each side of the barrier.
 _CLUSTER_FENCE = """
 fence.proxy.async.global;
 barrier.cluster.arrive.release;
@@ -37,7 +37,7 @@ _load: Any = plgpu.load  # The oldest JAX, against which mypy runs, gives it ano
 
 @dataclasses.dataclass(frozen=True)
 class Worker:
-    """One warpgroup's program. Turn ``i`` is its ``i``-th step, in the order of travel."""
+    """One warpgroup's program. Iteration ``i`` is time ``i``, or ``time - 1 - i`` in reverse."""
 
     step: Step
     reverse: bool
@@ -48,14 +48,14 @@ class Worker:
     cut: Ref
     sources: Sequence[Ref]
     targets: Sequence[Ref]
-    halves: Ref
-    """Where paired workers leave their halves of the products."""
+    partial_sums: Ref
+    """Where each of two paired workers writes its half of the matmul's sum."""
     # Shared memory.
-    held: Ref
+    smem_weights: Ref
     messages: Ref
-    arriving: Sequence[Ref]
-    leaving: Sequence[Ref]
-    swapped: Ref
+    input_buffers: Sequence[Ref]
+    output_buffers: Sequence[Ref]
+    partial_sum_buffers: Ref
     # Barriers.
     got_weights: Ref
     got_inputs: Ref
@@ -68,7 +68,7 @@ class Worker:
 
     @property
     def me(self) -> Index:
-        """This worker's place among its block's."""
+        """This worker's index within its thread block."""
         return 0 if self.clustered else lax.axis_index("worker")
 
     @property
@@ -87,21 +87,23 @@ class Worker:
 
     def run(self) -> None:
         for k in range(self.weights.shape[0]):
-            own = self.weights.at[k, self._units(0), self.columns]
-            plgpu.copy_gmem_to_smem(own, self.held.at[self.me, k], self.got_weights.at[self.me])
+            weight_slice = self.weights.at[k, self._units(0), self.columns]
+            plgpu.copy_gmem_to_smem(
+                weight_slice, self.smem_weights.at[self.me, k], self.got_weights.at[self.me]
+            )
         for i in range(AHEAD):
             self._prefetch(i)
         plgpu.barrier_wait(self.got_weights.at[self.me])
         zeros = plgpu.layout_cast(jnp.zeros((UNITS, ROWS), jnp.float32), plgpu.Layout.WGMMA)
         state = zeros, self._flags(0), self._inputs(0), [zeros] * self.weights.shape[0]
-        lax.fori_loop(jnp.int32(0), jnp.int32(self.time), self._turn, state)
-        # No copy may still be on its way when the block ends.
+        lax.fori_loop(jnp.int32(0), jnp.int32(self.time), self._iteration, state)
+        # No copy may still be in flight when the block ends.
         for i in range(self.time + 1, self.time + AHEAD):
             plgpu.barrier_wait(self._inputs_barrier(i))
         plgpu.wait_smem_to_gmem(0)
 
-    def _turn(self, i: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Takes a step, and readies the next. Copies overlap with the products."""
+    def _iteration(self, i: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Runs one step, and prepares the next. Copies overlap with the matmuls."""
         carry, flags, inputs, products = state
         next_flags = self._flags(i + 1)
         cut = lax.broadcast_in_dim(flags, (UNITS, ROWS), (1,)) != 0
@@ -117,7 +119,7 @@ class Worker:
 
         def multiply(*sums: Ref) -> tuple[Sequence[Planes], Planes]:
             for k, total in enumerate(sums):
-                plgpu.wgmma(total, self.held.at[self.me, k], message.T)
+                plgpu.wgmma(total, self.smem_weights.at[self.me, k], message.T)
             if not self.clustered:
                 self._store(i, results)
             plgpu.commit_smem()  # Every thread has read the inputs that the prefetch replaces.
@@ -126,23 +128,27 @@ class Worker:
 
         sums = [plgpu.ACC((UNITS, ROWS), jnp.float32)] * len(products)
         inputs, products = pl.run_scoped(multiply, *sums)
-        return carry, next_flags, inputs, self._whole(products)
+        return carry, next_flags, inputs, self._add_partner_sums(products)
 
-    def _whole(self, products: Planes) -> Planes:
-        """Adds the other half of each product, if a partner has it. Both get the same bits."""
+    def _add_partner_sums(self, products: Planes) -> Planes:
+        """Adds the partner's partial sums, if workers are paired. Both get identical results."""
         if not self.paired:
             return products
         tile, worker = lax.axis_index("tile"), lax.axis_index("worker")
         for k, product in enumerate(products):
-            _write(self.swapped.at[0, k], product)
+            _write(self.partial_sum_buffers.at[0, k], product)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(self.swapped.at[0], self.halves.at[tile, worker])
+        plgpu.copy_smem_to_gmem(self.partial_sum_buffers.at[0], self.partial_sums.at[tile, worker])
         plgpu.wait_smem_to_gmem(0)
-        self._fetch_once_all_sent(2, self.halves.at[tile, worker ^ 1], self.swapped.at[1])
-        return [product + _read(self.swapped.at[1, k]) for k, product in enumerate(products)]
+        self._fetch_once_all_sent(
+            2, self.partial_sums.at[tile, worker ^ 1], self.partial_sum_buffers.at[1]
+        )
+        return [
+            product + _read(self.partial_sum_buffers.at[1, k]) for k, product in enumerate(products)
+        ]
 
     def _share(self, barrier: Index, planes: Planes, message: Ref) -> None:
-        """Writes this worker's part of a message in place, and waits for the block's others."""
+        """Writes this worker's part of a message to shared memory, and waits for the others."""
         for k in range(message.shape[-1] // self.weights.shape[1]):
             _write(message.at[:, self._units(k)], planes[k])
         plgpu.commit_smem()
@@ -150,7 +156,7 @@ class Worker:
         plgpu.barrier_wait(self.all_sent.at[barrier])
 
     def _fetch_once_all_sent(self, barrier: Index, source: Ref, buffer: Ref) -> None:
-        """Tells the cluster that this block's store is done, and reads when all have said so."""
+        """Signals that this block's store is done, waits for the whole cluster, and then reads."""
         plgpu.barrier_arrive(self.all_sent.at[barrier])
         _order_global_memory_in_cluster()
         plgpu.barrier_wait(self.all_sent.at[barrier])
@@ -158,8 +164,8 @@ class Worker:
         plgpu.barrier_wait(self.got_message)
 
     def _store(self, i: Array, results: Sequence[Planes]) -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Last turn's stores have left.
-        for buffer, target, planes in zip(self.leaving, self.targets, results, strict=True):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Wait until the buffers can be reused.
+        for buffer, target, planes in zip(self.output_buffers, self.targets, results, strict=True):
             for k, plane in enumerate(planes):
                 _write(buffer.at[self.me, k], plane)
             plgpu.commit_smem()
@@ -168,7 +174,7 @@ class Worker:
 
     def _prefetch(self, i: Index) -> None:
         slot, barrier = _slot(i, AHEAD), self._inputs_barrier(i)
-        for source, ring in zip(self.sources, self.arriving, strict=True):
+        for source, ring in zip(self.sources, self.input_buffers, strict=True):
             for k in range(ring.shape[2]):
                 plgpu.copy_gmem_to_smem(
                     self._tile(source, i, k), ring.at[self.me, slot, k], barrier
@@ -176,7 +182,7 @@ class Worker:
 
     def _inputs(self, i: Index) -> Sequence[Planes]:
         plgpu.barrier_wait(self._inputs_barrier(i))
-        tiles = (ring.at[self.me, _slot(i, AHEAD)] for ring in self.arriving)
+        tiles = (ring.at[self.me, _slot(i, AHEAD)] for ring in self.input_buffers)
         return [[_read(planes.at[k]) for k in range(planes.shape[0])] for planes in tiles]
 
     def _inputs_barrier(self, i: Index) -> Ref:
@@ -194,7 +200,7 @@ class Worker:
         return pl.ds(plane * self.weights.shape[1] + number * UNITS, UNITS)
 
     def _time_of(self, i: Index) -> Index:
-        """Turns past the end read the last step again, which spares the loop a branch."""
+        """Iterations past the end read the last step again, which avoids a branch in the loop."""
         i = min(i, self.time - 1) if isinstance(i, int) else jnp.minimum(i, self.time - 1)
         return self.time - 1 - i if self.reverse else i
 
@@ -202,8 +208,8 @@ class Worker:
 def _order_global_memory_in_cluster() -> None:
     """Makes every block's finished stores visible to every other block's later copies.
 
-    Mosaic's cluster barrier, which is what its race detector follows, releases and acquires at the
-    scope of a block. In PTX's memory model that orders nothing between blocks, and this does.
+    Mosaic's cluster barrier, which its race detector follows, releases and acquires only at block
+    scope. In PTX's memory model that orders nothing between blocks, so this fence is needed too.
     """
 
     @plgpu.inline_mgpu()

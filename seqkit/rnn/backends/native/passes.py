@@ -1,4 +1,4 @@
-"""The kernel's two passes, whose arrays are in the order of native/rnn/operation.cc."""
+"""The hand-written kernel's two passes. Arrays are ordered as in native/rnn/operation.cc."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -29,7 +29,8 @@ def forward(keep: bool, call: Call) -> tuple[Result, Array | None]:
     results = [
         Type((*x.segment_ids.shape, hidden), x.values.dtype),
         *_float32_types(_h_and_c(zero)),
-        # The rows past the last real token are never written. As integers they cannot be NaNs.
+        # Rows past the last real token are never written. Integers keep NaN checks quiet about
+        # them.
         Type((slots, _RECORD_PLANES * hidden), np.uint32) if keep else None,
     ]
     y, h, c, record = _run("forward", call, [], results)
@@ -89,4 +90,4 @@ def _float32_types(tree: PyTree) -> PyTree:
 
 
 def _cast_like(like: PyTree, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda twin, leaf: leaf.astype(twin.dtype), like, tree)
+    return jax.tree.map(lambda reference, leaf: leaf.astype(reference.dtype), like, tree)

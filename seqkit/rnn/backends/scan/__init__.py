@@ -1,8 +1,8 @@
-"""``kernel="scan"``: takes every call, and defines the results.
+"""``kernel="scan"``: the definition of ``dynamic_rnn``, which accepts every call.
 
-An outer loop goes over blocks of steps, and ``loop`` over the steps of a block. Products are
-hoisted within a block, so their results stay in cache. A block is also what ``remat`` recomputes,
-and where ``shrink`` leaves rows out.
+An outer loop runs over blocks of steps, and ``loop.py`` runs over the steps of a block. Matmuls are
+hoisted out of the inner loop only, so that their results stay in the CPU's cache. A block is also
+the unit that ``remat`` recomputes, and in which ``shrink`` skips rows.
 """
 
 import functools
@@ -48,7 +48,7 @@ def declines(call: Call) -> None:
 
 
 def run(call: Call) -> Result:
-    # A function may be new in every call, and so would only fill the cache of compiled programs.
+    # A plain function may be a new object in every call, so jitting it would only fill the cache.
     if isinstance(call.cell, Cell):
         return _run_cell(call)
     has_steps = call.x.mask.any()
@@ -80,7 +80,7 @@ def _run(call: Call) -> Result:
     blocks = schedule(x.segment_ids, options.reverse, reset, done, tuned.block)
     inputs = flatten_slots(x.values)
     if isinstance(cell, Cell):
-        # Gradients add up over steps and blocks in the dtype that the weights have here.
+        # Gradients accumulate over steps and blocks in the weights' dtype, so widen them first.
         cell = widen(cell)
         zero_state = cell.zero_state(dtype=input_dtype(inputs))
     else:
@@ -136,7 +136,7 @@ def _run(call: Call) -> Result:
 
 
 def _write(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
-    """Fills in entries that still hold zeros. Adding, unlike setting, is free to transpose."""
+    """Writes to entries that still hold zeros. It adds, since that is cheaper to transpose."""
 
     def write(leaf: Array, update: Array) -> Array:
         return put(leaf, index, update, add=is_floating(leaf))
@@ -145,7 +145,7 @@ def _write(tree: PyTree, index: Array, updates: PyTree) -> PyTree:
 
 
 def _first_step(inputs: PyTree, call: Call, blocks: Slots) -> Steps:
-    """The input and the state of a real first step, for the cell to work on at padding."""
+    """Returns a real first step's input and state, which the cell is given in place of padding."""
     index = first_true(blocks.at >= 0)
     slot = take(jax.tree.map(jnp.ravel, blocks), index)
     found = take(inputs, slot.at), starting(slot, call.initial, call.reset_to)
@@ -154,7 +154,7 @@ def _first_step(inputs: PyTree, call: Call, blocks: Slots) -> Steps:
 
 
 def _is_safe_on_zeros(cell: object) -> bool:
-    """Whether no code of the user's is in the step, so that padding can simply be zeros."""
+    """Whether the step contains no user code, so that it is known to be finite on zero padding."""
     if isinstance(cell, Masked):
         return _is_safe_on_zeros(cell.cell)
     return type(cell) in (LSTM, GRU, MinGRU) and not any(map(callable, vars(cell).values()))

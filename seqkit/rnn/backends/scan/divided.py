@@ -1,7 +1,8 @@
-"""The scan for a function, on rows that are divided over the explicit axes of a mesh.
+"""The scan for a plain function, on rows that are sharded over a mesh's explicit axes.
 
-A function may close over weights on that mesh, and so cannot run in a ``shard_map``. Here it runs
-in one block that is turned and not gathered, so every row stays on its device.
+A function may close over weights on that mesh, so it cannot run inside ``shard_map``. Instead, the
+batch is transposed to time-major and run as one block. That needs no gather, so every row stays on
+its device.
 """
 
 import jax

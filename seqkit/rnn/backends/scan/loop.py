@@ -1,11 +1,11 @@
-"""The loop over the steps of one block. For a ``Cell``, every product that can is hoisted out.
+"""The loop over the steps of one block. For a ``Cell``, matmuls are hoisted out where possible.
 
-Plain autodiff of a scan adds a thin product to the recurrent kernel's gradient at every step.
-Here the derivative is spelled out in forward mode instead. The loop records the result of each
-recurrent product ``h @ kernel``. The kernel's tangent then enters as one large product,
-``h @ d_kernel`` for all steps at once, and a second, linear loop treats the kernel as constant.
-JAX transposes that into a backward loop with one small product a step, followed by one large
-product for the kernel's gradient. Being a ``custom_jvp``, it can be differentiated again.
+Plain autodiff of a scan adds a small matmul to the recurrent kernel's gradient at every step. To
+avoid that, the derivative is written out in forward mode. The primal loop records the result of
+each recurrent matmul ``h @ kernel``. The kernel's tangent then enters as one large matmul, ``h @
+d_kernel`` for all steps at once, and a second, linear loop treats the kernel as constant. JAX
+transposes this into a backward loop with one small matmul a step, followed by one large matmul for
+the kernel's gradient. Since it is a ``custom_jvp``, it can be differentiated again.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ _Arguments = tuple[Cell, Kernels, PyTree, "Steps"]
 
 
 class Steps(NamedTuple):
-    """What the loop reads. Every leaf is ``[time, rows, ...]``."""
+    """The loop's inputs. Every leaf is ``[time, rows, ...]``."""
 
     x: PyTree
     fresh: Array
@@ -37,7 +37,7 @@ class Steps(NamedTuple):
 
 
 def entering(state: PyTree, steps: Steps) -> PyTree:
-    """The state that a step sees, given the state that was carried up to it."""
+    """Returns the state that a step starts from: the carried one, or ``start`` if it is fresh."""
     return select(~steps.fresh, state, steps.start)
 
 
@@ -61,7 +61,7 @@ def scan_cell(cell: Cell, state: PyTree, steps: Steps, tuning: Tuning) -> tuple[
 
 
 def _can_hoist(cell: Cell, kernels: Kernels, state: PyTree, steps: Steps) -> bool:
-    """Whether the step calls each product once, and not from inside a transform of its own."""
+    """Whether the step calls each recurrent matmul exactly once, and outside any JAX transform."""
     calls: list[tuple[int, bool]] = []
 
     def trial(state: PyTree, x: PyTree) -> None:
@@ -80,7 +80,7 @@ def _can_hoist(cell: Cell, kernels: Kernels, state: PyTree, steps: Steps) -> boo
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _InState:
-    """Stands for an output that is a leaf of the state, so that the loop stores it only once."""
+    """Marks an output that is also a leaf of the state, so that the loop stores it only once."""
 
     leaf: int
 
@@ -116,14 +116,14 @@ def _scan_jvp(tuning: Tuning, primals: _Arguments, tangents: _Arguments) -> tupl
         _, (_, results) = _over_slots(record, before, steps.x)
 
     def direct_tangents(state: PyTree, x: PyTree, d_x: PyTree, results: list[Array]) -> list[Array]:
-        """The part of each product's tangent that does not come through the state."""
+        """Returns the part of each matmul's tangent that does not come through the state."""
         calls = _watch(cell, state, x, [functools.partial(_constant, r) for r in results])[2]
         pairs = zip(calls, d_kernels, strict=True)
         return [product_with(d_k)(call.h, _counterpart(call.plus, x, d_x)) for call, d_k in pairs]
 
     direct = _over_slots(direct_tangents, before, steps.x, d_steps.x, results)
 
-    # Stored transposed, the kernels need no transposing in each step of the backward loop.
+    # Transpose the kernels once here, so that the backward loop does not do it in every step.
     transposed = lax.optimization_barrier([kernel.T for kernel in kernels])
 
     def replay(
@@ -156,7 +156,7 @@ class _Call(NamedTuple):
 def _watch(
     cell: Cell, state: PyTree, x: PyTree, products: Sequence[Product]
 ) -> tuple[PyTree, Array, list[_Call]]:
-    """Takes a step, and also returns what went into and came out of each product."""
+    """Runs a step, and also returns the inputs and the result of each recurrent matmul."""
     calls: dict[int, _Call] = {}
 
     def watched(k: int, h: Array, plus: Array | None = None) -> Array:
@@ -169,13 +169,13 @@ def _watch(
 
 
 def _counterpart(plus: Array | None, x: PyTree, other: PyTree) -> Array | None:
-    """If ``plus`` is a leaf of the projected input ``x``, the same leaf of ``other``.
+    """If ``plus`` is a leaf of the projected input ``x``, returns the same leaf of ``other``.
 
     The tangent of such a term is added outside the loop, which leaves the backward loop one array
     fewer to write.
     """
     pairs = zip(jax.tree.leaves(x), jax.tree.leaves(other), strict=True)
-    return next((twin for leaf, twin in pairs if leaf is plus), None)
+    return next((other_leaf for leaf, other_leaf in pairs if leaf is plus), None)
 
 
 def _constant(result: Array, h: Array, plus: Array | None = None) -> Array:
@@ -183,7 +183,7 @@ def _constant(result: Array, h: Array, plus: Array | None = None) -> Array:
 
 
 def _replayed(x: PyTree, transposed: Array, result: Array, direct: Array) -> Product:
-    """A product whose value is the recorded one, so that only its tangent is computed."""
+    """Returns a matmul that reuses the recorded result, so that only its tangent is computed."""
 
     def product(h: Array, plus: Array | None = None) -> Array:
         again = widen(jnp.inner(h.astype(transposed.dtype), transposed)) + direct
@@ -203,7 +203,7 @@ _with_tangent_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _over_slots(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """Maps over time and rows as one axis, so that a product becomes one matrix product."""
+    """Maps over time and rows as one axis, so that vector-matrix products become one matmul."""
     time, rows = jax.tree.leaves(args)[0].shape[:2]
     flat = jax.tree.map(lambda a: a.reshape(time * rows, *a.shape[2:]), args)
     return jax.tree.map(lambda a: a.reshape(time, rows, *a.shape[1:]), jax.vmap(function)(*flat))

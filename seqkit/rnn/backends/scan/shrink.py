@@ -1,4 +1,4 @@
-"""Leaves out of each block the rows that hold only padding there."""
+"""``shrink=True``: in each block, skips the rows that hold only padding."""
 
 import functools
 from collections.abc import Callable
@@ -18,14 +18,15 @@ Carry: TypeAlias = tuple[PyTree, PyTree]
 Block: TypeAlias = Callable[[Carry, Slots, PyTree], tuple[Carry, PyTree]]
 
 _HALVINGS = 4
-_FEWEST_ROWS = 4  # Fewer are hardly faster, and each size takes time to compile.
+_MIN_ROWS = 4  # Fewer are hardly faster, and each size takes time to compile.
 
 
 def skipping_idle_rows(advance: Block, output: PyTree) -> Block:
-    """Wraps a block so that it runs on the top of its own rank table.
+    """Wraps a block so that it runs only on the rows that have the most real steps in it.
 
-    Shapes are static, so the block is compiled for all rows, half of them, a quarter and so on,
-    and the number of live rows picks among those. ``output`` is shaped as one step's output.
+    Shapes are static, so the block is compiled for all rows, half of them, a quarter and so on. It
+    uses the smallest size that covers the active rows. ``output`` has the shapes of one step's
+    output.
     """
 
     def on_rows(
@@ -49,10 +50,10 @@ def skipping_idle_rows(advance: Block, output: PyTree) -> Block:
         real = slots.at.T >= 0
         rows = len(real)
         halved = (-(-rows // 2**k) for k in range(_HALVINGS + 1))
-        counts = sorted({0, *(max(count, min(rows, _FEWEST_ROWS)) for count in halved)})
+        counts = sorted({0, *(max(count, min(rows, _MIN_ROWS)) for count in halved)})
         table = rank_table(Ragged.from_padded(real, real.sum(axis=1, dtype=jnp.int32)))
         branch = (jnp.array(counts, jnp.int32) < table.live[0]).sum()
-        # A branch may hold a sum over devices, which would hang unless they all take it.
+        # A branch may contain an all-reduce, which would hang unless all devices take that branch.
         branch = lax.pmax(branch, axes) if (axes := varying_axes(branch)) else branch
         branches = [functools.partial(on_rows, count) for count in counts]
         return lax.switch(branch, branches, table.index, carry, slots, xs)

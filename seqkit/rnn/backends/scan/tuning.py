@@ -1,4 +1,4 @@
-"""Choices that change the engine's speed and memory, never its results."""
+"""Settings that affect the scan's speed and memory, but never its results."""
 
 from typing import NamedTuple
 
@@ -16,15 +16,15 @@ class Tuning(NamedTuple):
     """The steps in a block."""
     unroll: int
     keep_products: bool
-    """Whether the loop stores each recurrent product, or the backward pass makes them again."""
+    """Whether to store each recurrent matmul's result, rather than recompute it for gradients."""
 
 
 def choose(rows: int, time: int, *, shrink: bool, remat: int | None, unroll: int | None) -> Tuning:
-    """Fills in what the caller left open.
+    """Chooses the settings that the caller did not give.
 
-    A CPU is short of arithmetic, so it keeps products, and works in blocks that fit its cache. An
-    accelerator is short of kernel launches, so it unrolls, stores as little as it can in a step,
-    and takes one large block.
+    A CPU is limited by arithmetic, so it stores matmul results, and uses blocks that fit in its
+    cache. An accelerator is limited by kernel launches, so it unrolls the loop, stores as little as
+    possible in each step, and uses one large block.
     """
     cpu = hardware.on_cpu()
     unroll = unroll or (1 if cpu else _ACCELERATOR_UNROLL)
@@ -36,13 +36,13 @@ def choose(rows: int, time: int, *, shrink: bool, remat: int | None, unroll: int
         block = _even(time, _SHRINK_BLOCK_STEPS)
     else:
         block = _even(time, max(8, _CPU_BLOCK_SLOTS // max(rows, 1))) if cpu else time
-    # A loop that unrolling does not divide would be compiled twice.
+    # If unroll did not divide the block size, the loop's body would be compiled twice.
     unroll = max(1, min(unroll, block))
     return Tuning(max(1, -(-block // unroll)) * unroll, unroll, keep_products=cpu)
 
 
 def _even(time: int, limit: int) -> int:
-    """The block size, from half of ``limit`` up to it, that pads the last block least."""
+    """Returns the block size between ``limit / 2`` and ``limit`` that needs the least padding."""
     if time <= limit:
         return time
     return min(range(limit, limit // 2, -1), key=lambda size: -time % size)

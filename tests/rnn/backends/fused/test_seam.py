@@ -151,8 +151,8 @@ def test_an_older_gpu_is_refused(monkeypatch):
         (lambda v: total(v, sk.GRU.init(KEY, 3, 64, reset_after=False)), "reset_after=True"),
         (lambda v: total(v, sk.MinGRU.init(KEY, 3, 64)), "cell is a MinGRU"),
         (lambda v: total(v, sum_cell, initial_state=v[:, 0]), "cell is a function"),
-        (lambda v: total(v, remat=2), "does not do remat"),
-        (lambda v: total(v, recurrent_dropout=0.1, key=KEY), "does not do recurrent_dropout"),
+        (lambda v: total(v, remat=2), "does not support remat"),
+        (lambda v: total(v, recurrent_dropout=0.1, key=KEY), "does not support recurrent_dropout"),
     ],
 )
 def test_what_it_cannot_do_is_named(function, message):

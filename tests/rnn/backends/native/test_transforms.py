@@ -179,7 +179,7 @@ def test_rows_that_jit_divides_among_devices_go_to_the_scan():
     ("cell", "values", "options", "message"),
     [
         (CELL, VALUES.astype(jnp.float16), {}, "this call is in float16"),
-        (CELL, VALUES, {"remat": 2}, "does not do remat"),
+        (CELL, VALUES, {"remat": 2}, "does not support remat"),
     ],
 )
 def test_what_it_declines_goes_to_the_scan(cell, values, options, message):
