@@ -1,5 +1,6 @@
-"""Complete training programs: what ``python -m seqkit`` runs, for use from Python."""
+"""Complete training programs. This is the Python interface to ``python -m seqkit``."""
 
+from seqkit._base.publishing import publish_classes as _publish_classes
 from seqkit.recipes.catalogue import load, train
 from seqkit.recipes.errors import InputError, InputWarning
 from seqkit.recipes.reading.splits import film_reviews
@@ -22,3 +23,5 @@ __all__ = [
     "tokenize",
     "train",
 ]
+
+_publish_classes(__name__)

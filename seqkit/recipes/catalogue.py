@@ -1,4 +1,4 @@
-"""The recipes by name: training one, and loading what one saved."""
+"""The list of recipes, and the entry points that train one or load its saved model."""
 
 import dataclasses
 import difflib
@@ -18,7 +18,7 @@ RECIPES: dict[str, ModuleType] = {
     name: importlib.import_module(f"seqkit.recipes.tasks.{name}")
     for name in ("sentiment", "lm", "tag")
 }
-"""Each has a dataclass ``Options``, ``run(options)`` and ``restore(saved, options)``."""
+"""Each module has a dataclass ``Options``, ``run(options)`` and ``restore(saved, options)``."""
 
 
 def train(recipe: str, /, **options: object) -> Result:
@@ -26,8 +26,11 @@ def train(recipe: str, /, **options: object) -> Result:
 
     Args:
         recipe: "sentiment", "lm" or "tag".
-        **options: The recipe's flags, with underscores, as in ``hidden_dim=128``. With
-            ``resume=True``, those that are left out are the saved run's.
+        **options: The recipe's command-line options, with underscores, as in ``hidden_dim=128``.
+            With ``resume=True``, any that are left out are taken from the saved run.
+
+    Returns:
+        The trained model and its metrics.
     """
     chosen = _options(recipe, options)
     devices.connect(chosen)
@@ -36,40 +39,40 @@ def train(recipe: str, /, **options: object) -> Result:
         and chosen.out
         and (saved := runs.open_run(chosen.out, recipe, required=False))
     ):
-        kept = as_saved(type(chosen), saved.metadata["options"])
-        if options.get("train"):  # Files, perhaps fetched by hand, take the place of a download.
-            kept.pop("data", None)
-        chosen = _options(recipe, {**kept, **options})
+        saved_options = as_saved(type(chosen), saved.metadata["options"])
+        if options.get("train"):  # Explicit files, perhaps downloaded by hand, replace --data.
+            saved_options.pop("data", None)
+        chosen = _options(recipe, {**saved_options, **options})
     elif not hardware.on_cpu():
-        suited = getattr(RECIPES[recipe], "GPU_DEFAULTS", {})
-        if not suited.keys() & options.keys():
-            chosen = _options(recipe, {**suited, **options})
+        gpu_defaults = getattr(RECIPES[recipe], "GPU_DEFAULTS", {})
+        if not gpu_defaults.keys() & options.keys():
+            chosen = _options(recipe, {**gpu_defaults, **options})
     kernels.check(chosen)
-    with runs.claimed(chosen), report.python_profile(chosen):
+    with runs.locked_output(chosen), report.python_profile(chosen):
         return RECIPES[recipe].run(chosen)
 
 
 def load(
     path: str | os.PathLike[str], **options: object
 ) -> sentiment.Classifier | lm.LanguageModel | tag.Tagger:
-    """The model that a recipe saved in its ``out`` folder, with the best epoch's weights so far.
+    """Loads the model that a recipe saved, with the weights of the best epoch so far.
 
     Args:
-        path: That folder.
-        **options: Those that do not shape the model, such as ``kernel`` or ``temperature``.
+        path: The run's ``out`` folder.
+        **options: Options that do not change the model, such as ``kernel`` or ``temperature``.
     """
     return load_as(None, Path(path).expanduser(), options)
 
 
 def load_as(recipe: str | None, folder: Path, options: dict[str, object]) -> Any:
-    """``load``, which insists on a recipe if it is given one."""
+    """Like ``load``. If ``recipe`` is given, the saved run must be one of that recipe."""
     saved = runs.open_run(folder, recipe, required=True)
     assert saved is not None
     recipe = saved.metadata["recipe"]
     if not saved.metadata["history"]:
         raise InputError("has not finished an epoch yet. Train it further with --resume.", folder)
-    kept = as_saved(RECIPES[recipe].Options, saved.metadata["options"])
-    chosen = _options(recipe, {**kept, **options})
+    saved_options = as_saved(RECIPES[recipe].Options, saved.metadata["options"])
+    chosen = _options(recipe, {**saved_options, **options})
     runs.require_same_options(saved, chosen, folder, "Leave it out.")
     kernels.check(chosen)
     return RECIPES[recipe].restore(saved, chosen)

@@ -27,21 +27,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, CheckpointError) as error:
         report.say(f"error: {error}")
         return 1
-    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:  # JAX raises each.
+    # JAX reports running out of memory as any of these.
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
             raise
         report.say("error: out of memory. Lower --hidden-dim, --batch-size or --seq-len.")
         return 1
     except KeyboardInterrupt:
-        report.say("interrupted" + ". Go on with --resume." * ("out" in given and not predicting))
+        report.say(
+            "interrupted" + ". Continue with --resume." * ("out" in given and not predicting)
+        )
         return 130
-    except BrokenPipeError:  # The work is done, and the reader, such as head, has all it wants.
+    except BrokenPipeError:  # The work is done. The reader, such as head, closed the pipe.
         report.discard(sys.stdout)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         report.discard(sys.stdout)
-        report.say(f"error: the output cannot be written ({error.strerror}). Make room for it.")
+        report.say(f"error: the output cannot be written ({error.strerror}). Free some space.")
         return 1
     return 0
 
@@ -64,7 +67,7 @@ def _train(recipe: str, given: dict[str, object]) -> None:
 
 
 def parser() -> argparse.ArgumentParser:
-    """A parser whose result holds only the flags that were given."""
+    """Builds the argument parser. Its result holds only the flags that were given."""
     whole = argparse.ArgumentParser(
         prog="python -m seqkit", description="Train a sequence model, or predict with a saved one."
     )

@@ -1,4 +1,4 @@
-"""``--infer-only``: a saved model, run on new text from the command line."""
+"""``--infer-only``: runs a saved model on new text from the command line."""
 
 import argparse
 import contextlib
@@ -13,9 +13,9 @@ from seqkit.recipes.options import flag
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.lines import read_lines
 from seqkit.recipes.reading.unlabelled import read_sentences, read_texts
-from seqkit.recipes.writing import draft_of
+from seqkit.recipes.writing import atomic_write
 
-_OWN_FLAGS = ("text", "input", "predictions", "line_numbers")
+_INFERENCE_FLAGS = ("text", "input", "predictions", "line_numbers")
 _TRAINING_FLAGS = ("train", "dev", "test", "data", "resume", "save_every", "profile")
 
 
@@ -24,19 +24,19 @@ def add_flags(parser: argparse.ArgumentParser, recipe: str) -> None:
     add("--infer-only", "--infer_only", action="store_true", help="use the model saved in --out")
     if recipe != "lm":
         add("--text", nargs="+", action="extend", help="texts to predict on")
-        add("--input", type=Path, metavar="PATH", help="a file of them, or - for standard input")
+        add("--input", type=Path, metavar="PATH", help="a file of texts, or - for standard input")
         add("--predictions", type=Path, metavar="PATH", help="a CSV file (default: print them)")
         add("--line-numbers", action="store_true", help="start each row with its line in --input")
 
 
 def refuse_flags(given: dict[str, Any]) -> None:
-    """For a training run, which would otherwise ignore them."""
-    for name in given.keys() & set(_OWN_FLAGS):
+    """Refuses inference flags in a training run, which would otherwise ignore them."""
+    for name in given.keys() & set(_INFERENCE_FLAGS):
         raise InputError(f"{flag(name)} is for a saved model. Pass --infer-only too.")
 
 
 def run(recipe: str, given: dict[str, Any]) -> None:
-    texts, source, target, numbered = (given.pop(name, None) for name in _OWN_FLAGS)
+    texts, source, target, numbered = (given.pop(name, None) for name in _INFERENCE_FLAGS)
     if "out" not in given:
         raise InputError("--infer-only needs a saved model. Pass its folder as --out.")
     for name in given.keys() & set(_TRAINING_FLAGS):
@@ -51,7 +51,7 @@ def run(recipe: str, given: dict[str, Any]) -> None:
         raise InputError("--line-numbers counts the lines of a file. Pass it as --input.")
     if target is not None and target.is_file():
         read = [source, Path(given["out"], "checkpoint"), Path(given["out"], "metrics.json")]
-        if any(_holds(path, target) for path in read if path is not None):
+        if any(_is_or_contains(path, target) for path in read if path is not None):
             raise InputError("is an input of this run. Pass another --predictions.", target)
         if not given.get("overwrite"):
             raise InputError("exists. Pass --overwrite, or another --predictions.", target)
@@ -64,8 +64,8 @@ def run(recipe: str, given: dict[str, Any]) -> None:
         predictions.to_csv(file, lines=lines if numbered else None)
 
 
-def _holds(path: Path, file: Path) -> bool:
-    """Whether it is that file under any name, or a folder with the file in it."""
+def _is_or_contains(path: Path, file: Path) -> bool:
+    """Whether ``path`` is ``file`` under any name, or a folder that contains it."""
     path = Path("/dev/stdin") if str(path) == "-" else path
     return path.exists() and (path.samefile(file) or path.resolve() in file.resolve().parents)
 
@@ -73,7 +73,7 @@ def _holds(path: Path, file: Path) -> bool:
 def _read(
     source: Path, recipe: str, model: Any, given: dict[str, Any]
 ) -> list[tuple[int | None, str | list[str]]]:
-    """Each text, after its line. How the training files were saved says nothing of this one."""
+    """Returns each text with its line number. The training files' format options do not apply."""
     path, lines = read_lines(source, given.get("encoding"))
     if recipe == "tag":
         return read_sentences(path, lines, given.get("word_column"), model.tags)
@@ -91,10 +91,10 @@ def _opened(path: Path | None) -> Iterator[TextIO]:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
         with (
-            draft_of(path) as draft,
+            atomic_write(path) as draft,
             draft.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
         ):
             yield file
     except OSError as error:
-        problem = f"cannot be written ({error.strerror}). Check the path, and that there is room."
+        problem = f"cannot be written ({error.strerror}). Check the path, and the free space."
         raise InputError(problem, path) from None

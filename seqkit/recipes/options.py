@@ -1,4 +1,4 @@
-"""A recipe's options are a dataclass. This gives them their help, limits and flags."""
+"""Declares a recipe's options as dataclass fields, with help, limits and command-line flags."""
 
 import argparse
 import dataclasses
@@ -26,23 +26,24 @@ class Limit(NamedTuple):
 
 
 POSITIVE = Limit(lambda value: 0 < value < math.inf, "a number above 0")
-# Far past any memory. A wider layer could overflow XLA's count of bytes, at which it aborts.
+# Far more than fits in memory. A wider layer could overflow XLA's byte count, which aborts.
 WIDTH = Limit(lambda value: 0 < value <= 10**8, "a number above 0, and at most 100000000")
 NOT_NEGATIVE = Limit(lambda value: 0 <= value < math.inf, "0 or more")
-SHARE = Limit(lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")
+FRACTION = Limit(lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")
 PROBABILITY = Limit(lambda value: 0 < value <= 1, "a number above 0, and at most 1")
 SEED = Limit(lambda value: 0 <= value < 2**31, "a whole number from 0 to 2147483647")
 
 
 class UnsetInt(int):
-    """A default that ``settled`` can tell from the same number given, and so suit to the data."""
+    """A default that ``with_defaults`` may replace, unlike the same number given by the user."""
 
 
 class UnsetFloat(float):
-    """Likewise."""
+    """The same as ``UnsetInt``, for a float."""
 
 
-# What an option is about. A run saves the first two kinds, and keeps the first for good.
+# What an option affects. "model" options are saved and cannot change when a run resumes. "data"
+# options are saved but may be passed again. "use" options are not saved.
 Role = Literal["model", "data", "use"]
 
 
@@ -55,9 +56,10 @@ def option(
     role: Role = "model",
     before: object = None,
 ) -> Any:
-    """A dataclass field that is also a command-line flag.
+    """Declares a dataclass field that is also a command-line flag.
 
-    ``before`` is the value for a run saved before the option existed, if not the default.
+    ``before`` is the value to assume for a run that was saved before this option existed, if that
+    differs from the default.
     """
     if choices is not None:
         limit = Limit(choices.__contains__, "one of " + ", ".join(choices))
@@ -71,22 +73,24 @@ use_option = functools.partial(option, role="use")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """What every recipe takes."""
+    """The options that all recipes share."""
 
     out: Path | None = use_option(None, "a folder for the model, metrics.json and any profile")
-    resume: bool = use_option(False, "go on from the last save in --out, with its options")
+    resume: bool = use_option(False, "continue from the last checkpoint in --out, with its options")
     overwrite: bool = use_option(False, "replace a run that is in --out")
-    save_every: int = use_option(1000, "steps between saves within an epoch", POSITIVE)
-    encoding: str | None = data_option("of the input files, if not UTF-8 or UTF-16")
+    save_every: int = use_option(1000, "steps between checkpoints within an epoch", POSITIVE)
+    encoding: str | None = data_option("the encoding of the input files, if not UTF-8 or UTF-16")
     dtype: str = option(
         "float32",
-        "to multiply in; weights stay float32",
+        "the dtype of matmuls; weights stay float32",
         choices=("float32", "bfloat16", "float16"),
     )
-    seed: int = option(0, "for the weights, the order of the data and dropout", SEED)
-    kernel: str = use_option("auto", "what runs the recurrent layers", choices=(*KERNELS, "xla"))
+    seed: int = option(0, "the seed for initialisation, shuffling and dropout", SEED)
+    kernel: str = use_option(
+        "auto", "the back end for the recurrent layers", choices=(*KERNELS, "xla")
+    )
     deterministic: bool = use_option(
-        False, "on a GPU, give the same bits in every run, more slowly"
+        False, "on a GPU, make runs bitwise reproducible, at some cost in speed"
     )
     no_compiler_options: bool = use_option(False, "on a GPU, leave out sk.compiler_options()")
     profile: str | None = use_option(
@@ -115,17 +119,17 @@ class RunOptions:
             raise InputError("--resume needs the run's folder. Pass it as --out.")
 
     def of_role(self, role: Role) -> dict[str, object]:
-        """Those options' values, as JSON."""
+        """Returns the values of the options that have this role, ready for JSON."""
         names = (f.name for f in dataclasses.fields(self) if f.metadata["role"] == role)
         values = {name: getattr(self, name) for name in names}
         return {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
 
 
-Given = TypeVar("Given", bound=RunOptions)
+OptionsT = TypeVar("OptionsT", bound=RunOptions)
 
 
 def _checked(field: dataclasses.Field[object], value: Any) -> Any:
-    """The value as the field's own type. Python callers, unlike argparse, can pass any other."""
+    """Validates a value and converts it to the field's type. Python callers can pass any type."""
     if value is field.default:
         return value
     kind, limit = _value_type(field), field.metadata["limit"]
@@ -139,15 +143,15 @@ def _checked(field: dataclasses.Field[object], value: Any) -> Any:
     return Path(value).expanduser() if kind is Path else kind(value)
 
 
-def settled(options: Given, defaults: Mapping[str, object]) -> Given:
-    """The options, with these defaults for the unset ones that they name."""
+def with_defaults(options: OptionsT, defaults: Mapping[str, object]) -> OptionsT:
+    """Replaces each unset option by its entry in ``defaults``, or else by its own default."""
     unset = {n: v for n, v in vars(options).items() if isinstance(v, UnsetInt | UnsetFloat)}
     changes: dict[str, Any] = {name: defaults.get(name, v.real) for name, v in unset.items()}
     return dataclasses.replace(options, **changes)
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> None:
-    """Adds a flag for each field, the recipe's own first."""
+    """Adds a flag for each field. The recipe's own flags come before the shared ones."""
     shared = {field.name for field in dataclasses.fields(RunOptions)}
     for field in sorted(dataclasses.fields(options), key=lambda field: field.name in shared):
         kind, help = _value_type(field), field.metadata["help"]
@@ -177,7 +181,7 @@ _METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
 
 
 def as_saved(options: type[RunOptions], saved: dict[str, object]) -> dict[str, object]:
-    """A run's saved options, with any that later releases added as they were in effect then."""
+    """Returns a run's saved options, filling in the ``before`` value of any added since."""
     earlier = {field.name: field.metadata["before"] for field in dataclasses.fields(options)}
     return {name: value for name, value in earlier.items() if value is not None} | saved
 

@@ -1,4 +1,4 @@
-"""What a trained model says of new text, as Python values, CSV and HTML."""
+"""A trained model's predictions, as Python values, CSV and HTML."""
 
 import abc
 import csv
@@ -16,7 +16,8 @@ Rows = Iterator[tuple[int, Sequence[object]]]
 """A table's rows, each with the index of the prediction that it shows."""
 
 _SHOWN_ROWS = 200
-# A spreadsheet runs a cell that starts so. A plain negative number, such as a label, is harmless.
+# A spreadsheet runs a cell that starts like this as a formula. A plain negative number, such as a
+# label, is harmless.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
@@ -39,13 +40,13 @@ class Tagged(NamedTuple):
 
     @property
     def spans(self) -> list[Phrase]:
-        """What span tags mark: each span's ``type``, ``start``, ``stop`` and ``text``."""
+        """The tagged spans, each with its ``type``, ``start``, ``stop`` and ``text``."""
         found = sk.find_spans(self.tags)
         return [Phrase(*span, " ".join(self.words[span.start : span.stop])) for span in found]
 
 
 class BareTagged(Tagged):
-    """Its tags are types, with no letter before them."""
+    """A sentence whose tags are span types with no prefix, as in ``--scheme io``."""
 
     @property
     def spans(self) -> list[Phrase]:
@@ -62,15 +63,16 @@ class Predictions(list[T], abc.ABC):
     def rows(self) -> Rows: ...
 
     def to_csv(self, file: TextIO, *, lines: Sequence[int | None] | None = None) -> None:
-        """Writes a table. Text that a spreadsheet would run as a formula gets a ``'`` in front.
+        """Writes a CSV table. Text that a spreadsheet would run as a formula gets a ``'`` prefix.
 
         Args:
-            lines: Where each text was read, for a first column ``line``.
+            file: An open text file.
+            lines: Each text's line number in the input, to write as a first column, ``line``.
         """
         table = [self.header(), *(row for _, row in self.rows())]
         if lines is not None:
             table = [["line", *table[0]], *([lines[i], *row] for i, row in self.rows())]
-        # Quoting every text keeps it whole where a spreadsheet splits at semicolons, too.
+        # Quoting every text also keeps it in one cell in spreadsheets that split at semicolons.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         for row in table:
             writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)
@@ -107,7 +109,7 @@ class Tags(Predictions[Tagged]):
 
 
 class SpanTags(Tags):
-    """The first word of each span has the span's type and its whole text beside it."""
+    """Adds each span's type and full text to the row of its first word."""
 
     def header(self) -> list[str]:
         return [*super().header(), "type", "span"]
@@ -120,12 +122,12 @@ class SpanTags(Tags):
 
 
 def as_html(text: str) -> str:
-    """Text that neither a browser nor Jupyter's MathJax, which pairs dollar signs, will act on."""
+    """Escapes text for HTML, and for Jupyter's MathJax, which treats dollar signs as maths."""
     return html.escape(text).replace("$", "<span>$</span>")
 
 
-def many(name: str, items: Iterable[T], kind: type | UnionType) -> list[T]:
-    """A model's input as a list, each of whose items is a ``kind``."""
+def checked_list(name: str, items: Iterable[T], kind: type | UnionType) -> list[T]:
+    """Returns a model's inputs as a list, after checking that each is a ``kind``."""
     if isinstance(items, str):
         raise TypeError(f"{name} is one string. Pass a list of them.")
     items = list(items)
@@ -138,5 +140,5 @@ def many(name: str, items: Iterable[T], kind: type | UnionType) -> list[T]:
 
 
 def bucket_size(size: int, least: int = 32) -> int:
-    """The next power of two, so that a few compilations serve inputs of every size."""
+    """Rounds up to a power of two, so that inputs of all sizes need only a few compilations."""
     return max(least, 1 << (size - 1).bit_length())

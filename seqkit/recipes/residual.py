@@ -1,6 +1,6 @@
-"""The lm recipe's stacks of residual blocks, built from the public layers."""
+"""Builds the lm recipe's stacks of residual blocks from the public layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ _HEAD_SIZE, _WINDOW = 64, 128
 
 
 def _hybrid(key: Array, width: int) -> list[sk.Layer]:
-    """A recurrence, and then attention over the last words."""
+    """Mamba-2, followed by sliding window attention."""
     first, second = jax.random.split(key)
     heads, size = max(width // _HEAD_SIZE, 1), min(_HEAD_SIZE, width + width % 2)
     return [
@@ -29,20 +29,15 @@ LAYERS: dict[str, Callable[[Array, int], list[sk.Layer]]] = {
 
 
 def init(key: Array, cell: str, width: int, depth: int, dropout: float) -> sk.Sequential:
-    layers = [layer for own in jax.random.split(key, depth) for layer in LAYERS[cell](own, width)]
-    gain = jnp.full(width, 0.5, jnp.float32)
-    if cell != "hybrid":
-        return _stack(layers, gain, dropout)
-    # Small branches leave the embedding legible in the sum, so that attention can copy words. The
-    # tied head would then predict its own input, were it not for the gain's alternating signs.
-    return _stack(layers, gain.at[1::2].multiply(-1), dropout, scale=0.1)
-
-
-def _stack(
-    layers: Sequence[sk.Layer], gain: Array, dropout: float, scale: float = 1.0
-) -> sk.Sequential:
-    """Each layer reads the normalised sum of the input and the layers before it."""
+    """Builds ``depth`` repeats of the named layers as pre-norm blocks, then a final RMSNorm."""
+    gain, scale = jnp.full(width, 0.5, jnp.float32), 1.0
+    if cell == "hybrid":
+        # Small branches let the embedding dominate the residual stream, so attention can copy
+        # words. The tied head would then predict its own input: alternating signs prevent that.
+        gain, scale = gain.at[1::2].multiply(-1), 0.1
     blocks = [
-        sk.Residual([sk.RMSNorm(None), layer], scale=scale, dropout=dropout) for layer in layers
+        sk.Residual([sk.RMSNorm(None), layer], scale=scale, dropout=dropout)
+        for layer_key in jax.random.split(key, depth)
+        for layer in LAYERS[cell](layer_key, width)
     ]
     return sk.Sequential([*blocks, sk.RMSNorm(gain)])

@@ -1,4 +1,4 @@
-"""From text to token ids."""
+"""Tokenisers, and the vocabulary that maps tokens to ids."""
 
 from __future__ import annotations
 
@@ -31,7 +31,9 @@ _BLANK = re.compile(r"<br\s*/?>|[\x00-\x1f\x7f\u200b\ufeff]")
 
 
 def tokenize(text: str) -> list[str]:
-    """Lower-case words and single punctuation marks. HTML breaks and control codes are spaces.
+    """Splits text into lower-case words and single punctuation marks.
+
+    HTML line breaks and control characters count as spaces.
 
     Examples:
         >>> sk.recipes.tokenize("Isn't it GREAT?<br />No.")
@@ -42,7 +44,7 @@ def tokenize(text: str) -> list[str]:
 
 
 def characters(text: str) -> list[str]:
-    """Every character as it is written, with one space for any run of white space."""
+    """Splits text into characters, keeping case. A run of white space becomes one space."""
     return list(" ".join(unicodedata.normalize("NFC", text).split()))
 
 
@@ -54,16 +56,18 @@ TOKENIZERS: dict[str, Callable[[str], list[str]]] = {
 
 
 def require_spaced(tokens: Iterable[str]) -> None:
-    """Refuses tokens that are whole phrases of a script which puts no spaces between words."""
+    """Raises if most tokens are whole phrases in a script that has no spaces between words."""
     sample = list(itertools.islice(tokens, 100_000))
     phrases = [token for token in sample if _PHRASE.search(token)]
     if 2 * sum(map(len, phrases)) > sum(map(len, sample)):
-        problem = f"The text has no spaces between its words, so {quoted(phrases[0], 20)} is one."
+        problem = (
+            f"The text has no spaces between its words, so {quoted(phrases[0], 20)} is one word."
+        )
         raise InputError(f"{problem} Pass --tokenizer characters.")
 
 
 def split_words(text: str) -> list[str]:
-    """Words as they are written, with English endings apart, as Universal Dependencies has them.
+    """Splits text into words as Universal Dependencies does, separating English contractions.
 
     Examples:
         >>> split_words("Ann's isn't $3.50.")
@@ -75,7 +79,7 @@ def split_words(text: str) -> list[str]:
 
 
 class Vocabulary:
-    """Numbers tokens. Id 0 is ``<unk>``, which stands for every token that is not listed."""
+    """Maps tokens to ids. Id 0 is ``<unk>``, which stands for every token that is not listed."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         self.tokens = list(dict.fromkeys([UNKNOWN, *tokens]))
@@ -83,7 +87,13 @@ class Vocabulary:
 
     @classmethod
     def count(cls, texts: Iterable[Sequence[str]], *, size: int, min_count: int = 1) -> Vocabulary:
-        """The most frequent tokens first, at most ``size`` of them with ``<unk>``."""
+        """Builds a vocabulary with the most frequent tokens first.
+
+        Args:
+            texts: Tokenised texts.
+            size: The maximum number of tokens, including ``<unk>``.
+            min_count: Tokens that occur fewer times than this are left out.
+        """
         counts = collections.Counter(itertools.chain.from_iterable(texts))
         counts.pop(UNKNOWN, None)
         return cls(token for token, n in counts.most_common(size - 1) if n >= min_count)
@@ -95,5 +105,5 @@ class Vocabulary:
         return len(self.tokens)
 
     def encode(self, tokens: Sequence[str]) -> np.ndarray:
-        """The int32 id of each token."""
+        """Returns the int32 id of each token."""
         return np.fromiter(map(self._ids.get, tokens, itertools.repeat(0)), np.int32, len(tokens))

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes."""
 
 import contextlib
 import os
@@ -7,8 +7,11 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
-    """Where to write what will replace ``path``. A pipe or a device is written to as it is."""
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a temporary path that replaces ``path`` on success.
+
+    A pipe or a device cannot be replaced, so it is yielded itself.
+    """
     if path.exists() and not path.is_file():
         yield path
         return

@@ -64,7 +64,7 @@ def test_sentiment_with_every_option_changed(reviews, tmp_path, capsys):
     options += " --ngrams 2"
     assert main([*reviews, *options.split(), "--epochs", "8", "--use_nvprof"]) == 0
     assert metrics(tmp_path)["test_accuracy"] > 0.8
-    assert "cropped to --seq-len 5" in capsys.readouterr().err
+    assert "truncated to --seq-len 5" in capsys.readouterr().err
     assert list((tmp_path / "out" / "trace").rglob("*.xplane.pb"))
     model = sk.recipes.load(tmp_path / "out")
     assert model.phrase_counts.any()

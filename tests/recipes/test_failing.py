@@ -41,7 +41,7 @@ def test_a_disk_that_fills_gets_one_line_and_keeps_the_last_save(monkeypatch, ca
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
     assert main([*LM.split(), "--out", "lm", "--overwrite", "--quiet"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"lm: cannot be written to ({os.strerror(errno.ENOSPC)}). Make room" in line
+    assert f"lm: cannot be written to ({os.strerror(errno.ENOSPC)}). Free space" in line
     assert sk.Checkpoint("lm/checkpoint").metadata == before
 
 

@@ -12,7 +12,7 @@ import pytest
 import seqkit as sk
 from seqkit.recipes import InputError, InputWarning
 from seqkit.recipes.cli import main
-from seqkit.recipes.options import settled
+from seqkit.recipes.options import with_defaults
 from seqkit.recipes.reading.tagged import Sentence
 from seqkit.recipes.tagging import batches
 from seqkit.recipes.tagging.splits import read_splits
@@ -49,18 +49,18 @@ def test_other_tags_are_left_as_they_are(tags):
 
 
 def test_a_slip_among_span_tags_is_refused_or_named_with_its_line():
-    with pytest.raises(InputError, match=r"line 2: 'B_PER' is no span tag.*--scheme none"):
+    with pytest.raises(InputError, match=r"line 2: 'B_PER' is not a span tag.*--scheme none"):
         splits(*[TAGS["iob2"]] * 5, ["O", "B_PER"])
-    with pytest.warns(InputWarning, match="line 2: 'I-LOC' cannot stand here in IOB2.*'B-LOC'"):
+    with pytest.warns(InputWarning, match="line 2: 'I-LOC' is not valid here in IOB2.*'B-LOC'"):
         splits(TAGS["iob2"], ["O", "I-LOC"])
     assert splits(["O", "B_PER"], scheme="none")[0]["test"][0].tags == ["O", "B_PER"]
 
 
 def test_spans_get_their_own_defaults_but_keep_a_value_given():
-    plain, spans = (settled(recipe.Options(), d) for d in ({}, recipe.SPAN_DEFAULTS))
+    plain, spans = (with_defaults(recipe.Options(), d) for d in ({}, recipe.SPAN_DEFAULTS))
     assert (plain.hidden_dim, plain.dropout, plain.epochs) == (96, 0.3, 6)
     assert recipe.SPAN_DEFAULTS.items() <= vars(spans).items()
-    assert settled(plain, recipe.SPAN_DEFAULTS) == plain
+    assert with_defaults(plain, recipe.SPAN_DEFAULTS) == plain
 
 
 def test_a_long_sentence_is_cut_for_training_and_scored_whole():
@@ -73,7 +73,7 @@ def test_one_huge_sentence_costs_what_its_words_do():
     known = sk.recipes.Vocabulary("abc")
     short = [batches.encode(["abc"] * n, known, known, 20) for n in range(1, 21)] * 25
     huge = batches.encode(["abc"] * 5000, known, known, 20)
-    for shape in (batches.fitting(short, 32, 20), batches.for_predicting([*short, huge], 20)):
+    for shape in (batches.shape_for(short, 32, 20), batches.for_predicting([*short, huge], 20)):
         epoch = list(batches.batches([*short[:9], huge, *short[9:]], shape))
         slots = sum(batch["words"].values.size for batch, _ in epoch)
         assert slots < 1.3 * (5000 + sum(len(example["words"]) for example in short))

@@ -1,1 +1,1 @@
-"""Reads the files that people train on."""
+"""Readers for the data files that the recipes accept."""

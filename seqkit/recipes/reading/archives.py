@@ -1,4 +1,7 @@
-"""Files, folders and archives alike, read in place: ``data.zip/train.csv`` is a path."""
+"""Reads files from folders and archives without extracting them.
+
+A path may lead into an archive, as in ``data.zip/train.csv``.
+"""
 
 import contextlib
 import functools
@@ -14,28 +17,35 @@ from seqkit.recipes.errors import InputError, quoted
 from seqkit.recipes.reading import limits
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # Flags of a zip file's entry.
-_SMALL = 1 << 16
+_FIRST_READ = 1 << 16
 _OFFICE_FILES = {"[Content_Types].xml", "mimetype", "Index/Document.iwa"}
 
 Openers = Iterator[tuple[Path, Callable[[], Any]]]
 
 
 def files(path: Path, wanted: Callable[[Path], bool] = bool) -> Iterator[tuple[Path, bytes]]:
-    """The files at or under a path, but for hidden ones, and links within an archive."""
+    """Yields the name and bytes of each file at or under a path.
+
+    Hidden files, and links within an archive, are skipped.
+    """
     total = 0
     with reporting(path):
-        for name, opened in _near(path):
+        for name, opened in _openers(path):
             parts = name.relative_to(path).parts if name.is_relative_to(path) else (".",)
             if wanted(name) and not any(part.startswith((".", "__MACOSX")) for part in parts):
                 with opened() as file:
-                    content = file.read(_SMALL)  # A read first reserves all that it asks for.
-                    content += file.read(limits.MAX_BYTES) if len(content) == _SMALL else b""
+                    # read(n) allocates n bytes up front, so try a small read first.
+                    content = file.read(_FIRST_READ)
+                    content += file.read(limits.MAX_BYTES) if len(content) == _FIRST_READ else b""
                 limits.refuse_large(total := total + len(content), path)
                 yield name, content
 
 
 def only_file(path: Path, otherwise: str = "") -> tuple[Path, bytes]:
-    """The name and the bytes of the one file at or under a path. ``otherwise`` is a remedy."""
+    """Returns the name and bytes of the only file at or under a path.
+
+    If there are several, ``otherwise`` is appended to the error as another remedy.
+    """
     if (first := next(found := files(path), None)) is None:
         raise InputError("is empty or missing. Check the path.", path)
     if second := next(found, None):
@@ -52,14 +62,14 @@ def reporting(path: Path) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # Each decompressor has errors of its own.
+    except Exception as error:  # Each decompressor raises its own exception types.
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"{error.strerror}. Check the path.", error.filename or path) from None
         raise InputError(f"is damaged or cut short ({error}). Copy it again.", path) from None
 
 
-def _near(path: Path) -> Openers:
-    """Every file of the folder that ``path`` is, or of the archive that it is or is in."""
+def _openers(path: Path) -> Openers:
+    """Lists every file in the folder ``path``, or in the archive that ``path`` names or enters."""
     outer = next((above for above in (path, *path.parents) if above.is_file()), None)
     if str(path) == "-":
         yield path, lambda: contextlib.nullcontext(sys.stdin.buffer)
@@ -89,13 +99,14 @@ def _in_zip(path: Path) -> Openers:
             raise InputError("is a spreadsheet or a document. Save it as CSV or text.", path)
         limits.refuse_large(sum(entry.file_size for entry in archive.infolist()), path)
         for entry in archive.infolist():
-            # With any other method, Python puts no bound on what one read may expand to.
+            # For other compression methods, zipfile does not limit how much one read may expand.
             if entry.flag_bits & _ENCRYPTED or entry.compress_type > zipfile.ZIP_DEFLATED:
                 raise InputError("has a password or an unusual compression. Unzip it.", path)
             if not entry.flag_bits & _UTF8_NAME:  # macOS writes UTF-8 without saying so.
                 with contextlib.suppress(UnicodeError):
                     entry.filename = entry.filename.encode("cp437").decode("utf-8")
-            if not entry.is_dir() and entry.external_attr >> 28 != 0o12:  # That is a link.
+            # 0o12 marks a symbolic link.
+            if not entry.is_dir() and entry.external_attr >> 28 != 0o12:
                 yield _inside(path, entry.filename), functools.partial(archive.open, entry)
 
 

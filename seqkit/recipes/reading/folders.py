@@ -1,4 +1,4 @@
-"""Labelled texts kept as one file each, in a folder for each class, as ``aclImdb`` has them."""
+"""Reads labelled texts stored one to a file, with a folder for each class, as in ``aclImdb``."""
 
 import collections
 from pathlib import Path
@@ -24,7 +24,7 @@ def read_class_folders(path: Path, encoding: str | None) -> dict[str, list[Examp
         return named and path in file.parent.parents
 
     texts = dict(archives.files(path, is_text))
-    # A file that stands beside folders of texts, such as a README, is in no class.
+    # A file next to the class folders, such as a README, belongs to no class.
     above = {path, *(parent for folder in {f.parent for f in texts} for parent in folder.parents)}
     classes = {file.parent for file in texts} - above
     if len(classes) < 2:

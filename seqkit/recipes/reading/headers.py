@@ -5,8 +5,14 @@ import itertools
 from pathlib import Path
 
 from seqkit.recipes.errors import InputError, counted, warn
-from seqkit.recipes.reading.columns import Columns, Places, is_numbering, is_usual, plain_label
-from seqkit.recipes.reading.rows import Layout, cells, quote_hint, readings, width
+from seqkit.recipes.reading.columns import (
+    ColumnIndices,
+    Columns,
+    is_numbering,
+    is_usual,
+    normalise_label,
+)
+from seqkit.recipes.reading.rows import Layout, cells, parses, quote_hint, width
 
 _SEPARATORS, _MAX_TITLE_LINES = "\t,;|", 20
 
@@ -66,21 +72,21 @@ def _without_header(
         row = cells(lines[first - 1 :], separator, columns.quote)
         if separator == "\t" and "\n" in "".join(row):  # That quote may be text.
             row = max(row, cells([lines[first - 1]], separator, "none"), key=len)
-        places = columns.find(row, path, first) if columns.by_position else Places([1], 0)
+        places = columns.find(row, path, first) if columns.by_position else ColumnIndices([1], 0)
         if not places or not (columns.by_position or width(row) == 2):
             continue
         skip = first - (columns.header != "yes")
         layout = Layout(separator, columns.quote, skip, [], places.reach(width(row)), places)
         try:
-            rows = [other.cells for other in readings(path, lines, layout)[0] if width(other.cells)]
+            rows = [other.cells for other in parses(path, lines, layout)[0] if width(other.cells)]
         except InputError as error:
             errors[separator] = error
             continue
-        values = [[plain_label(other[k]) for other in rows] for k in range(layout.width)]
+        values = [[normalise_label(other[k]) for other in rows] for k in range(layout.width)]
         if columns.by_position:
             found.append((layout, row, [] if places.label is None else values[places.label]))
         elif (at := _label_column(values)) is not None:
-            return layout._replace(places=Places([1 - at], at))
+            return layout._replace(places=ColumnIndices([1 - at], at))
     if found:  # Take the fewest distinct labels: a wrong separator joins text to the labels.
         layout, row, labels = min(found, key=lambda option: len(set(option[2])))
         headed = columns.header == "yes" if columns.header else _is_header(row, labels, path, first)
@@ -100,7 +106,9 @@ def _label_column(values: list[list[str]]) -> int | None:
 def _is_header(row: list[str], labels: list[str], path: Path, line: int) -> bool:
     if is_numbering(row):
         return True
-    if any(plain_label(cell).isdecimal() for cell in row) or (labels and labels[0] in labels[1:]):
+    if any(normalise_label(cell).isdecimal() for cell in row) or (
+        labels and labels[0] in labels[1:]
+    ):
         return False
     if any(map(is_usual, labels[:1] or row)):
         return True

@@ -1,4 +1,4 @@
-"""Labelled texts, from a file, or a folder or archive with a folder for each class."""
+"""Reads labelled texts from a file, or from a folder or archive with a folder for each class."""
 
 from pathlib import Path
 
@@ -16,12 +16,12 @@ Parts = dict[str, list[Example]]
 def read_labelled(
     path: Path, split: str = "train", columns: Columns | None = None, encoding: str | None = None
 ) -> list[Example]:
-    """Every example in a file, or those of ``split`` in a folder that is laid out in splits."""
+    """Reads every example in a file, or those of ``split`` in a folder of splits."""
     return pick(read_parts(path, columns or Columns(), encoding), split, path)
 
 
 def read_parts(path: Path, columns: Columns, encoding: str | None) -> Parts:
-    """The examples by split, telling the format from the content."""
+    """Reads the examples of each split, detecting the format from the content."""
     if not (parts := read_class_folders(path, encoding)):
         path, lines = read_lines(path, encoding, " Or keep a folder of .txt files for each class.")
         parts = {UNSPLIT: _read_file(path, lines, columns)}

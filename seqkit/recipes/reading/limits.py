@@ -1,4 +1,4 @@
-"""The limits on size, in bytes after decompression. All of IMDB has 130 MB."""
+"""Size limits on input, in bytes after decompression. For scale, all of IMDB is 130 MB."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""From a path to lines of text."""
+"""Decompresses and decodes a file into lines of text."""
 
 import io
 import json
@@ -11,7 +11,7 @@ _AS_TEXT = "Save it as CSV or plain text."
 
 
 def read_lines(path: Path, encoding: str | None = None, remedy: str = "") -> tuple[Path, list[str]]:
-    """The one file at or under a path, compressed or not, and its lines with plain newlines."""
+    """Returns the name and lines of the only file at or under a path, with newlines normalised."""
     from xopen import xopen
 
     path, content = archives.only_file(path, remedy)
@@ -20,7 +20,7 @@ def read_lines(path: Path, encoding: str | None = None, remedy: str = "") -> tup
     for number, line in enumerate(data.splitlines(), 1):
         limits.refuse_long(len(line), path, number)
     if "\0\0" in (text := decode(data, encoding, path))[:512] or text.startswith("{\\rtf"):
-        raise InputError(f"is binary, rich text or an archive within one. {_AS_TEXT}", path)
+        raise InputError(f"is binary, rich text or a nested archive. {_AS_TEXT}", path)
     return path, io.StringIO(text, newline=None).readlines()
 
 

@@ -1,4 +1,4 @@
-"""Lines that hold a label, a space and a text: ``__label__pos good film``, or ``1 good film``."""
+"""Reads lines of a label, a space and a text: ``__label__pos good film`` or ``1 good film``."""
 
 import re
 from pathlib import Path
@@ -10,13 +10,13 @@ _FASTTEXT = re.compile(r"(?<!\S)__label__(\S+)")
 
 
 def is_fasttext(lines: list[str]) -> bool:
-    """Whatever separators the texts hold."""
+    """Whether every line starts with a fastText label, even if the texts contain separators."""
     starts = (re.match(r"\s*__label__[^\s,;|]+ ", line) for line in lines if line.strip())
     return bool(next(starts, None)) and all(starts)
 
 
 def read_prefixed(path: Path, lines: list[str], columns: Columns) -> list[Example] | None:
-    """The examples, or None if the lines are not of this kind."""
+    """Returns the examples, or None if the lines are not in this format."""
     filled = [(n, line.strip()) for n, line in enumerate(lines, 1) if line.strip()]
     if columns.given not in ([None, None], ["2", "1"]):
         return None
@@ -28,7 +28,7 @@ def read_prefixed(path: Path, lines: list[str], columns: Columns) -> list[Exampl
     if re.search(r"[\t,;|]", "".join(labels)) or not any(text for *_, text in rows):
         return None
     if not (skip or columns.label or all(re.fullmatch(r"[-+]?\d+", label) for label in labels)):
-        kinds = len(set(labels))  # The first words of mere prose are more varied than this.
+        kinds = len(set(labels))  # The first words of unlabelled prose vary more than labels do.
         if max(2 * kinds, kinds**2 / 8) > len(rows) or labels[0] not in labels[1:]:
             return None
         warn(f"each line's first word is taken as its label ({counted(kinds, 'kind')}).", path)

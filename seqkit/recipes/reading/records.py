@@ -1,4 +1,4 @@
-"""Records from JSON: one object on each line, or one array of objects."""
+"""Reads JSON records: one object on each line, or one array of objects."""
 
 import json
 import re
@@ -18,7 +18,7 @@ def is_json(path: Path, lines: list[str]) -> bool:
 
 
 def has_objects(lines: list[str]) -> bool:
-    """Unlike ``is_json``, it does not take a word that is a bracket for the start of one."""
+    """Whether the lines start a JSON object. Unlike ``is_json``, a lone bracket is not enough."""
     return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', "".join(lines[:50])))
 
 

@@ -1,4 +1,4 @@
-"""From a table's lines to its rows, once its layout is known."""
+"""Splits a table's lines into rows, once its layout is known."""
 
 import csv
 from collections.abc import Iterable, Iterator
@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from seqkit.recipes.errors import InputError, counted
 from seqkit.recipes.reading import limits
-from seqkit.recipes.reading.columns import Places
+from seqkit.recipes.reading.columns import ColumnIndices
 
 
 class Layout(NamedTuple):
     separator: str
     quote: str | None
-    skip: int  # The lines before the data: any title, and the header.
+    skip: int  # The number of lines before the data: any title, and the header.
     header: list[str]
     width: int
-    places: Places
+    places: ColumnIndices
 
 
 class Row(NamedTuple):
@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 def width(cells: list[str]) -> int:
-    """The cells up to the last that is filled, since spreadsheets add empty ones."""
+    """Counts the cells up to the last non-empty one, since spreadsheets append empty cells."""
     return max((i for i, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
@@ -39,16 +39,19 @@ def quote_hint(line: str, quote: str | None) -> str:
     return " If ' is the quote, pass --quote \"'\"." * marked
 
 
-def readings(path: Path, lines: list[str], layout: Layout) -> list[list[Row]]:
-    """Each way to read the whole file, with most rows first. TSV may or may not have quoting."""
-    found, faults = [], []
+def parses(path: Path, lines: list[str], layout: Layout) -> list[list[Row]]:
+    """Returns each valid parse of the file, with the most rows first.
+
+    A TSV file can have two, since it may or may not use quoting.
+    """
+    found, errors = [], []
     for quote in [None, "none"] if layout[:2] == ("\t", None) else [layout.quote]:
         try:
             found.append(list(_split(lines, layout._replace(quote=quote))))
-        except csv.Error as fault:
-            faults.append(fault.args)
+        except csv.Error as error:
+            errors.append(error.args)
     if not found:
-        line, problem = max(faults, key=lambda fault: fault[0])
+        line, problem = max(errors, key=lambda error: error[0])
         raise InputError(problem + quote_hint(lines[line - 1], layout.quote), path, line)
     return sorted(found, key=lambda rows: -sum(bool(width(row.cells)) for row in rows))
 
@@ -60,21 +63,21 @@ def _reader(lines: Iterable[str], separator: str, quote: str | None, **more: Any
 
 
 def _split(lines: list[str], layout: Layout) -> Iterator[Row]:
-    """Raises ``csv.Error(line, problem)`` at a broken row."""
+    """Yields the rows. Raises ``csv.Error(line, problem)`` at a malformed one."""
     separator, quote, skip, header, needed, places = layout
     data = [line.lstrip("\ufeff") for line in lines[skip:]]
     reader = _reader(data, separator, quote, skipinitialspace=True, strict=True)
-    # A spreadsheet that split a text in the last column has added unnamed columns for it.
-    room = max(len(header), needed) if needed - 1 in places.texts else needed
+    # If the text is in the last column, a spreadsheet may have split it into unnamed columns.
+    max_width = max(len(header), needed) if needed - 1 in places.texts else needed
     while (start := reader.line_num) < len(data):
         try:
             found = next(reader)
         except csv.Error:
             problem = "a quoted field does not end properly. Close it, and double any quote inside."
             raise csv.Error(skip + start + 1, f"{problem} Or pass --quote none.") from None
-        if (filled := width(found)) and (len(found) < needed or filled > room):
+        if (filled := width(found)) and (len(found) < needed or filled > max_width):
             problem = f"has {counted(max(filled, min(len(found), needed)), 'field')}, not {needed}."
             remedy = f"Quote a text that holds {separator!r} or a line break."
             raise csv.Error(skip + start + 1, f"{problem} {remedy}")
-        if found != header or needed == 1:  # Files that were joined repeat their header.
+        if found != header or needed == 1:  # Concatenated files repeat their header.
             yield Row(skip + start + 1, found, data[start : reader.line_num])

@@ -1,4 +1,4 @@
-"""Tagged sentences as JSON: an object for each, as Hugging Face's data sets are saved."""
+"""Reads tagged sentences from JSON, one object each, as Hugging Face data sets are saved."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,11 @@ _WORDS, _TAGS = ("tokens", "words"), ("tags", "ner_tags", "labels", "upos")
 def read_json_sentences(
     path: Path, lines: list[str], field: str | None = None, names: str | None = None
 ) -> list[Sentence]:
-    """``field`` holds the tags, and "" reads none. ``names`` are those of tags that are numbers."""
+    """Reads the sentences and their tags.
+
+    ``field`` is the key of the tags: None detects it, and "" reads no tags. ``names`` is a
+    comma-separated list of names for numeric tags.
+    """
     found = [
         s for s in _sentences(path, lines, field, names.split(",") if names else []) if s.words
     ]
@@ -39,11 +43,13 @@ def _sentences(
         if field != "" and len(lists.get(field or "", [None, *words])) != len(words):
             problem = f"needs a list with a tag for each word, and has the lists {list(lists)}."
             raise InputError(f"{problem} Name the right one with --tag-field.", path, line)
-        tags = [_named(tag, names, path, line) for tag in lists.get(field or "", [])]
+        tags = [_tag_name(tag, names, path, line) for tag in lists.get(field or "", [])]
         yield Sentence(words, tags, [line] * len(words))
 
 
-def _named(tag: object, names: list[str], path: Path, line: int) -> str:
+def _tag_name(tag: object, names: list[str], path: Path, line: int) -> str:
     if isinstance(tag, str) or (type(tag) is int and 0 <= tag < (len(names) or tag + 1)):
         return require_value(names[tag] if names and isinstance(tag, int) else str(tag), path, line)
-    raise InputError(f"a tag is {quoted(tag)}. Give a name, or a place in --tag-names.", path, line)
+    raise InputError(
+        f"a tag is {quoted(tag)}. Give a name, or an index into --tag-names.", path, line
+    )

@@ -1,4 +1,4 @@
-"""The train, dev and test sets of a classifier, checked against each other."""
+"""Reads a classifier's train, dev and test sets, and checks that they agree."""
 
 import collections
 import gzip
@@ -13,22 +13,26 @@ from seqkit.recipes.errors import InputError, quoted, warn
 from seqkit.recipes.reading.columns import Columns, Example
 from seqkit.recipes.reading.labelled import Parts, pick, read_labelled, read_parts
 
-_SPLITS, _DEV_SHARE = ("train", "dev", "test"), 10
+_SPLITS, _HOLD_OUT_ONE_IN = ("train", "dev", "test"), 10
 
 
 def film_reviews(split: str) -> tuple[list[str], np.ndarray]:
-    """The texts and labels (1 is positive) of the embedded Sentence Polarity data (Pang and Lee).
+    """Returns texts and labels from the bundled Sentence Polarity data (Pang and Lee).
 
     Args:
-        split: "train", "dev" or "test". All the negative texts come first, so shuffle them.
+        split: "train", "dev" or "test".
+
+    Returns:
+        The texts, and an int32 label for each, where 1 is positive. All the negative texts come
+        first, so shuffle them before training.
     """
     checks.choice("split", split, _SPLITS)
-    examples = embedded(None, None)[split]
+    examples = bundled_splits(None, None)[split]
     return [item.text for item in examples], np.array([item.label for item in examples], np.int32)
 
 
-def embedded(dev: Path | None, test: Path | None) -> Parts:
-    """The embedded splits, for a user who named none of the three."""
+def bundled_splits(dev: Path | None, test: Path | None) -> Parts:
+    """Returns the bundled splits, which are used when no data files are given."""
     if dev or test:
         raise InputError("--dev and --test need --train. Pass it too, or leave all three out.")
     parts = {}
@@ -45,7 +49,7 @@ def read_splits(
     """Returns the examples of "train", "dev" and "test", and the classes in sorted order."""
     train, dev, test = files
     if train is None:
-        return embedded(dev, test), ["0", "1"]
+        return bundled_splits(dev, test), ["0", "1"]
     splits = read_parts(train, columns, encoding)
     splits["train"] = pick(splits, "train", train)
     for name, path in (("test", test), ("dev", dev)):
@@ -75,22 +79,20 @@ def _classes(examples: list[Example], path: Path) -> list[str]:
     for label, item in {item.label: item for item in reversed(examples)}.items():
         parts = {part.strip() for part in re.split("[,;|]", label)}
         if len(parts) > 1 and parts <= counts.keys():
-            doubt = (
-                f"the label {quoted(label)} seems to be several, but is taken as one more class."
-            )
-            warn(doubt, item.path, item.line)
+            problem = f"the label {quoted(label)} seems to be several labels"
+            warn(f"{problem}, but is taken as one more class.", item.path, item.line)
         elif counts[label] == 1 and len(examples) > 2 * len(classes):
             warn(f"is the only example of the class {quoted(label)}.", item.path, item.line)
     return classes
 
 
 def _hold_out(examples: list[Example], path: Path, seed: int) -> Parts:
-    """Sets aside a random tenth of each class, leaving at least one of it to train on."""
+    """Holds out a random tenth of each class, leaving at least one example of it to train on."""
     seen: collections.Counter[str] = collections.Counter()
     parts: Parts = {"train": [], "dev": []}
     for item in (examples[i] for i in np.random.default_rng(seed).permutation(len(examples))):
         seen[item.label] += 1
-        parts["dev" if seen[item.label] % _DEV_SHARE == 2 else "train"].append(item)
+        parts["dev" if seen[item.label] % _HOLD_OUT_ONE_IN == 2 else "train"].append(item)
     if not parts["dev"]:
         raise InputError("has too few examples to hold any out. Add more, or pass --dev.", path)
     return parts

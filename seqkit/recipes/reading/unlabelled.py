@@ -1,4 +1,4 @@
-"""New texts, for a saved model to predict on."""
+"""Reads unlabelled texts for a saved model to predict on."""
 
 import re
 from collections.abc import Collection
@@ -15,14 +15,17 @@ _STRUCTURED = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
 
 
 def read_texts(path: Path, lines: list[str], columns: Columns | None) -> list[Example]:
-    """Any line of prose could pass for a header, so the suffix or a column says what is a table."""
+    """Reads a table or JSON if the suffix or ``--text-column`` says so, or else a text a line.
+
+    The content cannot decide this, since any line of prose could be mistaken for a header.
+    """
     if columns and (columns.text or _STRUCTURED & {suffix.lower() for suffix in path.suffixes}):
         found = list((read_records if is_json(path, lines) else read_table)(path, lines, columns))
     else:
         found = [Example(t, "", path, n) for n, t in enumerate(map(str.strip, lines), 1) if t]
         if found and (blank := (found[-1].line or 0) - len(found)):
-            doubt = f"has {counted(blank, 'blank line')} with no prediction."
-            warn(f"{doubt} To match the others to their lines, pass --line-numbers.", path)
+            problem = f"has {counted(blank, 'blank line')} with no prediction."
+            warn(f"{problem} To match the others to their lines, pass --line-numbers.", path)
     if not any(item.text.strip() for item in found):
         raise InputError("holds no text. Check the path, and any --text-column.", path)
     return found
@@ -31,7 +34,10 @@ def read_texts(path: Path, lines: list[str], columns: Columns | None) -> list[Ex
 def read_sentences(
     path: Path, lines: list[str], word: int | None, tags: Collection[str]
 ) -> list[tuple[int | None, str | list[str]]]:
-    """Each sentence's line and its words. The model's ``tags`` tell a column file from prose."""
+    """Returns each sentence's line number, with its words or its raw text.
+
+    The model's ``tags`` are used to distinguish a column file from prose.
+    """
     if has_objects(lines):
         return [(found.lines[0], found.words) for found in read_json_sentences(path, lines, "")]
     rows = [line.split() for line in lines if line.strip()]

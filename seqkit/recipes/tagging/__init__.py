@@ -1,1 +1,1 @@
-"""What the tag recipe does on the host: its splits, tag schemes and batches."""
+"""Host-side data preparation for the tag recipe: splits, tag schemes and batches."""

@@ -1,4 +1,4 @@
-"""Sentences as words and letters, in batches whose cost follows the number of words."""
+"""Batches of sentences, as words and characters, whose cost is proportional to the words."""
 
 import collections
 import itertools
@@ -30,14 +30,14 @@ def encode(sentence: list[str], words: Vocabulary, letters: Vocabulary, word_len
     }
 
 
-def fitting(examples: list[Example], batch_size: int, word_len: int) -> Shape:
-    """Room for about ``batch_size`` of these, and on each device for the longest."""
+def shape_for(examples: list[Example], batch_size: int, word_len: int) -> Shape:
+    """Returns a batch shape for about ``batch_size`` examples. The longest fits on any device."""
     lengths = [len(example["words"]) for example in examples]
     spelled = [sum(map(len, example["characters"])) for example in examples]
     time, letters = max(lengths), 2 * word_len
     rows = max(1, round(batch_size * np.mean(lengths) / time))
     letter_rows = int(1.05 * rows * time * sum(spelled) / sum(lengths) / letters) + 1
-    # Best fit leaves every row but one at least half full.
+    # Best-fit packing leaves at most one row less than half full.
     letter_rows = max(letter_rows, jax.device_count() * (2 * max(spelled) // letters + 1))
     return {
         "rows": dict.fromkeys(examples[0], rows) | {"characters": [rows, letter_rows]},
@@ -47,11 +47,11 @@ def fitting(examples: list[Example], batch_size: int, word_len: int) -> Shape:
 
 
 def for_predicting(examples: list[Example], word_len: int) -> Shape:
-    """One of a few shapes, so that a notebook's many small calls seldom compile."""
+    """Returns one of a few fixed batch shapes, so that repeated small calls seldom recompile."""
     lengths = [len(example["words"]) for example in examples]
     time = bucket_size(max((n for n in lengths if n <= _LONGEST_USUAL), default=0))
     rows = min(bucket_size(len(examples), 1), 512 // time)
-    # A row of letters holds two words or more.
+    # A row of characters holds at least two words.
     return {
         "rows": {"characters": [rows, max(time, rows * time // 4)], "words": rows},
         "time": {"characters": [time, 2 * word_len], "words": time},
@@ -60,7 +60,7 @@ def for_predicting(examples: list[Example], word_len: int) -> Shape:
 
 
 def batches(examples: list[Example], shape: Shape, **more: Any) -> sk.Epoch[PyTree]:
-    """``sk.batches``. Sentences too long for the shape come last, in shapes that fit them."""
+    """Like ``sk.batches``, but sentences too long for ``shape`` come last, in larger shapes."""
     groups, (time, letters) = collections.defaultdict(list), shape["time"]["characters"]
     for i, example in enumerate(examples):
         groups[bucket_size(n) if (n := len(example["words"])) > time else 0].append(i)
@@ -68,7 +68,7 @@ def batches(examples: list[Example], shape: Shape, **more: Any) -> sk.Epoch[PyTr
     for size, members in sorted(groups.items()):
         group = [examples[i] for i in members]
         epochs.append(
-            sk.batches(group, **fitting(group, 1, letters // 2) if size else shape, **more)
+            sk.batches(group, **shape_for(group, 1, letters // 2) if size else shape, **more)
         )
         places.append(np.array([*members, -1], np.int32))  # An unused id stays -1.
 

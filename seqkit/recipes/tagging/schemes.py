@@ -1,4 +1,4 @@
-"""Whether a file's tags mark spans, and in which scheme."""
+"""Detects, checks and converts the schemes in which tags mark spans."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,14 +8,14 @@ from seqkit.recipes.errors import InputError, counted, quoted, warn
 from seqkit.recipes.reading.tagged import Sentence
 
 PLAIN, BARE = "none", "io"
-"""Tags that mark no spans, and those that are a span's type with no letter before it."""
+"""The schemes for tags that mark no spans, and for span types with no prefix such as ``B-``."""
 SCHEMES = ("iob1", "iob2", "bioes", "bilou", PLAIN, "bmes", BARE)
 LEARNED = "bioes"
-"""What the model itself uses, whatever the files do."""
+"""The scheme that the model is trained on, whichever one the files use."""
 
 
 def find_scheme(sentences: list[Sentence]) -> str:
-    """Tags mark spans if nearly all look so. The others are then slips, and are refused later."""
+    """Detects the scheme. If 90% of tags look like span tags, ``check`` refuses the others."""
     tags = [tag for sentence in sentences for tag in sentence.tags]
     marks = {tag for tag in set(tags) if _is_span_tag(tag)}
     typed = any("-" in tag for tag in marks)
@@ -32,33 +32,36 @@ def find_scheme(sentences: list[Sentence]) -> str:
 
 
 def check(sentences: list[Sentence], scheme: str, path: Path, strict: bool = False) -> None:
-    """Refuses a tag that marks no span, and warns of one that the scheme would not write there."""
-    strange = {
+    """Refuses a tag that is not a span tag, and warns of one that is invalid in its position."""
+    invalid = {
         tag
         for tag in {t for s in sentences for t in s.tags}
         if not _is_span_tag(tag, scheme if strict else None)
     }
     for tag, line in (pair for s in sentences for pair in zip(s.tags, s.lines, strict=True)):
-        if tag in strange:
-            own = f" of {scheme.upper()}" * strict
+        if tag in invalid:
+            of_scheme = f" of {scheme.upper()}" * strict
             remedy = "Write O or one such as B-PER, or pass --scheme none."
-            raise InputError(f"{quoted(tag)} is no span tag{own}. {remedy}", path, line)
-    if odd := list(_out_of_place(sentences, scheme)):
-        line, tag, meant = odd[0]
-        doubt = (
-            f"{quoted(tag)} cannot stand here in {scheme.upper()}, and is read as {quoted(meant)}"
+            raise InputError(f"{quoted(tag)} is not a span tag{of_scheme}. {remedy}", path, line)
+    if misplaced := list(_out_of_place(sentences, scheme)):
+        line, tag, meant = misplaced[0]
+        problem = (
+            f"{quoted(tag)} is not valid here in {scheme.upper()}, and is read as {quoted(meant)}"
         )
-        doubt += ", though --strict scores no such span" * strict
-        warn(f"{doubt}. ({counted(len(odd), 'such tag')})", path, line)
+        problem += ", though --strict scores no such span" * strict
+        warn(f"{problem}. ({counted(len(misplaced), 'such tag')})", path, line)
 
 
 def with_letters(tags: list[str]) -> list[str]:
-    """Bare tags as IOB1."""
+    """Converts tags with no prefix to IOB1."""
     return [tag if tag == "O" else f"I-{tag}" for tag in tags]
 
 
 def converted(tags: list[str], scheme: str, strictly: str | None = None) -> list[str]:
-    """``strictly`` names the tags' own scheme, if spans that break it are to be dropped."""
+    """Converts tags to ``scheme``.
+
+    If ``strictly`` names the tags' current scheme, spans that violate it are dropped.
+    """
     if scheme == PLAIN:
         return tags
     if scheme == BARE:

@@ -1,4 +1,4 @@
-"""The train, dev and test sentences of a tagger, with their tags as the model learns them."""
+"""Reads a tagger's train, dev and test sentences, and converts their tags for training."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +17,7 @@ def read_splits(
     limit: int,
     strict: bool = False,
 ) -> tuple[Splits, str]:
-    """Also returns the scheme. A training sentence of more than ``limit`` words is cut up."""
+    """Returns the splits and the scheme. Training sentences over ``limit`` words are split."""
     if not files.keys() >= {"train", "test"}:
         raise InputError("tag needs --train and --test. Pass CoNLL-U or a column file as each.")
     found = {name: read(path) for name, path in files.items()}

@@ -1,1 +1,1 @@
-"""A file for each recipe. Of the library they use only ``sk.*``, so each can be copied."""
+"""One file for each recipe. They use the library only through ``sk.*``, so are easy to copy."""

@@ -17,11 +17,11 @@ from seqkit.recipes import residual, training
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import (
     CELLS,
+    FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
     PROBABILITY,
     SEED,
-    SHARE,
     WIDTH,
     RunOptions,
     data_option,
@@ -39,41 +39,47 @@ END = "<eos>"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
     data: str | None = data_option("a public data set to download", choices=("ptb",))
-    train: Path | None = data_option("text, a sentence a line (default: embedded reviews)")
-    dev: Path | None = data_option("picks the epoch (default: a twentieth of --train, held out)")
-    test: Path | None = data_option("scored once (default: another twentieth of --train)")
-    tokenizer: str = option(
-        "spaces", "words lower-cases, and splits off punctuation too", choices=TOKENIZERS
+    train: Path | None = data_option(
+        "a text file with one sentence a line (default: bundled reviews)"
     )
-    vocab_size: int = option(50_000, "the most words to know", POSITIVE)
+    dev: Path | None = data_option(
+        "selects the best epoch (default: a twentieth of --train, held out)"
+    )
+    test: Path | None = data_option("evaluated once (default: another twentieth of --train)")
+    tokenizer: str = option(
+        "spaces",
+        "how to split text; words also lower-cases and splits off punctuation",
+        choices=TOKENIZERS,
+    )
+    vocab_size: int = option(50_000, "the maximum vocabulary size", POSITIVE)
     loss: str = option("nce", "the training loss", choices=("nce", "sampled", "softmax"))
-    num_samples: int = option(512, "noise words that each step shares", POSITIVE)
-    sparse: bool = option(False, "update only the words of each step: faster if there are many")
+    num_samples: int = option(512, "noise samples, shared by all tokens of a step", POSITIVE)
+    sparse: bool = option(False, "update only the embeddings in use: faster for a large vocabulary")
     cell: str = option("lstm", "the recurrent cell or layer", choices=(*CELLS, *residual.LAYERS))
-    stacked_num: int = option(1, "layers", POSITIVE)
+    stacked_num: int = option(1, "the number of layers", POSITIVE)
     hidden_dim: int = option(256, "the width of the embeddings and of each layer", WIDTH)
-    seq_len: int = option(32, "the steps of a chunk, through which gradients flow", POSITIVE)
-    batch_size: int = option(32, "how many stretches of the text are read side by side", POSITIVE)
+    seq_len: int = option(32, "the chunk length for truncated backpropagation", POSITIVE)
+    batch_size: int = option(32, "how many streams of the text are read in parallel", POSITIVE)
     epochs: int = option(6, "passes over the text", POSITIVE)
-    learning_rate: float = option(4e-3, "the peak, for AdamW", POSITIVE)
-    weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
-    dropout: float = option(0.3, "on embeddings and on each layer's outputs", SHARE)
+    learning_rate: float = option(4e-3, "AdamW's peak learning rate", POSITIVE)
+    weight_decay: float = option(0.1, "AdamW's weight decay", NOT_NEGATIVE)
+    dropout: float = option(0.3, "the rate on embeddings and on each layer's outputs", FRACTION)
     prompt: str | None = use_option(None, "a text for the trained model to continue")
-    max_words: int = use_option(30, "the longest continuation", POSITIVE)
+    max_words: int = use_option(30, "the maximum length of the continuation", POSITIVE)
     temperature: float = use_option(
-        0.8, "for sampling it; 0 takes the likeliest word", NOT_NEGATIVE
+        0.8, "the sampling temperature; 0 is greedy decoding", NOT_NEGATIVE
     )
     top_k: int = use_option(40, "sample among this many likeliest words", POSITIVE)
-    top_p: float = use_option(
-        1.0, "and among the fewest whose probabilities add up to this", PROBABILITY
-    )
-    sample_seed: int = use_option(0, "for sampling it", SEED)
+    top_p: float = use_option(1.0, "the cumulative probability for nucleus sampling", PROBABILITY)
+    sample_seed: int = use_option(0, "the seed for sampling", SEED)
     beam_size: int | None = use_option(None, "continue by beam search, not by sampling", POSITIVE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sparse and self.loss == "softmax":
-            raise InputError("--loss softmax reads every word. Leave out --sparse, or use nce.")
+            raise InputError(
+                "--loss softmax updates every word's embedding. Leave out --sparse, or use nce."
+            )
 
 
 class Params(TypedDict):
@@ -83,7 +89,7 @@ class Params(TypedDict):
 
 
 def init(key: Array, unigram: Array, options: Options) -> Params:
-    """The model's parameters. Its head shares the embedding, and starts as the unigram model."""
+    """Initialises the parameters. The head is tied to the embedding, with a unigram bias."""
     keys, width = jax.random.split(key, 3), options.hidden_dim
     depth, dropout = options.stacked_num, options.dropout
     rnn: sk.StackedRNN | sk.Sequential
@@ -104,7 +110,7 @@ def init(key: Array, unigram: Array, options: Options) -> Params:
 def features(
     params: Params, state: PyTree, tokens: sk.Ragged, options: Options, key: Array | None = None
 ) -> tuple[PyTree, Array]:
-    """The state after a chunk, and the head's input at each step. A key turns dropout on."""
+    """Returns the state after a chunk, and the head's inputs. A key turns dropout on."""
     x = sk.lookup(params["embedding"], tokens)
     x = x.with_values(x.values.astype(options.dtype))
     rnn: Callable[..., tuple[PyTree, sk.Ragged]] = params["rnn"]
@@ -115,20 +121,20 @@ def features(
     if key is None:
         state, y = rnn(x, initial_state=state)
         return state, y.values
-    below, between, above = jax.random.split(key, 3)
-    x = sk.dropout(x, options.dropout, key=below)
-    state, y = rnn(x, initial_state=state, key=between)
-    return state, sk.dropout(y, options.dropout, key=above).values
+    input_key, layers_key, output_key = jax.random.split(key, 3)
+    x = sk.dropout(x, options.dropout, key=input_key)
+    state, y = rnn(x, initial_state=state, key=layers_key)
+    return state, sk.dropout(y, options.dropout, key=output_key).values
 
 
 @dataclasses.dataclass(frozen=True)
 class LanguageModel:
-    """What the lm recipe trains.
+    """The model that the lm recipe trains.
 
     Attributes:
         params: The weights.
-        vocabulary: Its ``tokens`` lists the words by id.
-        options: Those it was trained with.
+        vocabulary: The vocabulary. Its ``tokens`` attribute lists the words by id.
+        options: The options it was trained with.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -136,7 +142,7 @@ class LanguageModel:
     options: Options = dataclasses.field(repr=False)
 
     def complete(self, prompt: str, **options: Any) -> str:
-        """The prompt, and the words with which the model would finish its line.
+        """Returns the prompt, followed by generated words up to the end of the line.
 
         Args:
             prompt: The start of a line.
@@ -164,9 +170,9 @@ def run(options: Options) -> training.Result:
     rows = min(options.batch_size, len(streams["train"]))
     time = min(options.seq_len, -(-max(map(len, streams.values())) // rows))
 
-    def chunks(split: str, seed: int | None, **shares: int) -> sk.Epoch[sk.Ragged]:
+    def chunks(split: str, seed: int | None, **sharding: int) -> sk.Epoch[sk.Ragged]:
         pairs = streams[split][:-1], streams[split][1:]
-        return sk.chunks(pairs, rows=rows, time=time, **shares)
+        return sk.chunks(pairs, rows=rows, time=time, **sharding)
 
     task = training.Task(
         loss=functools.partial(_loss, options, noise),
@@ -191,7 +197,7 @@ def run(options: Options) -> training.Result:
 
 
 def _continuation(params: Params, vocabulary: Vocabulary, prompt: str, options: Options) -> str:
-    """Never says ``<unk>``."""
+    """Generates a continuation. The token ``<unk>`` is never generated."""
     words = TOKENIZERS[options.tokenizer](prompt)
     ids, head = vocabulary.encode([END, *words]), params["head"].tie(params["embedding"])
     if unknown := [word for word, i in zip(words, ids[1:], strict=True) if i == 0]:
@@ -226,13 +232,13 @@ def _loss(
     key: Array,
 ) -> tuple[training.Tally, PyTree]:
     tokens, targets = chunk.values
-    dropping, drawing = jax.random.split(key)
-    state, y = features(params, state, chunk.with_values(tokens), options, dropping)
+    dropout_key, noise_key = jax.random.split(key)
+    state, y = features(params, state, chunk.with_values(tokens), options, dropout_key)
     head = params["head"].tie(params["embedding"])
-    drawn = {"key": drawing, "noise": noise, "num_samples": options.num_samples}
+    sampling = {"key": noise_key, "noise": noise, "num_samples": options.num_samples}
     losses: dict[str, Callable[..., Array]] = {
-        "nce": functools.partial(head.nce_loss, **drawn),
-        "sampled": functools.partial(head.sampled_softmax_loss, **drawn),
+        "nce": functools.partial(head.nce_loss, **sampling),
+        "sampled": functools.partial(head.sampled_softmax_loss, **sampling),
         "softmax": head.softmax_loss,
     }
     count = chunk.mask.sum()
@@ -250,7 +256,7 @@ def _exact_loss(
 
 
 def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:
-    """Each split as one run of ids, with ``<eos>`` before its first line and after every line."""
+    """Encodes each split as one array, with ``<eos>`` at the start and after every line."""
     files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
     lines = read_corpus(files, options.encoding)
     split = TOKENIZERS[options.tokenizer]
@@ -258,7 +264,7 @@ def _streams(options: Options) -> tuple[dict[str, np.ndarray], Vocabulary]:
         name: [END, *(word for line in text for word in (*split(line), END))]
         for name, text in lines.items()
     }
-    # The model must meet <unk> in training. If the text has none, its rarest words stand in.
+    # The model must see <unk> in training. If the text has none, words that occur once become it.
     min_count = 1 if UNKNOWN in words["train"] else 2
     vocabulary = Vocabulary.count([words["train"]], size=options.vocab_size, min_count=min_count)
     streams = {name: vocabulary.encode(text) for name, text in words.items()}

@@ -17,9 +17,9 @@ import seqkit as sk
 from seqkit.recipes import phrases, training
 from seqkit.recipes.options import (
     CELLS,
+    FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
-    SHARE,
     WIDTH,
     Limit,
     RunOptions,
@@ -27,7 +27,7 @@ from seqkit.recipes.options import (
     option,
 )
 from seqkit.recipes.phrases import Example
-from seqkit.recipes.predictions import Labelled, Labels, bucket_size, many
+from seqkit.recipes.predictions import Labelled, Labels, bucket_size, checked_list
 from seqkit.recipes.reading.columns import Columns
 from seqkit.recipes.reading.downloads import data_files
 from seqkit.recipes.reading.splits import read_splits
@@ -39,7 +39,7 @@ Pooling = Literal["sum", "mean", "sqrt", "max", "min", "first", "last"]
 _NGRAMS = Limit(lambda longest: 0 <= longest <= 8, "a whole number from 0 to 8")
 _QUOTE = Limit(
     lambda mark: mark == "none" or (len(mark) == 1 and mark not in "\0\t\r\n ,;|"),
-    "one character that is no separator, or none",
+    "one character that is not a separator, or none",
 )
 
 
@@ -47,34 +47,36 @@ _QUOTE = Limit(
 class Options(RunOptions):
     data: str | None = data_option("a public data set to download", choices=("imdb",))
     train: Path | None = data_option(
-        "CSV, TSV or JSON, or an aclImdb folder or archive (default: embedded reviews)"
+        "CSV, TSV or JSON, or an aclImdb folder or archive (default: bundled reviews)"
     )
-    test: Path | None = data_option("scored once, with the best epoch's weights")
-    dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
+    test: Path | None = data_option("evaluated once, with the best epoch's weights")
+    dev: Path | None = data_option("selects the best epoch (default: a tenth of --train, held out)")
     text_column: str | None = data_option("a name, or a position from 1; 2,3 joins two")
     label_column: str | None = data_option("a name, or a position from 1")
-    header: str | None = data_option("whether a table has one, if in doubt", choices=("yes", "no"))
-    quote: str | None = data_option('the mark around a quoted field, or none (default: ")', _QUOTE)
-    tokenizer: str = option("words", "what the model reads", choices=("words", "characters"))
+    header: str | None = data_option("whether a table has a header row", choices=("yes", "no"))
+    quote: str | None = data_option('the quote character, or none (default: ")', _QUOTE)
+    tokenizer: str = option(
+        "words", "how to split texts into tokens", choices=("words", "characters")
+    )
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
-    stacked_num: int = option(2, "layers", POSITIVE)
+    stacked_num: int = option(2, "the number of layers", POSITIVE)
     emb_dim: int = option(64, "the width of a word's embedding", WIDTH)
     hidden_dim: int = option(64, "the width of a layer, in each direction", WIDTH)
     direction: Direction = option(
-        "alternating", "which way the layers read", choices=get_args(Direction)
+        "alternating", "the direction of the layers", choices=get_args(Direction)
     )
     pooling: Pooling = option(
         "max", "how a text's outputs become one vector", choices=get_args(Pooling)
     )
-    seq_len: int = option(1024, "longer texts keep only this many first tokens", POSITIVE)
-    vocab_size: int = option(30_000, "the most words to know", POSITIVE)
+    seq_len: int = option(1024, "longer texts are truncated to this many tokens", POSITIVE)
+    vocab_size: int = option(30_000, "the maximum vocabulary size", POSITIVE)
     batch_size: int = option(32, "about how many texts are packed into a step", POSITIVE)
     epochs: int | None = option(None, "default: 4, and up to 20 for a small data set", POSITIVE)
-    learning_rate: float = option(4e-3, "the peak, for AdamW", POSITIVE)
-    weight_decay: float = option(0.1, "for AdamW", NOT_NEGATIVE)
-    dropout: float = option(0.5, "the share of embedding units to drop", SHARE)
-    word_dropout: float = option(0.3, "the share of words to hide in training", SHARE)
-    ngrams: int = option(0, "add how phrases of up to this many words lean to each class", _NGRAMS)
+    learning_rate: float = option(4e-3, "AdamW's peak learning rate", POSITIVE)
+    weight_decay: float = option(0.1, "AdamW's weight decay", NOT_NEGATIVE)
+    dropout: float = option(0.5, "the dropout rate for embedding units", FRACTION)
+    word_dropout: float = option(0.3, "the dropout rate for whole words", FRACTION)
+    ngrams: int = option(0, "add naive Bayes features for n-grams up to this length", _NGRAMS)
 
     def __post_init__(self) -> None:
         for name in ("text_column", "label_column"):  # From Python, positions may be numbers.
@@ -84,7 +86,7 @@ class Options(RunOptions):
 
 
 GPU_DEFAULTS = {"batch_size": 128, "learning_rate": 1e-2}
-"""For a new run on a GPU, where more rows cost little, unless either option is given."""
+"""Defaults for a new run on a GPU, where larger batches are cheap. Unused if either is given."""
 
 
 class Params(TypedDict):
@@ -92,11 +94,12 @@ class Params(TypedDict):
     rnn: sk.StackedRNN
     kernel: Array
     bias: Array
-    leaning: NotRequired[Array]  # It weighs the log-count ratios. Checkpoints hold this name.
+    # Projects the n-gram features. Checkpoints store it under this name.
+    leaning: NotRequired[Array]
 
 
 def init(key: Array, words: int, classes: int, options: Options) -> Params:
-    """The classifier's parameters."""
+    """Initialises the classifier's parameters."""
     first, second = jax.random.split(key)
     rnn = sk.StackedRNN.init(
         first,
@@ -125,7 +128,7 @@ def logits(
     key: Array | None = None,
     ratios: sk.Ragged | None = None,
 ) -> Array:
-    """Class scores ``[num_segments, classes]``. A key turns dropout on."""
+    """Returns class scores ``[num_segments, classes]``. A key turns dropout on."""
     x = sk.lookup(params["embedding"], tokens)
     if ratios is not None:  # Fields with equal lengths and sizes share a layout.
         x = x.with_values(x.values + ratios.values.astype(jnp.float32) @ params["leaning"])
@@ -142,14 +145,15 @@ def logits(
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """What the sentiment recipe trains.
+    """The model that the sentiment recipe trains.
 
     Attributes:
         params: The weights.
-        vocabulary: Its ``tokens`` lists the words by id.
+        vocabulary: The vocabulary. Its ``tokens`` attribute lists the words by id.
         classes: The labels by id.
-        options: Those it was trained with.
-        phrase_counts: With ``ngrams``, the training texts of each class that have each phrase.
+        options: The options it was trained with.
+        phrase_counts: With ``ngrams``, how many training texts of each class contain each hashed
+            n-gram. Otherwise None.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -159,21 +163,22 @@ class Classifier:
     phrase_counts: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def predict(self, texts: Iterable[str]) -> Labels:
-        """For each text: its ``text``, likeliest ``label`` and every class's ``probabilities``.
+        """Classifies texts. As in training, each is truncated to ``seq_len`` tokens.
 
-        As in training, a text is cropped to ``seq_len`` tokens. The list shows as a table in a
-        notebook, and has a ``to_csv(file)``.
+        Returns:
+            A list with each text's ``text``, likeliest ``label``, and ``probabilities`` by class.
+                It displays as a table in a notebook, and has a ``to_csv(file)`` method.
         """
-        texts, limit = many("texts", texts, str), self.options.seq_len
+        texts, limit = checked_list("texts", texts, str), self.options.seq_len
         ids = [self.vocabulary.encode(TOKENIZERS[self.options.tokenizer](text)) for text in texts]
-        _report_cropping(ids, self.options)
+        _report_truncation(ids, self.options)
         found = np.zeros((len(texts), len(self.classes)))
         time = min(limit, bucket_size(max(map(len, ids), default=0)))
         shape = {"rows": min(bucket_size(len(ids), 1), 16), "time": time, "num_segments": 128}
         inputs = [(text, *_log_ratios(text, self.phrase_counts, self.options)) for text in ids]
         for x, index in sk.batches(inputs, **shape, too_long="truncate") if ids else ():
-            chances = np.asarray(_probabilities(self.params, x, self.options))
-            found[index[index >= 0]] = chances[index >= 0]
+            probabilities = np.asarray(_probabilities(self.params, x, self.options))
+            found[index[index >= 0]] = probabilities[index >= 0]
         return Labels(
             Labelled(
                 text, self.classes[p.argmax()], dict(zip(self.classes, p.tolist(), strict=True))
@@ -188,7 +193,7 @@ def _probabilities(params: Params, x: tuple[sk.Ragged, ...], options: Options) -
 
 
 def _log_ratios(ids: np.ndarray, counts: np.ndarray | None, options: Options) -> list[np.ndarray]:
-    """The field that ``ngrams`` adds to a text that was not counted."""
+    """Returns the extra batch field for ``ngrams``, if any, for a text outside training."""
     return [] if counts is None else [phrases.log_ratios(ids, counts, options.ngrams)]
 
 
@@ -201,7 +206,7 @@ def restore(saved: sk.Checkpoint, options: Options) -> Classifier:
 
 
 def run(options: Options) -> training.Result:
-    """Trains a classifier, and scores the epoch that did best on dev data on the test set."""
+    """Trains a classifier, and evaluates the epoch with the best dev result on the test set."""
     columns = Columns(options.text_column, options.label_column, options.quote, options.header)
     files = data_files(options.data, options.train, options.dev, options.test, quiet=options.quiet)
     splits, classes = read_splits(files, columns, options.encoding, options.seed)
@@ -224,11 +229,11 @@ def run(options: Options) -> training.Result:
         _with_phrases(data, len(classes), options) if options.ngrams else (data, None)
     )
 
-    def batches(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
-        return sk.batches(examples[split], **shape, seed=seed, too_long="truncate", **shares)
+    def batches(split: str, seed: int | None, **sharding: int) -> sk.Epoch[PyTree]:
+        return sk.batches(examples[split], **shape, seed=seed, too_long="truncate", **sharding)
 
     task = training.Task(
-        functools.partial(loss, options), functools.partial(_hits, options), batches, "accuracy"
+        functools.partial(loss, options), functools.partial(_accuracy, options), batches, "accuracy"
     )
     steps = len(batches("train", options.seed))
     epochs = options.epochs or min(max(math.ceil(800 / steps), 4), 20)
@@ -249,9 +254,9 @@ def run(options: Options) -> training.Result:
 def _with_phrases(
     data: dict[str, list[Example]], classes: int, options: Options
 ) -> tuple[dict[str, list[PyTree]], np.ndarray]:
-    """The examples, each with its log-count ratios as a third field, and the counts behind that."""
+    """Adds each example's log-count ratios as a third field. Also returns the n-gram counts."""
     words = sum(len(ids) for examples in data.values() for ids, _ in examples)
-    phrases.require_room(words, classes, options.ngrams)
+    phrases.require_memory(words, classes, options.ngrams)
     counts = phrases.count(data["train"], classes, options.ngrams)
     ratios = {
         name: phrases.held_out(examples, counts, options.ngrams)
@@ -273,7 +278,7 @@ def loss(
     return _tally(optax.softmax_cross_entropy_with_integer_labels(scores, labels), tokens), carry
 
 
-def _hits(
+def _accuracy(
     options: Options, params: Params, carry: None, batch: PyTree
 ) -> tuple[training.Tally, None]:
     (tokens, labels, *ratios), _ = batch
@@ -288,7 +293,7 @@ def _tally(values: Array, tokens: sk.Ragged) -> training.Tally:
 
 
 def _batch_shape(data: dict[str, list[Example]], options: Options) -> dict[str, int]:
-    """One shape for all splits: rows that hold the longest text, and about a batch of them."""
+    """Returns one shape for all splits, which fits the longest text and about one batch."""
     longest = max(len(tokens) for examples in data.values() for tokens, _ in examples)
     time = max(1, min(longest, options.seq_len))
     mean = np.mean([min(len(tokens), time) for tokens, _ in data["train"]])
@@ -309,9 +314,9 @@ def _describe(
     shares = ", ".join(f"{name!r} ({n:,})" for name, n in zip(classes, counts, strict=True))
     report.log(options, f"Texts: {sizes}. Words: {len(vocabulary):,}. Classes: {shares}.")
     report.log(options, f"Each step packs {shape['rows']} rows of {shape['time']} tokens.")
-    _report_cropping([ids for examples in data.values() for ids, _ in examples], options)
+    _report_truncation([ids for examples in data.values() for ids, _ in examples], options)
 
 
-def _report_cropping(texts: list[np.ndarray], options: Options) -> None:
-    if cropped := sum(len(ids) > options.seq_len for ids in texts):
-        report.log(options, f"{cropped:,} texts are cropped to --seq-len {options.seq_len}.")
+def _report_truncation(texts: list[np.ndarray], options: Options) -> None:
+    if truncated := sum(len(ids) > options.seq_len for ids in texts):
+        report.log(options, f"{truncated:,} texts are truncated to --seq-len {options.seq_len}.")

@@ -15,18 +15,18 @@ import seqkit as sk
 from seqkit.recipes import training
 from seqkit.recipes.options import (
     CELLS,
+    FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
-    SHARE,
     WIDTH,
     RunOptions,
     UnsetFloat,
     UnsetInt,
     data_option,
     option,
-    settled,
+    with_defaults,
 )
-from seqkit.recipes.predictions import BareTagged, SpanTags, Tagged, Tags, many
+from seqkit.recipes.predictions import BareTagged, SpanTags, Tagged, Tags, checked_list
 from seqkit.recipes.reading.lines import read_lines
 from seqkit.recipes.reading.records import has_objects
 from seqkit.recipes.reading.sentences import read_json_sentences
@@ -40,7 +40,7 @@ from seqkit.recipes.training.task import Metrics
 
 SPAN_DEFAULTS = {"hidden_dim": 192, "dropout": 0.5, "learning_rate": 5e-3, "epochs": 20}
 Rules = dict[str, np.ndarray]
-"""What is added to the CRF's scores to forbid impossible paths. Plain tags have none."""
+"""Offsets for the CRF's scores that forbid impossible paths. Empty for plain tags."""
 
 
 def _or_spans(name: str, help: str) -> str:
@@ -49,17 +49,21 @@ def _or_spans(name: str, help: str) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    train: Path | None = data_option("CoNLL-U, JSON, or a word and its tags a line (required)")
-    test: Path | None = data_option("scored once, with the best epoch's weights (required)")
-    dev: Path | None = data_option("picks the epoch (default: a tenth of --train, held out)")
+    train: Path | None = data_option("CoNLL-U, JSON, or a column file (required)")
+    test: Path | None = data_option("evaluated once, with the best epoch's weights (required)")
+    dev: Path | None = data_option("selects the best epoch (default: a tenth of --train, held out)")
     column: str = option("upos", "the tags to learn from CoNLL-U", choices=CONLLU_COLUMNS)
-    word_column: int | None = data_option("counted from 1 (default: the first)", POSITIVE)
-    tag_column: int | None = data_option("counted from 1 (default: the last)", POSITIVE)
+    word_column: int | None = data_option(
+        "the words' column, counted from 1 (default: the first)", POSITIVE
+    )
+    tag_column: int | None = data_option(
+        "the tags' column, counted from 1 (default: the last)", POSITIVE
+    )
     scheme: str | None = option(
-        None, "how tags mark spans (default: as --train shows)", choices=SCHEMES, before=PLAIN
+        None, "how tags mark spans (default: detected from --train)", choices=SCHEMES, before=PLAIN
     )
     cell: str = option("lstm", "the recurrent cell", choices=CELLS)
-    stacked_num: int = option(1, "layers over the words", POSITIVE)
+    stacked_num: int = option(1, "the number of word-level layers", POSITIVE)
     emb_dim: int = option(64, "the width of a word's embedding", WIDTH)
     char_dim: int = option(64, "the width of the character layer, in each direction", WIDTH)
     hidden_dim: int = option(
@@ -67,23 +71,23 @@ class Options(RunOptions):
         _or_spans("hidden_dim", "the width of a word layer, in each direction"),
         WIDTH,
     )
-    word_len: int = option(20, "a longer word is spelled by its two ends alone", POSITIVE)
-    seq_len: int = option(200, "training cuts longer sentences into pieces", POSITIVE, before=2**31)
+    word_len: int = option(20, "longer words keep only their first and last characters", POSITIVE)
+    seq_len: int = option(200, "longer sentences are split for training", POSITIVE, before=2**31)
     batch_size: int = option(32, "about how many sentences are packed into a step", POSITIVE)
     epochs: int = option(UnsetInt(6), _or_spans("epochs", "passes over the data"), POSITIVE)
     learning_rate: float = option(
-        UnsetFloat(8e-3), _or_spans("learning_rate", "the peak, for AdamW"), POSITIVE
+        UnsetFloat(8e-3), _or_spans("learning_rate", "AdamW's peak learning rate"), POSITIVE
     )
-    weight_decay: float = option(0.05, "for AdamW", NOT_NEGATIVE)
+    weight_decay: float = option(0.05, "AdamW's weight decay", NOT_NEGATIVE)
     dropout: float = option(
-        UnsetFloat(0.3), _or_spans("dropout", "on the word layers' inputs and outputs"), SHARE
+        UnsetFloat(0.3),
+        _or_spans("dropout", "the rate on the word layers' inputs and outputs"),
+        FRACTION,
     )
-    word_dropout: float = option(0.2, "the share of word embeddings to hide in training", SHARE)
-    tag_field: str | None = data_option(
-        "the list of tags in JSON (default: as it is usually named)"
-    )
-    tag_names: str | None = data_option("for tags that are numbers, such as O,B-PER,I-PER")
-    strict: bool = option(False, "score only the spans that are written as the scheme demands")
+    word_dropout: float = option(0.2, "the dropout rate for whole word embeddings", FRACTION)
+    tag_field: str | None = data_option("the key of the tags in JSON (default: detected by name)")
+    tag_names: str | None = data_option("names for numeric tags, such as O,B-PER,I-PER")
+    strict: bool = option(False, "score only spans that are valid in the scheme")
 
 
 class Params(TypedDict):
@@ -96,7 +100,7 @@ class Params(TypedDict):
 
 
 def init(key: Array, words: int, characters: int, tags: int, options: Options) -> Params:
-    """The tagger's parameters."""
+    """Initialises the tagger's parameters."""
     keys = jax.random.split(key, 4)
     layers = functools.partial(
         sk.StackedRNN.init, cell=CELLS[options.cell], direction="bidirectional"
@@ -108,7 +112,7 @@ def init(key: Array, words: int, characters: int, tags: int, options: Options) -
     )
     zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
     return {
-        # <unk> is never seen in training, so it stays zero, which is what word dropout leaves.
+        # <unk> never occurs in training, so it stays zero, like a word removed by word dropout.
         "words": (0.1 * jax.random.normal(keys[2], (words, options.emb_dim), jnp.float32))
         .at[0]
         .set(0),
@@ -125,7 +129,7 @@ def init(key: Array, words: int, characters: int, tags: int, options: Options) -
 def emissions(
     params: Params, batch: PyTree, options: Options, key: Array | None = None
 ) -> sk.Ragged:
-    """Each word's tag scores. A key turns dropout on."""
+    """Returns each word's tag scores. A key turns dropout on."""
     keys = [None] * 4 if key is None else list(jax.random.split(key, 4))
 
     def drop(x: sk.Ragged, rate: float, key: Array | None) -> sk.Ragged:
@@ -154,15 +158,16 @@ def emissions(
 
 @dataclasses.dataclass(frozen=True)
 class Tagger:
-    """What the tag recipe trains.
+    """The model that the tag recipe trains.
 
     Attributes:
         params: The weights.
-        words: Its ``tokens`` lists the lower-cased words by id.
-        characters: Likewise, for their spelling.
-        tags: The tags by id. For spans they are in BIOES, whatever the files used.
-        options: Those it was trained with.
-        scheme: That of the files, in which it predicts, or "none" if the tags mark no spans.
+        words: The vocabulary of lower-cased words. Its ``tokens`` attribute lists them by id.
+        characters: The vocabulary of characters.
+        tags: The tags by id. Span tags are in BIOES, whichever scheme the files used.
+        options: The options it was trained with.
+        scheme: The tagging scheme of the training files, which predictions use too. It is "none" if
+            the tags mark no spans.
     """
 
     params: Params = dataclasses.field(repr=False)
@@ -173,12 +178,16 @@ class Tagger:
     scheme: str = PLAIN
 
     def predict(self, sentences: Iterable[str | Sequence[str]]) -> Tags:
-        """For each sentence, a string or a list of words: its ``words``, ``tags`` and ``spans``.
+        """Tags sentences, each of which is a string or a list of words.
 
-        The list shows as a table in a notebook, and has a ``to_csv(file)``.
+        Returns:
+            A list with each sentence's ``words``, ``tags`` and ``spans``. It displays as a table in
+                a notebook, and has a ``to_csv(file)`` method.
         """
-        given = many("sentences", sentences, str | list | tuple)
-        split = [split_words(s) if isinstance(s, str) else many("words", s, str) for s in given]
+        given = checked_list("sentences", sentences, str | list | tuple)
+        split = [
+            split_words(s) if isinstance(s, str) else checked_list("words", s, str) for s in given
+        ]
         kind = BareTagged if self.scheme == BARE else Tagged
         found = (Tags if self.scheme == PLAIN else SpanTags)(kind(words, []) for words in split)
         filled, word_len = [sentence for sentence in found if sentence.words], self.options.word_len
@@ -193,7 +202,7 @@ class Tagger:
 
 def _rules(tags: list[str], scheme: str) -> Rules:
     rules = {} if scheme == PLAIN else sk.allowed_transitions(tags, scheme=schemes.LEARNED)
-    if scheme == BARE:  # It cannot write two spans of one type side by side.
+    if scheme == BARE:  # This scheme cannot express two adjacent spans of the same type.
         touching = [[a[0] in "ES" and a[1:] == b[1:] for b in tags] for a in tags]
         rules["transitions"][np.array(touching)] = -np.inf
     return rules
@@ -218,11 +227,11 @@ def restore(saved: sk.Checkpoint, options: Options) -> Tagger:
 
 
 def run(options: Options) -> training.Result:
-    """Trains a tagger, and scores the epoch that did best on dev data on the test set."""
+    """Trains a tagger, and evaluates the epoch with the best dev result on the test set."""
     files = {name: path for name in ("train", "dev", "test") if (path := getattr(options, name))}
     read = functools.partial(_read, options)
     splits, scheme = read_splits(files, read, options.scheme, options.seq_len, options.strict)
-    options = settled(options, {} if scheme == PLAIN else SPAN_DEFAULTS)
+    options = with_defaults(options, {} if scheme == PLAIN else SPAN_DEFAULTS)
     train = splits["train"]
     words = Vocabulary.count(([word.lower() for word in s.words] for s in train), size=100_000)
     characters = Vocabulary.count((word for s in train for word in s.words), size=10_000)
@@ -263,11 +272,11 @@ def run(options: Options) -> training.Result:
 def _task(
     data: dict[str, list[batches.Example]], rules: Rules, tags: list[str], options: Options
 ) -> training.Task:
-    usual = [e for split in data.values() for e in split if len(e["tags"]) <= options.seq_len]
-    shape = batches.fitting(usual, min(options.batch_size, 2 * len(usual)), options.word_len)
+    typical = [e for split in data.values() for e in split if len(e["tags"]) <= options.seq_len]
+    shape = batches.shape_for(typical, min(options.batch_size, 2 * len(typical)), options.word_len)
 
-    def epoch(split: str, seed: int | None, **shares: int) -> sk.Epoch[PyTree]:
-        return batches.batches(data[split], shape, seed=seed, **shares)
+    def epoch(split: str, seed: int | None, **sharding: int) -> sk.Epoch[PyTree]:
+        return batches.batches(data[split], shape, seed=seed, **sharding)
 
     def loss(params: Params, carry: None, batch: PyTree, key: Array) -> tuple[training.Tally, None]:
         scores, true = emissions(params, batch[0], options, key), batch[0]["tags"]

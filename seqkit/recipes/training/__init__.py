@@ -1,4 +1,4 @@
-"""The training loop that every recipe shares, its devices, its log and its folder."""
+"""The training loop that all recipes share, with its devices, logging and output folder."""
 
 from seqkit._base.arrays import PyTree
 from seqkit.recipes.training.task import Result, Tally, Task, adam, training_step

@@ -1,4 +1,4 @@
-"""Spreads a recipe over every device of every process."""
+"""Data-parallel training over every device of every process."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ _PREFETCHED = 2
 
 
 def connect(options: RunOptions) -> None:
-    """Joins the other processes, if the options name any. It must precede all use of JAX."""
+    """Initialises distributed JAX, if the options ask for it. Call it before any use of JAX."""
     given = options.coordinator, options.num_processes, options.process_id
     if given == (None, None, None) or jax.distributed.is_initialized():
         return
@@ -31,11 +31,11 @@ def connect(options: RunOptions) -> None:
 
 
 class Devices:
-    """Each device gets a copy of the weights, and a shard of each batch.
+    """The data-parallel mesh. Each device has a copy of the weights and a shard of each batch.
 
     Args:
-        tuned: Compiles with ``sk.compiler_options``.
-        deterministic: Has a GPU give the same bits in every run, as a CPU always does.
+        tuned: Whether to compile with ``sk.compiler_options``.
+        deterministic: Whether to make GPU runs bitwise reproducible, as CPU runs always are.
     """
 
     def __init__(
@@ -65,8 +65,8 @@ class Devices:
     def replicate(self, tree: PyTree) -> PyTree:
         return self._assemble(self.whole, _on_host(tree))
 
-    def one_each(self, tree: PyTree) -> PyTree:
-        """A copy for each device, which each may then change in its own way."""
+    def copy_per_device(self, tree: PyTree) -> PyTree:
+        """Gives each device a separate copy, which it can update independently."""
         count, tree = len(self.mesh.local_devices), _on_host(tree)
         return self._assemble(self.split, jax.tree.map(lambda a: np.stack([a] * count), tree))
 
@@ -80,7 +80,7 @@ class Devices:
         yield from ready
 
     def summed(self, tree: PyTree) -> PyTree:
-        """Adds up each device's own, within ``compile``. A sum over one would still copy."""
+        """Sums a tree across devices, inside ``compile``. One device skips this, to save a copy."""
         if self.mesh.size == 1:
             return tree
         return jax.tree.map(
@@ -90,15 +90,18 @@ class Devices:
         )
 
     def compile(self, function: Callable[..., PyTree], **options: Any) -> jax.stages.Wrapped:
-        """Compiles ``(shared, own) -> (shared, own)``, in which ``own`` is one device's part."""
+        """Compiles a function ``(shared, per_device) -> (shared, per_device)`` over the mesh.
 
-        def on_device(shared: PyTree, own: PyTree) -> PyTree:
-            shared, own = function(shared, jax.tree.map(lambda leaf: leaf[0], own))
-            return shared, jax.tree.map(lambda leaf: leaf[None], own)
+        ``shared`` is replicated. Of ``per_device``, the function sees only its device's shard.
+        """
+
+        def on_device(shared: PyTree, per_device: PyTree) -> PyTree:
+            shared, per_device = function(shared, jax.tree.map(lambda leaf: leaf[0], per_device))
+            return shared, jax.tree.map(lambda leaf: leaf[None], per_device)
 
         on_device.__name__ = function.__name__
         specs = self.whole.spec, self.split.spec
-        # With its checks on, JAX would sum each gradient across devices wherever it arises.
+        # With check_vma=True, JAX would all-reduce each gradient separately where it is produced.
         mapped = jax.shard_map(
             on_device, mesh=self.mesh, in_specs=specs, out_specs=specs, check_vma=False
         )
@@ -111,5 +114,5 @@ class Devices:
 
 
 def _on_host(tree: PyTree) -> PyTree:
-    """Waits first, since XLA aborts if NumPy reads an array that there was no memory for."""
+    """Copies to NumPy. It waits first, since XLA aborts on reading a failed allocation."""
     return jax.tree.map(np.array, jax.block_until_ready(tree))

@@ -7,10 +7,11 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 
 
 def keep_heap() -> None:
-    """On a CPU, XLA allocates a step's buffers afresh, and glibc unmaps them when they are freed.
+    """Tells glibc to keep freed memory for reuse. Without glibc, it does nothing.
 
-    Touching the pages again can take a quarter of a recipe's time. This changes the whole
-    process, so only programs call it, never the library. Without glibc it does nothing.
+    On a CPU, XLA allocates a step's buffers afresh, and glibc unmaps them when they are freed. The
+    resulting page faults can take a quarter of a recipe's time. The setting affects the whole
+    process, so only programs call this, never the library.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

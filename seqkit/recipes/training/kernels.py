@@ -1,4 +1,4 @@
-"""Which back end runs a recipe's layers on this machine."""
+"""Checks and reports which back end runs a recipe's layers."""
 
 from typing import cast
 
@@ -21,7 +21,7 @@ _PLAIN = ("xla", "scan")
 
 
 def check(options: RunOptions) -> None:
-    """Raises now, before any file is touched, what the first step would."""
+    """Raises any error about ``--kernel`` now, before files are touched, not at the first step."""
     kernel = options.kernel
     if options.cell not in CELLS:
         return _check_stack(options)
@@ -40,7 +40,7 @@ def check(options: RunOptions) -> None:
 
 
 def announce(options: RunOptions, batch: PyTree) -> str:
-    """Logs the back end for such a batch, with why if a CPU gets the scan, and returns its name."""
+    """Logs and returns the back end for this batch. On a CPU, also logs why it is not native."""
     if options.cell not in CELLS:
         why = "was not asked for" if options.kernel in _PLAIN else _stack_declines(options)
         note = f" The native one {why}." if why and jax.default_backend() == "cpu" else ""
@@ -77,7 +77,7 @@ def _stack_declines(options: RunOptions) -> str | None:
 
 
 def refusal(kernel: Kernel, kind: CellType, hidden: int, dtype: str) -> Unsupported | None:
-    """Why a kernel cannot run such a cell here, or None if it can."""
+    """Returns why a kernel cannot run such a cell on this machine, or None if it can."""
     try:
         jax.jit(lambda: dynamic_rnn(*_layer(kind, hidden, dtype), kernel=kernel)).lower()
     except Unsupported as refused:

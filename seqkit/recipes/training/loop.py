@@ -1,4 +1,4 @@
-"""The training loop that every recipe shares. It can be stopped anywhere, and resumed."""
+"""The training loop that all recipes share. It can be killed at any point and resumed."""
 
 import contextlib
 import itertools
@@ -31,7 +31,7 @@ def fit(
     if saved := run.resumed():
         loop.restore(saved)
     else:
-        loop.save()  # This claims the folder, and finds out early if saving fails.
+        loop.save()  # Saving now marks the folder as used, and reveals early whether saving works.
     dev, sign = f"dev_{task.metric}", 1 if task.higher_is_better else -1
 
     def best() -> Metrics:
@@ -60,13 +60,13 @@ def fit(
 
 
 class _Loop:
-    """The compiled steps, and everything that changes as training goes on."""
+    """Holds the compiled steps and all the state that changes during training."""
 
     def __init__(
         self, task: Task, params: PyTree, optimizer: optax.GradientTransformation, run: Run
     ) -> None:
-        def scoring_step(params: PyTree, own: PyTree) -> PyTree:
-            tally, carry = task.score(params, *own)
+        def scoring_step(params: PyTree, per_device: PyTree) -> PyTree:
+            tally, carry = task.score(params, *per_device)
             return self.devices.summed(tally), carry
 
         self.task, self.run, self.options = task, run, run.options
@@ -82,13 +82,13 @@ class _Loop:
 
     def _start_epoch(self) -> None:
         self._step, self._sums = 0, [0.0, 0.0, 0.0]
-        self._carry = self.devices.one_each(self.task.carry)
+        self._carry = self.devices.copy_per_device(self.task.carry)
 
     def save(self) -> None:
         tree = {**dict(zip(_STATE, self.state, strict=True)), "best": self.best}
-        place = {"step": self._step, "sums": self._sums, "devices": self.devices.mesh.size}
+        position = {"step": self._step, "sums": self._sums, "devices": self.devices.mesh.size}
         carry = {"carry": self._carry} if self._step else {}
-        self.run.save({**tree, **carry}, {"history": self.history, **place})
+        self.run.save({**tree, **carry}, {"history": self.history, **position})
 
     def restore(self, saved: Checkpoint) -> None:
         self.history, self._step, self._sums, devices = (
@@ -138,7 +138,7 @@ class _Loop:
 
     def evaluate(self, params: PyTree, split: str) -> Metrics:
         batches = self.task.batches(split, None, **self.devices.shares)
-        carry = self.devices.one_each(self.task.carry)
+        carry = self.devices.copy_per_device(self.task.carry)
         with Meter(len(batches), split, self.options, shows_loss=False) as meter:
             for batch in self.devices.prefetch(batches):
                 tally, carry = self._score(params, (carry, batch))
@@ -149,6 +149,6 @@ class _Loop:
         return {f"{split}_{name}": value for name, value in found.items()}
 
     def _require_finite(self) -> None:
-        """A loss shows only the weights from before its step, and only those that it reads."""
+        """Checks the weights, since the loss misses the last update and any unused weights."""
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.state[0])):
             raise diverged("The weights are no longer finite")

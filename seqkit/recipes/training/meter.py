@@ -19,12 +19,12 @@ _STEPS_IN_FLIGHT = 2
 _SECONDS_BETWEEN_LINES = 60
 
 
-def diverged(sign: str) -> InputError:
-    return InputError(f"{sign}. Lower --learning-rate, or use --dtype float32.")
+def diverged(symptom: str) -> InputError:
+    return InputError(f"{symptom}. Lower --learning-rate, or use --dtype float32.")
 
 
 class Meter:
-    """Reads each step's tally a few steps late, so that the device never waits for the host."""
+    """Tracks progress. It reads each tally a few steps late, so the device never waits for it."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Meter:
         done: int = 0,
         sums: Sequence[float] = (0, 0, 0),
     ) -> None:
-        """``done`` and ``sums`` are where an interrupted epoch had got to."""
+        """``done`` and ``sums`` are the steps and totals so far, when an epoch is resumed."""
         hidden = report.is_silent(options) or not report.is_watched()
         self._bar = tqdm(
             total=steps, initial=done, desc=title, leave=False, disable=hidden, mininterval=0.5
@@ -63,7 +63,7 @@ class Meter:
 
     @property
     def speed(self) -> float:
-        """Real tokens a second, counted from the launch of the first step, after compilation."""
+        """Tokens a second, excluding padding and the time to compile the first step."""
         return float((self.sums[2] - self._earlier_tokens) / max(self._end - self._start, 1e-9))
 
     def add(self, tally: Tally) -> None:
@@ -83,7 +83,7 @@ class Meter:
             self._show()
 
     def _show(self) -> None:
-        """Moves the bar, or where there is none, as in a log file, writes a line now and then."""
+        """Updates the progress bar. If there is none, as in a log file, logs a line each minute."""
         state = f"{self.speed:,.0f} tokens/s" + f", loss {self.mean:.3f}" * self._shows_loss
         if not self._bar.disable:
             self._bar.set_postfix_str(state, refresh=False)

@@ -1,4 +1,4 @@
-"""A run's log and its profile."""
+"""Logging and profiling for a run."""
 
 import contextlib
 import cProfile
@@ -14,7 +14,7 @@ import jax
 from tqdm.auto import tqdm
 
 from seqkit.recipes.options import RunOptions
-from seqkit.recipes.writing import draft_of
+from seqkit.recipes.writing import atomic_write
 
 
 def is_silent(options: RunOptions) -> bool:
@@ -32,7 +32,7 @@ def log(options: RunOptions, message: str) -> None:
 
 
 def say(message: str) -> None:
-    """Writes to the log. A run outlives its log, whose reader may leave or whose disk may fill."""
+    """Writes to the log. Training continues even if the log's pipe closes or its disk fills."""
     try:
         tqdm.write(message, file=sys.stderr)
     except OSError:
@@ -40,7 +40,7 @@ def say(message: str) -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """Sends the rest nowhere, or Python would fail on it again at exit."""
+    """Redirects a broken stream to /dev/null, so that Python's flush at exit does not fail."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
@@ -54,7 +54,7 @@ def python_profile(options: RunOptions) -> Iterator[None]:
     with cProfile.Profile() as profiler:
         yield
     path = (options.out or Path()) / "profile.pstats"
-    with draft_of(path) as draft:
+    with atomic_write(path) as draft:
         profiler.dump_stats(draft)
     pstats.Stats(profiler, stream=(top := io.StringIO())).sort_stats("cumulative").print_stats(15)
     log(options, f"{top.getvalue()}Wrote {path}. Read it with: python -m pstats {path}")

@@ -1,4 +1,4 @@
-"""A run's folder: what is saved there, and what must hold for a run to start or resume in it."""
+"""A run's output folder: saving to it, and the checks before a run starts or resumes there."""
 
 import contextlib
 import hashlib
@@ -20,14 +20,14 @@ from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions, as_saved, flag
 from seqkit.recipes.training import report
 from seqkit.recipes.training.task import Metrics
-from seqkit.recipes.writing import draft_of
+from seqkit.recipes.writing import atomic_write
 
 _CHECKPOINT, _METRICS = "checkpoint", "metrics.json"
 
 
 @contextlib.contextmanager
-def claimed(options: RunOptions) -> Iterator[None]:
-    """Makes sure, before any training, that the results have somewhere to go and replace none."""
+def locked_output(options: RunOptions) -> Iterator[None]:
+    """Locks the output folder, and checks that it is writable and that no run will be lost."""
     with contextlib.ExitStack() as held:
         if options.out is not None and not options.process_id:
             with _reporting(options.out):
@@ -42,7 +42,7 @@ def _refuse_earlier_run(folder: Path, options: RunOptions) -> None:
     if options.overwrite or (options.resume and saved):
         return
     if saved or (folder / _METRICS).exists():
-        resume = "--resume to go on with it, " if saved else ""
+        resume = "--resume to continue it, " if saved else ""
         problem = f"holds a run. Pass {resume}--overwrite to replace it, or another --out."
         raise InputError(problem, folder)
 
@@ -52,7 +52,7 @@ def is_resuming(options: RunOptions) -> bool:
 
 
 def open_run(folder: Path, recipe: str | None, *, required: bool) -> Checkpoint | None:
-    """What was last saved in a folder. If ``recipe`` is given, the run must be one of that."""
+    """Opens a folder's latest checkpoint. If ``recipe`` is given, it must be from that recipe."""
     if not storage.saves(folder / _CHECKPOINT):
         if required:
             raise InputError("holds no saved run. Pass the folder that was --out.", folder)
@@ -75,12 +75,12 @@ def require_same_options(saved: Checkpoint, options: RunOptions, folder: Path, r
 
 
 class Run:
-    """Saves one run as it goes, if it has a folder.
+    """Saves a run's checkpoints and metrics, if it has an output folder.
 
     Args:
-        model: What the model needs beside its weights, such as its vocabulary, as JSON.
-        data: Every split, encoded. A run resumes only on the same.
-        fixed: Arrays that the model needs and training does not change, by name.
+        model: What the model needs besides its weights, such as its vocabulary, as JSON.
+        data: Every split, encoded. A run can resume only on the same data.
+        fixed: Named arrays that the model needs but training does not change.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Run:
         self.options, self._fixed = options, fixed or {}
         if options.out is None:
             report.log(options, "The model will not be saved, since there is no --out.")
-        self._facts = {
+        self._metadata = {
             "recipe": recipe,
             "options": {**options.of_role("model"), **options.of_role("data")},
             "model": model,
@@ -102,16 +102,16 @@ class Run:
         }
 
     def resumed(self) -> Checkpoint | None:
-        """The save to go on from. A run that was killed before its first one starts afresh."""
+        """Returns the checkpoint to resume from, or None if the run starts from scratch."""
         folder = self.options.out
         if folder is None or not self.options.resume:
             return None
-        saved = open_run(folder, str(self._facts["recipe"]), required=False)
+        saved = open_run(folder, str(self._metadata["recipe"]), required=False)
         _require_seen_by_all(saved, folder)
         if saved:
             remedy = "Leave it out to resume, or start anew with --overwrite."
             require_same_options(saved, self.options, folder, remedy)
-            if saved.metadata["data"] != self._facts["data"]:
+            if saved.metadata["data"] != self._metadata["data"]:
                 problem = "was trained on other data. Pass the same files, or use --overwrite."
                 raise InputError(problem, folder)
         else:
@@ -122,24 +122,25 @@ class Run:
         if (folder := self.options.out) is None:
             return
         with _reporting(folder):
-            tree, metadata = {**tree, **self._fixed}, {**self._facts, **progress}
+            tree, metadata = {**tree, **self._fixed}, {**self._metadata, **progress}
             checkpoint.save(folder / _CHECKPOINT, tree, metadata=metadata, overwrite=True)
             if not self.options.process_id:
-                (folder / _METRICS).unlink(missing_ok=True)  # It would be an earlier run's.
+                # Any metrics file is from an earlier run.
+                (folder / _METRICS).unlink(missing_ok=True)
 
     def finish(self, metrics: Metrics) -> None:
         if (folder := self.options.out) is None or self.options.process_id:
             return
         record = json.dumps({**metrics, "options": vars(self.options)}, indent=2, default=str)
-        with _reporting(folder), draft_of(folder / _METRICS) as draft:
+        with _reporting(folder), atomic_write(folder / _METRICS) as draft:
             draft.write_text(record + "\n")
 
 
 def _require_seen_by_all(saved: Checkpoint | None, folder: Path) -> None:
-    """A process that started afresh beside others that resumed would train other weights."""
+    """Checks that all processes resume from the same point, or their weights would diverge."""
     if jax.process_count() > 1:
-        place = (len(saved.metadata["history"]), saved.metadata["step"]) if saved else (-1, -1)
-        if (multihost_utils.process_allgather(np.array(place, np.int32)) != [place]).any():
+        position = (len(saved.metadata["history"]), saved.metadata["step"]) if saved else (-1, -1)
+        if (multihost_utils.process_allgather(np.array(position, np.int32)) != [position]).any():
             problem = "is not the same for every process. Put it where all of them can read it."
             raise InputError(problem, folder)
 
@@ -159,5 +160,5 @@ def _reporting(folder: Path) -> Iterator[None]:
         problem = "is in use by a run that is still going. Stop that, or pass another --out."
         raise InputError(problem, folder) from None
     except OSError as error:
-        problem = f"cannot be written to ({error.strerror or error}). Make room, or change --out."
+        problem = f"cannot be written to ({error.strerror or error}). Free space, or change --out."
         raise InputError(problem, folder) from None

@@ -1,4 +1,4 @@
-"""What a recipe tells the training loop, its optimiser, and one step of training."""
+"""The interface between a recipe and the training loop, the optimiser, and the training step."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from seqkit.packing.batching import Epoch
 from seqkit.recipes.training.devices import Devices
 
 Metrics: TypeAlias = dict[str, Any]
-"""Results by name, as JSON holds them."""
+"""Results by name, in a form that JSON can store."""
 
 
 class Tally(NamedTuple):
@@ -30,22 +30,23 @@ class Tally(NamedTuple):
     predictions: Array
     tokens: Array
     counts: Array | None = None
-    """Anything else that the results need summed."""
+    """Any other counts to sum over batches, such as those for span F1."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A model, its data and how to judge it.
+    """A model, its data and its evaluation metric.
 
     Attributes:
         loss: ``(params, carry, batch, key) -> (Tally, carry)``.
         score: ``(params, carry, batch) -> (Tally, carry)``, for the dev and test sets.
-        batches: ``(split, seed, **shares)``: an epoch of "train", "dev" or "test".
-        metric: The name of the result that picks the epoch.
-        results: Turns the mean score and the summed counts into results by name. By default, the
-            mean is the metric.
-        higher_is_better: Which way the result improves.
-        carry: Handed to the first batch of an epoch, and then on with no gradient.
+        batches: ``(split, seed, **sharding)`` returns an epoch of "train", "dev" or "test".
+            ``sharding`` is ``Devices.shares``.
+        metric: The name of the result that selects the best epoch.
+        results: Turns the mean score and the summed counts into named results. By default, the mean
+            score is the metric.
+        higher_is_better: Whether a higher metric is better.
+        carry: The initial state for an epoch. It is passed from batch to batch, with no gradient.
         sparse: Which parameters get sparse gradients, as in ``sk.sparse_value_and_grad``.
     """
 
@@ -61,11 +62,11 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """What a recipe returns.
+    """The trained model and metrics that ``sk.recipes.train`` returns.
 
     Attributes:
-        model: Ready to predict, with the weights of the epoch that did best on the dev set.
-        metrics: What ``metrics.json`` holds: the test and dev results, and the history.
+        model: The model, with the weights of the epoch that did best on the dev set.
+        metrics: The test and dev results and the history, as in ``metrics.json``.
     """
 
     model: Any
@@ -87,13 +88,14 @@ class Result:
 
 
 def adam(rate: float, steps: int, *, weight_decay: float = 0.0) -> optax.GradientTransformation:
-    """AdamW on clipped gradients, with a short warm-up and then a linear fall to zero.
+    """AdamW with gradient clipping, a short warm-up, and linear decay to zero.
 
-    Only matrices decay. A bias that holds log-probabilities must not be pulled towards zero.
+    Weight decay applies only to matrices, since a bias may hold log-probabilities, which must not
+    be pulled towards zero.
     """
-    warm = max(1, min(steps // 20, 200))
-    rise = optax.linear_schedule(rate / warm, rate, warm)
-    schedule = optax.join_schedules([rise, optax.linear_schedule(rate, 0, steps)], [warm])
+    warmup_steps = max(1, min(steps // 20, 200))
+    rise = optax.linear_schedule(rate / warmup_steps, rate, warmup_steps)
+    schedule = optax.join_schedules([rise, optax.linear_schedule(rate, 0, steps)], [warmup_steps])
     matrices = functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1)
     update = optax.adamw(schedule, weight_decay=weight_decay, mask=matrices)
     return optax.chain(optax.clip_by_global_norm(1.0), update)
@@ -104,8 +106,8 @@ def training_step(
 ) -> jax.stages.Wrapped:
     """Compiles ``(state, (carry, batch)) -> ((state, tally), carry)``.
 
-    The devices exchange one thing: the sums of their gradients and tallies. Dividing only then
-    makes the loss the mean over all real predictions, however unevenly they fall.
+    Devices communicate once a step, to sum their gradients and tallies. Dividing after that sum
+    makes the loss the mean over all predictions, however unevenly they are spread over devices.
     """
 
     def total(params: PyTree, *arguments: PyTree) -> tuple[Array, PyTree]:
@@ -117,14 +119,14 @@ def training_step(
         gradient = sparse_value_and_grad(total, sparse=task.sparse, has_aux=True)
         optimizer = lazy(optimizer)
 
-    def training_step(state: PyTree, own: PyTree) -> PyTree:
-        params, moments, key = state
-        key, drawn = jax.random.split(key)
-        (_, (tally, carry)), grads = gradient(params, *own, drawn)
+    def training_step(state: PyTree, per_device: PyTree) -> PyTree:
+        params, opt_state, key = state
+        key, step_key = jax.random.split(key)
+        (_, (tally, carry)), grads = gradient(params, *per_device, step_key)
         grads, tally = devices.summed((grads, tally))
         count = jnp.maximum(tally.predictions, 1)
         grads = jax.tree.map(lambda g: g / count.astype(g.dtype) if is_floating(g) else g, grads)
-        updates, moments = optimizer.update(grads, moments, params)
-        return ((apply_updates(params, updates), moments, key), tally), carry
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return ((apply_updates(params, updates), opt_state, key), tally), carry
 
     return devices.compile(training_step, donate_argnums=0)

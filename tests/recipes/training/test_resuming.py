@@ -104,7 +104,7 @@ def contents():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("lm --out lm", "holds a run. Pass --resume to go on with it, --overwrite"),
+        ("lm --out lm", "holds a run. Pass --resume to continue it, --overwrite"),
         ("lm --out lm --resume --hidden-dim 5", "trained with --hidden-dim 4, but now it is 5"),
         ("lm --out lm --resume --train reviews.csv", "trained on other data"),
         ("lm --out tag --resume", "holds a run of tag, not of lm"),
