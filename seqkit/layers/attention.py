@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +14,23 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import at_most, is_concrete, poison, select, take, wide, widen
+from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
-from seqkit.layers import cache as caching
-from seqkit.layers.cache import KVCache, room_of
 from seqkit.layers.dense import (
     check_products,
     check_weights,
     checked_input,
     init_products,
-    over_slots,
     project,
     require_multiple,
 )
-from seqkit.ops.attention.call import BACKENDS, Call, Options
-from seqkit.ragged import Ragged, assemble, poison_broken, require_ragged
+from seqkit.ops.attention import KERNELS, Kernel, KVCache, capacity_of, decode_step, self_attend
+from seqkit.ragged import Ragged, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
+
+_LONGEST = 2**31 - 1  # The most steps that a KV cache's int32 length can count.
 
 
 @jax.tree_util.register_dataclass
@@ -44,27 +43,32 @@ class Attention:
         y = attend(q, k, x @ value_kernel, causal=True, window=window, scale=scale)
         output = (y * sigmoid(x @ gate_kernel)) @ output_kernel
 
-    Rotary positions (Su et al., 2021) restart in each sequence and episode. They pair a unit of
-    the first half with one of the second, as in ``transformers``.
+    ``rotate`` is the rotary position embedding (RoPE, Su et al., 2021). It pairs each dimension in
+    the first half of a head with one in the second half, as ``transformers`` does. Positions
+    restart in each sequence and episode, and the angles are accurate at any int32 position.
 
-    With no ``initial_state`` it keeps no cache, so training pays for none. To go on later, start
-    from ``zero_state``. A step past the cache's room is an error, or under ``jit`` gives NaN.
+    With no ``initial_state`` the layer keeps no KV cache, so training does not pay for one. To
+    continue a sequence later, start from ``zero_state``. A step beyond the KV cache's capacity is
+    an error, or under ``jit`` gives NaN.
 
     Attributes:
         query_kernel: ``[width, heads * head_size]``.
-        key_kernel: ``[width, key_heads * head_size]``. Each key head serves neighbouring heads.
-        value_kernel: Likewise.
+        key_kernel: ``[width, key_heads * head_size]``. Fewer key heads than query heads give
+            grouped-query attention, in which a key head serves consecutive query heads.
+        value_kernel: The same shape as ``key_kernel``.
         output_kernel: ``[heads * head_size, width]``.
-        heads: How many the queries have.
-        gate_kernel: Like ``query_kernel``, or None for no gate.
-        query_gain: ``[head_size]``, or None for no norm.
-        key_gain: Likewise.
-        query_bias: For ``query_kernel``, or None. The other four biases are alike.
-        window: A step sees itself and the ``window - 1`` before it. None is no limit.
-        rope: The base of the rotary frequencies, or a tuple of them, or None for no positions.
-        rope_size: With a base, how many of a head's first units it turns. None is all.
-        scale: Multiplies the scores. None is ``head_size ** -0.5``.
-        epsilon: Of the norms.
+        heads: The number of query heads.
+        gate_kernel: The same shape as ``query_kernel``, or None for no output gate.
+        query_gain: ``[head_size]``, the gain of the queries' RMS norm, or None for no norm.
+        key_gain: The same for the keys.
+        query_bias: The bias of the query projection, or None. The other four biases are alike.
+        window: The sliding window: a step sees itself and the ``window - 1`` steps before it. None
+            means no limit.
+        rope: The base of the rotary frequencies, or a tuple of the frequencies in radians per
+            step, or None for no position embedding.
+        rope_size: With a base, the rotary dimensions per head, which come first. None means all.
+        scale: Multiplies the scores. None means ``head_size ** -0.5``.
+        epsilon: Added to the mean square in the RMS norms.
 
     Examples:
         >>> layer = sk.Attention.init(jax.random.key(0), 8, heads=4, key_heads=2)
@@ -121,7 +125,11 @@ class Attention:
         scale: float | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> Attention:
-        """A new layer. By default the heads share out ``width``, and each has its own keys."""
+        """A new layer with random weights.
+
+        By default ``key_heads`` is ``heads``, and ``head_size`` is ``width // heads``. ``qk_norm``
+        adds an RMS norm of each query and key, and ``gated`` adds the output gate.
+        """
         width, heads = checks.integer("width", width), checks.integer("heads", heads)
         key_heads = heads if key_heads is None else checks.integer("key_heads", key_heads)
         require_multiple("heads", heads, "key_heads", key_heads)
@@ -152,11 +160,11 @@ class Attention:
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> KVCache:
-        """An empty cache with room for ``max_length`` steps. A window needs only its own room."""
+        """An empty KV cache for ``max_length`` steps, or for the sliding window if that is less."""
         limits = [] if self.window is None else [self.window]
         limits += [] if max_length is None else [checks.integer("max_length", max_length)]
-        room = functools.reduce(jax.core.min_dim, limits) if limits else 0
-        return self._empty(batch, room, self.key_kernel.dtype if dtype is None else dtype)
+        capacity = functools.reduce(jax.core.min_dim, limits) if limits else 0
+        return self._empty(batch, capacity, self.key_kernel.dtype if dtype is None else dtype)
 
     @by_rows(flags=("reset", "done"))
     def __call__(
@@ -167,16 +175,21 @@ class Attention:
         reset: Flags = None,
         done: Flags = None,
         key: Array | None = None,
+        kernel: Kernel = "auto",
     ) -> tuple[KVCache, Ragged]:
-        """Runs along every sequence of ``x``, ``[rows, time, width]``, as any ``Layer`` does."""
+        """Runs along every sequence of ``x``, ``[rows, time, width]``, as any ``Layer`` does.
+
+        ``kernel`` chooses the back end, as it does for ``attend``.
+        """
         require_ragged("x", x)
+        checks.choice("kernel", kernel, KERNELS)
         x = x.with_values(self._checked("x.values", x.values, x.segment_ids.shape))
         if initial_state is not None:
             initial_state = self._cache("initial_state", initial_state, (x.num_segments,), x.values)
         reset, done, sources = read_flags(x, False, reset, done)
-        cache, y, positions = _run(self, x, initial_state, reset, done)
+        cache, y, positions = _run(self, x, initial_state, reset, done, kernel)
         if initial_state is not None:
-            y = self._within_room(cache, positions, y)
+            y = self._within_capacity(cache, positions, y)
         return poison_broken((cache, x.with_values(y)), *sources)
 
     def step(self, state: KVCache, x: Array) -> tuple[KVCache, Array]:
@@ -184,25 +197,24 @@ class Attention:
         x = self._checked("x", x, ())
         before = self._cache("state", state, (), x)
         q, k, v = self._heads(x, before.length)
-        cache = caching.with_step(before, k, v)
-        y = self._output(_attend_once(self, q, cache), x)
-        return cache, self._within_room(cache, before.length, y)
+        cache, y = decode_step(q, k, v, before, scale=self._scale(), window=self.window)
+        return cache, self._within_capacity(cache, before.length, self._output(y, x))
 
     def _heads(self, x: Array, position: Array) -> tuple[Array, Array, Array]:
         """One step's queries, keys and values, each ``[heads, head_size]``."""
-        angles = position.astype(wide(x.dtype)) * self._frequencies().astype(wide(x.dtype))
+        angles = _rotary_angles(position, self._frequencies(), wide(x.dtype))
 
         def heads(name: str) -> Array:
             return project(self, name, x).reshape(-1, self.head_size)
 
-        def placed(z: Array, gain: Array | None) -> Array:
+        def rotated(z: Array, gain: Array | None) -> Array:
             z = widen(z)
             z = z if gain is None else rms_norm(z, self.epsilon) * gain.astype(z.dtype)[None]
             a, b, rest = jnp.split(z, [len(angles), 2 * len(angles)], axis=1)
             cos, sin = jnp.cos(angles)[None], jnp.sin(angles)[None]
             return jnp.hstack([a * cos - b * sin, b * cos + a * sin, rest]).astype(x.dtype)
 
-        q, k = placed(heads("query"), self.query_gain), placed(heads("key"), self.key_gain)
+        q, k = rotated(heads("query"), self.query_gain), rotated(heads("key"), self.key_gain)
         return q, k, heads("value")
 
     def _output(self, y: Array, x: Array) -> Array:
@@ -211,13 +223,11 @@ class Attention:
             y = (widen(y) * jax.nn.sigmoid(widen(project(self, "gate", x)))).astype(x.dtype)
         return project(self, "output", y)
 
-    def _attend(self, queries: Ragged, pairs: Ragged | None, **more: Any) -> Array:
-        scale = self.head_size**-0.5 if self.scale is None else self.scale
-        own = jnp.asarray(scale, wide(queries.values.dtype)), Options("auto", True, self.window)
-        return BACKENDS.run("auto", Call(queries, pairs, *own, **more))
+    def _scale(self) -> float:
+        return self.head_size**-0.5 if self.scale is None else self.scale
 
     def _frequencies(self) -> np.ndarray:
-        """In radians a step, for each pair of units that turns."""
+        """The rotary frequencies in radians per step, one for each pair of dimensions."""
         if self.rope is None:
             return np.zeros(0)
         if isinstance(self.rope, tuple):
@@ -226,11 +236,13 @@ class Attention:
             size = self.head_size if self.rope_size is None else self.rope_size
         if size % 2 or not 0 <= size <= self.head_size:
             raise ValueError(
-                f"rope would turn {size} of a head's {self.head_size} units, in pairs. Pass an "
-                "even rope_size up to head_size, at most half as many frequencies, or rope=None."
+                f"rope would rotate {size} of a head's {self.head_size} dimensions, in pairs. Pass "
+                "an even rope_size up to head_size, at most half as many frequencies, or rope=None."
             )
         if isinstance(self.rope, tuple):
-            return np.array(self.rope)
+            if not np.isfinite(self.rope).all():
+                raise ValueError(f"rope is {self.rope}. Pass finite frequencies.")
+            return np.array(self.rope, float)
         if not self.rope > 0:
             raise ValueError(f"rope is {self.rope}. Pass a base above 0, or None for no positions.")
         return self.rope ** (-np.arange(0, size, 2) / size)
@@ -242,8 +254,8 @@ class Attention:
         require_multiple("heads", self.heads, "key_heads", self.key_heads)
         return checked_input(name, x, leading, width, self.query_kernel)
 
-    def _empty(self, batch: tuple[int, ...], room: int, dtype: DTypeLike) -> KVCache:
-        shape = (*batch, self.key_heads, room, self.head_size)
+    def _empty(self, batch: tuple[int, ...], capacity: int, dtype: DTypeLike) -> KVCache:
+        shape = (*batch, self.key_heads, capacity, self.head_size)
         return KVCache(
             jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch, jnp.int32)
         )
@@ -251,29 +263,48 @@ class Attention:
     def _cache(self, name: str, state: KVCache, batch: tuple[int, ...], x: Array) -> KVCache:
         if not isinstance(state, KVCache) or np.ndim(state.keys) < 3:
             raise TypeError(
-                f"{name} is a {type(state).__name__}, not a cache. "
+                f"{name} is a {type(state).__name__}, not a KV cache. "
                 "Pass an sk.KVCache, as zero_state(max_length=...) returns."
             )
-        if (room := room_of(state)) == 0:
+        if (capacity := capacity_of(state)) == 0:
             raise ValueError(
-                f"{name} has no room for keys. Start from zero_state(max_length=...): "
-                "a call with no initial_state keeps no cache to go on from."
+                f"{name} has a capacity of 0. Start from zero_state(max_length=...): "
+                "a call with no initial_state keeps no KV cache to continue from."
             )
-        like = jax.eval_shape(lambda: self._empty(batch, room, x.dtype))
+        like = jax.eval_shape(lambda: self._empty(batch, capacity, x.dtype))
         return checks.state(name, state, like, "what zero_state gives")
 
-    def _within_room(self, cache: KVCache, positions: Array, y: Array) -> Array:
-        """Refuses steps that would need a key which the cache cannot hold."""
-        room = room_of(cache)
-        bad = positions < 0
-        if self.window is None or not at_most(self.window - room, 0):
-            bad |= positions >= room
+    def _within_capacity(self, cache: KVCache, positions: Array, y: Array) -> Array:
+        """Refuses steps that need a key which the KV cache cannot hold, or that it cannot count."""
+        capacity = capacity_of(cache)
+        overflows = bad = (positions < 0) | (positions == _LONGEST)
+        if self.window is None or not at_most(self.window - capacity, 0):
+            bad |= positions >= capacity
+        if is_concrete(bad) and overflows.any():
+            raise ValueError(
+                f"The KV cache's length is negative or would pass {_LONGEST}, the largest int32. "
+                "Start again from zero_state."
+            )
         if is_concrete(bad) and bad.any():
             raise ValueError(
-                f"The cache has room for {room} steps, but a sequence reaches step "
-                f"{int(jnp.max(jnp.abs(positions))) + 1}. Raise max_length in zero_state."
+                f"The KV cache has a capacity of {capacity} steps, but a sequence reaches step "
+                f"{int(jnp.max(positions)) + 1}. Raise max_length in zero_state."
             )
         return poison(bad, y)
+
+
+def _rotary_angles(position: Array, frequencies: np.ndarray, dtype: np.dtype) -> Array:
+    """``position * frequencies``, less whole revolutions, to within the rounding of one revolution.
+
+    A float32 product would be off by a radian at position 2e7. So each frequency is written in
+    units of ``2 ** -32`` revolutions, as an integer plus a fraction. The product with the integer
+    wraps around in int32, which drops the whole revolutions exactly. The product with the fraction
+    is less than half a revolution, so floating point is accurate enough for it.
+    """
+    unit = 2 * np.pi / 2**32
+    whole, fraction = np.divmod(frequencies / unit, 1)
+    wrapped = position * (whole % 2**32).astype(np.uint32).view(np.int32)
+    return (wrapped.astype(dtype) + position.astype(dtype) * fraction.astype(dtype)) * unit
 
 
 def _sizes(width: int, heads: int, key_heads: int, size: int) -> dict[str, tuple[int, int]]:
@@ -281,29 +312,25 @@ def _sizes(width: int, heads: int, key_heads: int, size: int) -> dict[str, tuple
     return {"query": many, "key": few, "value": few, "output": many[::-1], "gate": many}
 
 
-@compiling.jit
+@functools.partial(compiling.jit, static_argnames="kernel")
 def _run(
-    layer: Attention, x: Ragged, cache: KVCache | None, reset: Array | None, done: Array | None
+    layer: Attention,
+    x: Ragged,
+    cache: KVCache | None,
+    reset: Array | None,
+    done: Array | None,
+    kernel: str,
 ) -> tuple[KVCache, Array, Array]:
-    """The final caches, the outputs, and each step's position in its episode."""
+    """The final KV caches, the outputs, and each step's position in its episode."""
     episode, inputs = episodes(x, reset, done), select(x.mask, x.values)
     positions = episode.positions
     if cache is not None:
         positions += select(episode.continuing, take(cache.length, x.segment_ids))
-    q, k, v = over_slots(layer._heads, inputs, positions)
-    pairs, more = x.with_values((k, v)), {}
+    qkv = x.with_values(over_slots(layer._heads, inputs, positions))
+    lookback = None if reset is None and done is None else positions
+    cache, y = self_attend(
+        qkv, cache, episode, lookback, scale=layer._scale(), window=layer.window, kernel=kernel
+    )
     if cache is None:
-        final = layer._empty((x.num_segments,), 0, inputs.dtype)._replace(length=episode.tail)
-    else:
-        final = caching.with_piece(cache, pairs, episode)
-        more = {"cache": tuple(cache), "offset": cache.length.clip(0, room_of(cache))}
-    y = layer._attend(x.with_values(q), pairs, reach=positions, **more)
-    return final, select(x.mask, over_slots(layer._output, y, inputs)), positions
-
-
-@compiling.jit
-def _attend_once(layer: Attention, query: Array, cache: KVCache) -> Array:
-    """For the query of a cache's last step."""
-    queries = assemble(query[None, None], jnp.zeros((1, 1), jnp.int32), jnp.ones(1, bool))
-    offset = cache.length.clip(1, room_of(cache))[None] - 1
-    return layer._attend(queries, None, cache=tuple(a[None] for a in cache), offset=offset)
+        cache = layer._empty((x.num_segments,), 0, inputs.dtype)._replace(length=episode.tail)
+    return cache, select(x.mask, over_slots(layer._output, y, inputs)), positions

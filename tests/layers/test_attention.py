@@ -46,20 +46,20 @@ def test_a_nan_reaches_no_earlier_step_no_other_episode_and_nothing_past_the_win
         assert np.flatnonzero(np.isnan(layer(x, **flags)[1].values[0, :, 0])).tolist() == reached
 
 
-def test_training_keeps_no_cache_and_a_window_needs_only_its_own_room():
+def test_training_keeps_no_cache_and_a_window_needs_only_its_own_capacity():
     assert attention()(batch())[0].keys.shape == (3, 2, 0, 2)
-    rooms = [attention(window=5).zero_state(max_length=n).keys.shape[1] for n in (None, 3, 99)]
-    assert rooms == [5, 3, 5]
+    capacities = [attention(window=5).zero_state(max_length=n).keys.shape[1] for n in (None, 3, 99)]
+    assert capacities == [5, 3, 5]
 
 
 @pytest.mark.variants(1)
 @pytest.mark.parametrize("window", [None, 9])
-def test_a_cache_with_no_room_left_is_an_error_or_nan(window):
+def test_a_full_kv_cache_is_an_error_or_nan(window):
     layer, x = attention(window=window), batch()
-    with pytest.raises(ValueError, match=r"no room.*max_length"):
+    with pytest.raises(ValueError, match=r"capacity of 0.*max_length"):
         layer(x, initial_state=layer(x)[0])
     small = layer.zero_state(3, max_length=5)
-    with pytest.raises(ValueError, match=r"room for 5 steps.*step 7.*max_length"):
+    with pytest.raises(ValueError, match=r"capacity of 5 steps.*step 7.*max_length"):
         layer(x, initial_state=small)
     cache, y = jax.jit(lambda x: layer(x, initial_state=small))(x)
     assert [np.isnan(s[:, 0]).tolist() for s in sk.unpack(y)] == [[0] * 5 + [1] * 2, [], [0] * 3]
@@ -84,7 +84,7 @@ def test_bad_input_is_named():
     for call, message in [
         (lambda: sk.Attention.init(KEY, 8, heads=3), "heads=3 does not divide"),
         (lambda: sk.Attention.init(KEY, 8, heads=4, key_heads=3), "key_heads=3 does not"),
-        (lambda: sk.Attention.init(KEY, 6, heads=2), "3 of a head's 3 units.*rope=None"),
+        (lambda: sk.Attention.init(KEY, 6, heads=2), "3 of a head's 3 dimensions.*rope=None"),
         (lambda: sk.Attention.init(KEY, 8, heads=2, window=0), "window is 0"),
         (lambda: sk.Attention.init(KEY, 8, heads=2, rope=0), "rope is 0"),
         (lambda: layer(x, initial_state=0.0), "sk.KVCache"),

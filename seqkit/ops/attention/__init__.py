@@ -1,7 +1,14 @@
-"""Attention from each sequence of one batch to the sequence with the same id in another."""
+"""Softmax attention: the entry points, and the list of back ends.
 
+``attend`` goes from each sequence of one batch to the sequence with the same id in another.
+``self_attend`` and ``decode_step`` serve the ``Attention`` layer, and also update its KV cache.
+"""
+
+import functools
 import math
+from typing import Literal, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,10 +16,28 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_int32, common_dtype, is_concrete, poison, take, wide
-from seqkit.kernels.choice import KERNELS, Kernel
-from seqkit.ops.attention.call import BACKENDS, Call, Options
-from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_same_ids
+from seqkit.kernels.choice import Backends
+from seqkit.ops.attention import kv_cache
+from seqkit.ops.attention.call import Call, Options, between, visible_keys
+from seqkit.ops.attention.kv_cache import KVCache, capacity_of
+from seqkit.ragged import Ragged, assemble, laid_out_like, layout, poison_broken, require_same_ids
+from seqkit.ragged.flags import Episodes
 from seqkit.ragged.sharding import by_rows, on_every_device
+
+__all__ = [
+    "KERNELS",
+    "KVCache",
+    "Kernel",
+    "attend",
+    "attention_mask",
+    "capacity_of",
+    "decode_step",
+    "self_attend",
+]
+
+Kernel = Literal["auto", "native", "cudnn", "xla"]
+KERNELS: tuple[str, ...] = get_args(Kernel)
+BACKENDS = Backends("attend", __name__, KERNELS[1:])
 
 
 @on_every_device
@@ -21,19 +46,20 @@ def attention_mask(
 ) -> Array:
     """The ``mask`` for ``jax.nn.dot_product_attention``: true where a query may see a key.
 
-    Batches that were packed independently keep a sequence in different rows, so the mask is for
-    the rows joined into one: give the attention ``queries.to_row().values``, and so on.
+    Two batches that were packed independently may keep a sequence in different rows. So the mask
+    is for the rows joined into one: pass ``queries.to_row().values`` to the attention, and the
+    same for the keys and values.
 
-    That function gives a query with no key the mean of all values, and lets a NaN through a mask.
+    JAX's function gives a query with no key the mean of all values, and lets a NaN through a mask.
     ``attend`` does neither.
 
     Args:
-        queries: One batch.
-        keys: Another with the same ids, or the same one.
+        queries: The batch of queries. Only its layout is used.
+        keys: A batch with the same ids, or ``queries`` again.
         causal: Step ``t`` of a query sees only steps up to ``t`` of its keys.
         by_row: Keeps the rows apart, which is ``rows`` times less work. It is right only if both
             batches keep each sequence in the same row, as padded batches and self-attention do.
-            That is checked, except under ``jit``.
+            This is checked, except under ``jit``.
 
     Returns:
         bool ``[1, 1, query_slots, key_slots]``, or by row ``[rows, 1, query_time, key_time]``.
@@ -47,10 +73,9 @@ def attention_mask(
         _require_same_rows(queries, keys)
     else:
         queries, keys = queries.to_row(), keys.to_row()
-    mask = (queries.segment_ids[:, :, None] == keys.segment_ids[:, None]) & queries.mask[:, :, None]
-    if causal:
-        mask &= queries.positions[:, :, None] >= keys.positions[:, None]
-    return mask[:, None]
+    same_sequence = queries.segment_ids[:, :, None] == keys.segment_ids[:, None]
+    call = Call(queries, keys, jnp.ones(()), Options("xla", bool(causal), None))
+    return (same_sequence & between(*visible_keys(call), keys.positions))[:, None]
 
 
 def _require_same_rows(queries: Ragged, keys: Ragged) -> None:
@@ -82,23 +107,27 @@ def attend(
     offset: ArrayLike | None = None,
     kernel: Kernel = "auto",
 ) -> Ragged:
-    """Scaled dot-product attention within each id, whatever the layouts.
+    """Scaled dot-product attention from each sequence's queries to the same sequence's keys.
 
-    It works in blocks, and skips those that cannot see each other. So time follows the pairs of
-    steps that do, and memory follows the steps. A query that sees no key gets zeros.
+    The batches may have different layouts. The work is done in blocks, and blocks that are fully
+    masked are skipped. So time grows with the query-key pairs that attend, and memory grows
+    linearly with the steps. A query that sees no key gets zeros.
 
     Args:
         queries: ``[rows, time, width]``, or ``[rows, time, heads, width]``.
-        keys: Likewise, in a layout of its own. With fewer heads, each serves neighbouring heads of
-            the queries.
+        keys: Like ``queries``, in any layout. Fewer heads give grouped-query attention: each key
+            head serves a group of consecutive query heads.
         values: With the lengths and the heads of ``keys``, and any width. By default the keys.
-        causal: Step ``t`` of a query sees only steps up to ``t`` of its keys.
+        causal: The query at position ``t`` sees only the keys up to position ``t``.
         scale: Multiplies the scores. By default ``width ** -0.5``.
-        window: Step ``t`` sees only steps that are less than this far from ``t``. If ``causal``,
-            that is itself and the ``window - 1`` steps before.
-        offset: ``[num_segments]``, or one number for all: each first query's position among its
-            keys, as when those begin with a cache. ``causal`` and ``window`` count from there.
-        kernel: "xla" runs on any device. "native" is C++ for a CPU, which "auto" takes if it can.
+        window: A sliding window: a query sees only keys that are fewer than this many positions
+            away. If ``causal``, those are its own position and the ``window - 1`` before it.
+        offset: ``[num_segments]``, or one number for all: the position of each sequence's first
+            query among its keys, for keys that begin with earlier steps. ``causal`` and ``window``
+            count from there.
+        kernel: "xla" is plain JAX, for any device. "native" is C++ for a CPU, and "cudnn" is
+            cuDNN's fused attention for a Hopper or later GPU. "auto" takes the first of "native",
+            "cudnn" and "xla" that can run the call.
 
     Returns:
         Sequences laid out like ``queries``, zero at padding.
@@ -130,18 +159,65 @@ def attend(
         checks.in_range("offset", offset, 2**31, "Pass positions of 0 or more.")
         offset = as_int32(offset)
     options = Options(kernel, bool(causal), window)
-    mixed = _run(queries.with_values(q), keys.with_values((k, v)), scale, options, offset)
+    y = _run(queries.with_values(q), keys.with_values((k, v)), scale, options, offset)
     if offset is not None:
-        mixed = poison(take(offset < 0, queries.segment_ids), mixed)
-    return poison_broken(queries.with_values(mixed.reshape(shape)), queries, keys, values)
+        y = poison(take(offset < 0, queries.segment_ids), y)
+    return poison_broken(queries.with_values(y.reshape(shape)), queries, keys, values)
 
 
 @compiling.jit
 def _run(
-    queries: Ragged, pairs: Ragged, scale: ArrayLike, options: Options, offset: Array | None
+    queries: Ragged, keys_values: Ragged, scale: ArrayLike, options: Options, offset: Array | None
 ) -> Array:
-    dtype = common_dtype(queries.values, *pairs.values)
+    dtype = common_dtype(queries.values, *keys_values.values)
     queries = queries.with_values(queries.values.astype(dtype))
-    pairs = pairs.with_values(tuple(a.astype(dtype) for a in pairs.values))
-    call = Call(queries, pairs, jnp.asarray(scale, wide(dtype)), options, offset)
+    keys_values = keys_values.with_values(tuple(a.astype(dtype) for a in keys_values.values))
+    call = Call(queries, keys_values, jnp.asarray(scale, wide(dtype)), options, offset)
     return BACKENDS.run(options.kernel, call)
+
+
+def self_attend(
+    qkv: Ragged,
+    cache: KVCache | None,
+    episodes: Episodes,
+    lookback: Array | None,
+    *,
+    scale: float,
+    window: int | None,
+    kernel: str,
+) -> tuple[KVCache | None, Array]:
+    """Causal self-attention over a batch, for a layer that has checked its arguments.
+
+    Args:
+        qkv: Each step's query, key and value, each ``[heads, width]`` and all of one dtype.
+        cache: The keys and values of each sequence's earlier steps, or None.
+        episodes: How flags divide the sequences.
+        lookback: ``[rows, time]``, how many steps of its episode precede each step, the cached
+            ones included. None if there are no flags.
+        scale: As for ``attend``, and so are ``window`` and ``kernel``.
+
+    Returns:
+        The KV cache after the batch, if one was given, and the values of the result.
+    """
+    q, k, v = qkv.values
+    queries, keys_values = qkv.with_values(q), qkv.with_values((k, v))
+    settings = jnp.asarray(scale, wide(q.dtype)), Options(kernel, True, window)
+    offset = None if cache is None else kv_cache.filled(cache)
+    y = BACKENDS.run(kernel, Call(queries, keys_values, *settings, offset, lookback, cache))
+    return None if cache is None else kv_cache.append_batch(cache, keys_values, episodes), y
+
+
+@functools.partial(compiling.jit, static_argnames=("scale", "window"))
+def decode_step(
+    q: Array, k: Array, v: Array, cache: KVCache, *, scale: float, window: int | None
+) -> tuple[KVCache, Array]:
+    """Appends one example's key and value to its KV cache, and attends to that from its query.
+
+    The three arrays and the result are ``[heads, width]``.
+    """
+    cache = kv_cache.append_step(cache, k, v)
+    batch = jax.tree.map(lambda a: a[None], cache)
+    queries = assemble(q[None, None], jnp.zeros((1, 1), jnp.int32), jnp.ones(1, bool))
+    settings = jnp.asarray(scale, wide(q.dtype)), Options("auto", True, window)
+    offset = jnp.maximum(kv_cache.filled(batch) - 1, 0)
+    return cache, BACKENDS.run("auto", Call(queries, None, *settings, offset, cache=batch))[0, 0]

@@ -1,4 +1,4 @@
-"""``kernel="native"``: attention in C++, with the arrays of native/attention in order."""
+"""``kernel="native"``: attention in C++ on a CPU. Arrays go in the order of native/attention."""
 
 from collections.abc import Sequence
 
@@ -29,39 +29,41 @@ def declines(call: Call) -> Refusal | None:
 def run(call: Call) -> Array:
     # The queries are float32, and so is the result. Keys and values may stay bfloat16.
     dtype = call.queries.values.dtype
-    own = call._replace(queries=widen(call.queries)) if dtype == jnp.bfloat16 else widen(call)
-    return wrapper.run(_DEFINITION, _PASSES, call.options.kernel, own).astype(dtype)
+    widened = call._replace(queries=widen(call.queries)) if dtype == jnp.bfloat16 else widen(call)
+    return wrapper.run(xla.DEFINITION, _PASSES, call.options.kernel, widened).astype(dtype)
 
 
 def _forward(keep: bool, call: Call) -> tuple[Array, Array | None]:
     each = call.queries.values.shape[:3]
-    # The record is not written at padding. As integers it cannot hold NaNs.
+    # The softmax statistics are not written at padding. Typed as integers, they cannot be NaN.
     results = Type((*each, _value_size(call)), np.float32), Type((*each, 2), np.uint32)
-    y, record = _run("forward", call, [], [results[0], results[1] if keep else None])
-    return y, record
+    y, statistics = _run("forward", call, [], [results[0], results[1] if keep else None])
+    return y, statistics
 
 
-def _backward(wanted: Call, call: Call, y: Array, record: Array, d_y: Array) -> Call:
+def _backward(wanted: Call, call: Call, y: Array, statistics: Array, d_y: Array) -> Call:
     arrays = _floats(call)
     by_query = Type(y.shape[:3], np.float32) if wanted.scale else None
     results = [by_query, *native.types_if(_floats(wanted), arrays)]
-    d_scale, *d = _run("backward", call, [y, record, d_y], results)
+    d_scale, *d = _run("backward", call, [y, statistics, d_y], results)
     d_q, *d = (
         g if g is None or a is None else g.astype(a.dtype) for g, a in zip(d, arrays, strict=True)
     )
-    queries, pairs, cache = call.queries, call.pairs, call.cache
+    queries, keys_values, cache = call.queries, call.keys_values, call.cache
     return call._replace(
         queries=assemble(d_q, queries.segment_ids, queries.segment_mask),
-        pairs=None if pairs is None else assemble((d[1], d[3]), *jax.tree.leaves(pairs)[2:]),
+        keys_values=None
+        if keys_values is None
+        else assemble((d[1], d[3]), *jax.tree.leaves(keys_values)[2:]),
         scale=d_scale.sum() if wanted.scale else call.scale,
-        cache=cache and (d[0], d[2], cache[2]),
+        cache=cache and cache._replace(keys=d[0], values=d[2]),
     )
 
 
 def _floats(call: Call) -> list[Array | None]:
-    """The queries, the cache's and the batch's keys, and their values."""
+    """The queries, the cached keys, the new keys, the cached values and the new values."""
     cached, fresh = call.cache or (None, None), (None, None)
-    fresh = fresh if call.pairs is None else call.pairs.values
+    fresh = fresh if call.keys_values is None else call.keys_values.values
     return [call.queries.values, cached[0], fresh[0], cached[1], fresh[1]]
 
 
@@ -72,19 +74,18 @@ def _value_size(call: Call) -> int:
 def _run(
     direction: Direction, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
 ) -> list[Array]:
-    queries, pairs, scale, options, offset, reach, cache = call
-    key_ids = jnp.zeros((0, 0), jnp.int32) if pairs is None else pairs.segment_ids
+    queries, keys_values, scale, options, offset, lookback, cache = call
+    key_ids = jnp.zeros((0, 0), jnp.int32) if keys_values is None else keys_values.segment_ids
     _, _, heads, width = queries.values.shape
     keys = jax.tree.leaves(_floats(call))[1]
-    key_heads, room = keys.shape[1:3] if cache else (keys.shape[2], 0)
+    key_heads, capacity = keys.shape[1:3] if cache else (keys.shape[2], 0)
     # The fields of Shape in native/attention/call.h.
     sizes = *queries.segment_ids.shape, *key_ids.shape, queries.num_segments
-    sizes += heads, key_heads, width, _value_size(call), room
+    sizes += heads, key_heads, width, _value_size(call), capacity
     window = min(options.window or 0, _WIDEST)
     shape = *sizes, keys.dtype == jnp.bfloat16, options.causal, window, native.cores()
-    arrays = [queries.segment_ids, key_ids, offset, reach, cache[2] if cache else None, scale]
+    arrays = [queries.segment_ids, key_ids, offset, lookback, cache[2] if cache else None, scale]
     return native.run_pass(LIBRARY, direction, shape, [*arrays, *_floats(call), *more], results)
 
 
-_DEFINITION = wrapper.Definition("xla", xla.run, weights=("scale",))
 _PASSES = wrapper.Passes(_forward, _backward, native.cannot_lower)

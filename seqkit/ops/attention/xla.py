@@ -1,19 +1,24 @@
-"""``kernel="xla"``: attention's definition, over the pairs of blocks that can see each other."""
+"""``kernel="xla"``: attention in plain JAX, which defines the result.
 
+The definition sums over the pairs of blocks that attend. On an accelerator, values and first
+derivatives come from accelerator.py, which moves less memory. A decoding step is in decoding.py.
+"""
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base import hardware
-from seqkit._base.arrays import align, is_symbolic, select, take, wide
-from seqkit.ops.attention import ring
-from seqkit.ops.attention.call import Call
-from seqkit.ops.pairs import LEFT, RIGHT, Pairs, PairSum
-from seqkit.ragged.blocks import Blocks, block_size
+from seqkit._base.arrays import align, is_symbolic, wide, widen
+from seqkit.kernels import wrapper
+from seqkit.ops.attention import accelerator, decoding, kv_cache
+from seqkit.ops.attention.call import Call, between
+from seqkit.ops.attention.tiling import maskable, tile
+from seqkit.ops.pairs import LEFT, RIGHT, PairSum
 
 _BLOCK = 128
-# How many scores a turn of the loop makes. A CPU needs its cache, and an accelerator few turns.
+# Scores per loop iteration. On a CPU they should fit the cache. An accelerator wants few launches.
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**18, 2**25
-_FAR = 2**30
 
 
 def declines(call: Call) -> None:
@@ -21,84 +26,63 @@ def declines(call: Call) -> None:
 
 
 def run(call: Call) -> Array:
-    queries, keys, scale, options, offset, reach, cache = call
-    if keys is None:
-        return ring.attend_once(call)
-    keys, dtype = keys if cache is None else ring.joined(cache, keys), queries.values.dtype
-    left, right = (Blocks.of(x, block_size(x, _BLOCK)) for x in (queries, keys))
-    first, last = _visible(left, right, options.causal, options.window, offset, reach)
-    k, v = (a.astype(wide(dtype)) for a in keys.values)
-    if options.causal or options.window:
-        # A weight of zero would not keep a NaN from the queries that cannot see it. A mask does.
-        finite = jnp.isfinite(v).all(axis=3)
-        k, v = jnp.where(finite[..., None], k, jnp.nan), select(finite, v)
+    if call.keys_values is None:
+        return decoding.attend_to_cache(call)
+    if call.cache is not None:
+        everything = kv_cache.prepend_to(call.cache, call.keys_values)
+        call = call._replace(keys_values=everything, cache=None)
+    sizes = [size for leaf in jax.tree.leaves(call) for size in leaf.shape]
+    if hardware.on_cpu() or is_symbolic(*sizes) or 0 in sizes:
+        return _sum_over_pairs(call)
+    return wrapper.run(_SUM_OVER_PAIRS, accelerator.PASSES, "auto", call)
 
-    # The query heads that share a key head become one taller block.
-    q = left.gather(queries.values.astype(wide(dtype)))
-    k, v = right.gather((k, v))
+
+def _sum_over_pairs(call: Call) -> Array:
+    """Two passes: one for each query's largest score, and one for the weighted sum of values."""
+    dtype, scale = call.queries.values.dtype, call.scale
+    queries, keys, first, last, pairs = tile(call, _BLOCK)
+    q = queries.gather(call.queries.values.astype(wide(dtype)))
+    k, v = keys.gather(maskable(widen(call)))
+
+    # In grouped-query attention, the query heads of one key head become one taller block.
     count, heads, size, width = q.shape
-    shared = heads // k.shape[1]
-    q = jnp.where(scale < 0, -q, q).reshape(count, heads // shared, shared * size, width)
-    positions = *(jnp.tile(bound, (1, shared)) for bound in (first, last)), right.positions
+    group = heads // k.shape[1]
+    q = jnp.where(scale < 0, -q, q).reshape(count, heads // group, group * size, width)
+    positions = *(jnp.tile(bound, (1, group)) for bound in (first, last)), keys.positions
 
-    def scores(q: Array, k: Array, first: Array, last: Array, at: Array) -> tuple[Array, Array]:
-        at = at[:, None, None]
-        visible = (at >= first[:, None, :, None]) & (at <= last[:, None, :, None])
-        return product("phqd,phkd->phqk", q, k), visible
+    def scores(q: Array, k: Array, *positions: Array) -> tuple[Array, Array]:
+        return matmul("phqd,phkd->phqk", q, k), between(*positions)[:, None]
 
-    def product(spec: str, a: Array, b: Array) -> Array:
+    def matmul(spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=q.dtype)
 
     def largest(*entries: Array) -> list[Array]:
         each, visible = scores(*entries)
         return [jnp.where(visible, each, -jnp.inf).max(axis=-1)]
 
-    def weighted(v: Array, top: Array, scale: Array, *entries: Array) -> list[Array]:
+    def weighted(v: Array, maximum: Array, scale: Array, *entries: Array) -> list[Array]:
         each, visible = scores(*entries)
-        below = jnp.where(visible, each - top[..., None], 0) * align(scale, each)
+        below = jnp.where(visible, each - maximum[..., None], 0) * align(scale, each)
         weights = jnp.where(visible, jnp.exp(below), 0)
-        return [product("phqk,phkd->phqd", weights, v), weights.sum(axis=-1)]
+        return [matmul("phqk,phkd->phqd", weights, v), weights.sum(axis=-1)]
 
-    pairs, sides = _pairs(left, right, first, last), [LEFT, RIGHT, LEFT, LEFT, RIGHT]
-    sizes = count, k.shape[0]
-    shape = sizes, _group(sizes, heads * size * right.size)
-    fixed = lax.stop_gradient((q, k))
-    (top,) = PairSum(largest, sides, [LEFT], *shape).loop(pairs, *fixed, *positions, maximum=True)
-    mixed, totals = PairSum(weighted, [RIGHT, LEFT, LEFT, *sides], [LEFT, LEFT], *shape)(
-        pairs, v, top, jnp.full(count, jnp.where(scale < 0, -scale, scale)), q, k, *positions
+    sides, counts = [LEFT, RIGHT, LEFT, LEFT, RIGHT], (count, k.shape[0])
+    shape = counts, _pairs_per_iteration(counts, heads * size * keys.size)
+    first_pass = PairSum(largest, sides, [LEFT], *shape)
+    (maximum,) = first_pass.loop(pairs, *lax.stop_gradient((q, k)), *positions, maximum=True)
+    y, totals = PairSum(weighted, [RIGHT, LEFT, LEFT, *sides], [LEFT, LEFT], *shape)(
+        pairs, v, maximum, jnp.full(count, jnp.where(scale < 0, -scale, scale)), q, k, *positions
     )
-    mixed /= jnp.where(totals == 0, 1, totals)[..., None]
-    mixed = mixed.reshape(count, heads, size, v.shape[-1])
-    return left.scatter(mixed.astype(dtype))
+    y /= jnp.where(totals == 0, 1, totals)[..., None]
+    return queries.scatter(y.reshape(count, heads, size, v.shape[-1]).astype(dtype))
 
 
-def _visible(
-    left: Blocks,
-    right: Blocks,
-    causal: bool,
-    window: int | None,
-    offset: Array | None,
-    reach: Array | None,
-) -> tuple[Array, Array]:
-    """The positions of each query's first and last key, ``[blocks, size]``."""
-    at = left.positions
-    if offset is not None:
-        at += take(offset.clip(0, _FAR // 2), left.owner)[:, None]
-    span = _FAR if window is None else min(window - 1, _FAR)
-    behind = span if reach is None else jnp.minimum(span, take(reach.ravel(), left.slots))
-    last = jnp.minimum(at if causal else at + span, take(right.lengths, left.owner)[:, None] - 1)
-    return jnp.maximum(at - behind, 0), jnp.where(left.slots < 0, -1, last)
+def _pairs_per_iteration(block_counts: tuple[int, int], scores_per_pair: int) -> int:
+    """As many as the budget of scores allows, but no more than a batch of short sequences has."""
+    budget = _CPU_SCORES if hardware.on_cpu() else _ACCELERATOR_SCORES
+    pairs = max(budget // max(scores_per_pair, 1), 1)
+    return pairs if is_symbolic(*block_counts) else min(pairs, 2 * max(block_counts))
 
 
-def _pairs(left: Blocks, right: Blocks, first: Array, last: Array) -> Pairs:
-    earliest = jnp.where(first <= last, first, _FAR).min(axis=1) // right.size
-    counts = last.max(axis=1) // right.size - earliest + 1
-    return Pairs(take(right.first, left.owner) + earliest, jnp.maximum(counts, 0))
-
-
-def _group(sizes: tuple[int, int], scores_each: int) -> int:
-    """How many pairs to take at once: no more than a batch of short sequences has."""
-    group = max(
-        (_CPU_SCORES if hardware.on_cpu() else _ACCELERATOR_SCORES) // max(scores_each, 1), 1
-    )
-    return group if is_symbolic(*sizes) else min(group, 2 * max(sizes))
+_SUM_OVER_PAIRS = wrapper.Definition("xla", _sum_over_pairs, weights=("scale",))
+DEFINITION = wrapper.Definition("xla", run, weights=("scale",))

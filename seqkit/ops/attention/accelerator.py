@@ -1,0 +1,157 @@
+"""The plain JAX form for accelerators: FlashAttention's two passes, made of XLA's operations.
+
+The forward pass computes each score once, with an online softmax. The backward pass computes the
+weights again from each query's largest score and sum of weights. Every matmul takes its operands
+in the call's dtype, and sums across blocks are kept in float32 or wider. Blocks are gathered
+straight from the batch, so no blocked copy of it is made.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from seqkit._base.arrays import put, take, wide
+from seqkit.kernels import wrapper
+from seqkit.ops.attention.call import Call, between, visible_keys
+from seqkit.ops.attention.schedule import BAND, Side, over_pairs
+from seqkit.ops.attention.tiling import Tiling, maskable, tile
+from seqkit.ragged import assemble
+
+_BLOCK = 256
+# The scores, queries and keys of one loop iteration. More would save launches, but waste more work
+# in the last iteration of each band.
+_ELEMENTS = 60 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operands:
+    """A call's arrays as tables ``[slots * heads, width]``, and how pairs of blocks index them."""
+
+    tiling: Tiling
+    q: Array
+    k: Array
+    v: Array
+    scale: Array
+    heads: int
+    key_heads: int
+
+    @staticmethod
+    def of(call: Call) -> "_Operands":
+        """A negative scale gives its sign to the queries, so that the largest score weighs most."""
+        q, (k, v), negative = call.queries.values, maskable(call), call.scale < 0
+        tables = map(_table, (jnp.where(negative, -q, q), k, v))
+        return _Operands(tile(call, _BLOCK), *tables, jnp.abs(call.scale), q.shape[2], k.shape[2])
+
+    @property
+    def pairs_per_iteration(self) -> int:
+        (query_blocks, queries), (key_blocks, keys) = (b.slots.shape for b in self.tiling[:2])
+        elements = self.heads * (queries * keys + (queries + keys) * self.q.shape[1])
+        most = min(2 * max(query_blocks, key_blocks), BAND * min(query_blocks, key_blocks))
+        return max(min(_ELEMENTS // elements, most), 1)
+
+    def query_rows(self, side: Side, writing: bool = False) -> Array:
+        """``[pairs, key_heads, queries]``. The query heads of one key head make a taller block."""
+        rows = _rows(self.tiling.queries.slots, self.heads, side, writing)
+        return rows.reshape(len(rows), self.key_heads, -1)
+
+    def key_rows(self, side: Side, writing: bool = False) -> Array:
+        return _rows(self.tiling.keys.slots, self.key_heads, side, writing)
+
+    def visible(self, queries: Side, keys: Side) -> Array:
+        """bool ``[pairs, 1, queries, keys]``."""
+        bounds = take((self.tiling.first, self.tiling.last), queries.block)
+        first, last = (jnp.tile(bound, (1, self.heads // self.key_heads)) for bound in bounds)
+        return between(first, last, take(self.tiling.keys.positions, keys.block))[:, None]
+
+    def exp(self, scores: Array, maximum: Array) -> Array:
+        return jnp.exp(jnp.minimum(scores - maximum, 0) * self.scale)
+
+
+def _table(steps: Array) -> Array:
+    return steps.reshape(-1, steps.shape[-1])
+
+
+def _rows(slots: Array, heads: int, side: Side, writing: bool) -> Array:
+    """``[pairs, heads, size]``: where each block's steps lie in a table, or a negative number."""
+    block = jnp.where(side.writes, side.block, -1) if writing else side.block
+    slots = take(slots + 1, block) - 1
+    return slots[:, None] * heads + jnp.arange(heads, dtype=jnp.int32)[None, :, None]
+
+
+def _forward(keep: bool, call: Call) -> tuple[Array, Array]:
+    """The result, and each query's largest score and sum of weights, ``[slots * heads, 2]``."""
+    x, dtype = _Operands.of(call), call.queries.values.dtype
+    lowest = jnp.finfo(wide(dtype)).min
+
+    def visit(queries: Side, keys: Side, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, visible = x.query_rows(queries), x.visible(queries, keys)
+        k, v = take((x.k, x.v), x.key_rows(keys))
+        scores = jnp.matmul(take(x.q, rows), k.mT, preferred_element_type=wide(dtype))
+        y, statistics = take(sums, rows)
+        old_maximum, old_total = statistics[..., :1], statistics[..., 1:]
+
+        maximum = jnp.where(visible, scores, lowest).max(axis=-1, keepdims=True)
+        partners = jnp.maximum(queries.partners, queries.partners[:, :1])
+        maximum = jnp.maximum(take(maximum, partners).max(axis=1), old_maximum)
+        weights = jnp.where(visible, x.exp(scores, maximum), 0)
+        mixed = jnp.matmul(weights.astype(dtype), v, preferred_element_type=wide(dtype))
+
+        rescale = x.exp(old_maximum, maximum)
+        total = rescale * old_total + queries.total(weights.sum(-1, keepdims=True), wide(dtype))
+        y = rescale * y + queries.total(mixed, wide(dtype))
+        updates = y, jnp.concatenate([maximum, total], axis=-1)
+        return put(sums, x.query_rows(queries, writing=True), updates)
+
+    y = jnp.zeros((len(x.q), x.v.shape[1]), wide(dtype))
+    statistics = jnp.tile(jnp.array([[lowest, 0]], wide(dtype)), (len(x.q), 1))
+    y, statistics = over_pairs(x.tiling, x.pairs_per_iteration, visit, (y, statistics))
+    first, last = visible_keys(call)
+    shape = call.queries.values.shape[:3]
+    totals = jnp.where((first <= last)[..., None], statistics[:, 1].reshape(shape), 1)
+    y = y.reshape(*shape, -1) / totals[..., None]
+    return y.astype(dtype), statistics
+
+
+def _backward(wanted: Call, call: Call, y: Array, statistics: Array, d_y: Array) -> Call:
+    assert call.keys_values is not None
+    x, dtype = _Operands.of(call), y.dtype
+    y, d_y = _table(y), _table(d_y)
+    # The mean of the weights' gradients, under the weights. FlashAttention calls it delta.
+    means = (y.astype(wide(dtype)) * d_y.astype(wide(dtype))).sum(axis=1, keepdims=True)
+    statistics = jnp.concatenate([statistics[:, :1], 1 / statistics[:, 1:], means], axis=1)
+
+    def visit(queries: Side, keys: Side, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        q, d, per_query = take((x.q, d_y, statistics), x.query_rows(queries))
+        k, v = take((x.k, x.v), x.key_rows(keys))
+        maximum, reciprocal, mean = jnp.split(per_query, 3, axis=-1)
+        visible = x.visible(queries, keys)
+        scores = jnp.matmul(q, k.mT, preferred_element_type=wide(dtype))
+        weights = jnp.where(visible, x.exp(scores, maximum) * reciprocal, 0)
+        d_scores = jnp.where(visible, weights * ((d @ v.mT).astype(wide(dtype)) - mean), 0)
+        weights, d_scores = weights.astype(dtype), d_scores.astype(dtype)
+
+        d_q = queries.total(d_scores @ k, wide(dtype))
+        d_k, d_v = (keys.total(a, wide(dtype)) for a in (d_scores.mT @ q, weights.mT @ d))
+        return (
+            put(sums[0], x.query_rows(queries, writing=True), d_q, add=True),
+            *put(sums[1:], x.key_rows(keys, writing=True), (d_k, d_v), add=True),
+        )
+
+    zeros = tuple(jnp.zeros(a.shape, wide(dtype)) for a in (x.q, x.k, x.v))
+    d_q, d_k, d_v = over_pairs(x.tiling, x.pairs_per_iteration, visit, zeros)
+    q, (k, v) = call.queries.values, call.keys_values.values
+    d_q = d_q.reshape(q.shape)
+    d_scale = jnp.where(call.queries.mask[..., None, None], q.astype(d_q.dtype) * d_q, 0).sum()
+    d_k_v = (d_k * x.scale).astype(dtype).reshape(k.shape), d_v.astype(dtype).reshape(v.shape)
+    queries, keys = call.queries, call.keys_values
+    return call._replace(
+        queries=assemble(
+            (d_q * call.scale).astype(dtype), queries.segment_ids, queries.segment_mask
+        ),
+        keys_values=assemble(d_k_v, keys.segment_ids, keys.segment_mask),
+        scale=d_scale,
+    )
+
+
+PASSES = wrapper.Passes(_forward, _backward, cannot_lower=lambda context: None)
