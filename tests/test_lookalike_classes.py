@@ -49,3 +49,59 @@ def test_values_come_back_in_their_own_class(operation):
 
 def test_a_users_jit_can_tell_the_kinds_of_noise_apart():
     assert jax.tree.structure(sk.UniformNoise(9)) != jax.tree.structure(sk.LogUniformNoise(9))
+
+
+def stateless(function):
+    """An instance of a new class of layer, with the one field ``weight``."""
+
+    def call(self, x, **options):
+        return (), x.with_values(function(x.values, self.weight))
+
+    methods = {"__call__": call, "step": None, "zero_state": None}
+    return lookalike(["weight"], **methods)(np.float32(3))
+
+
+def widths(run, layers):
+    return [jax.eval_shape(lambda m=layer: run(m, X))[1].values.shape[-1] for layer in layers]
+
+
+def resizing(width):
+    return stateless(lambda values, weight: jnp.resize(values, (1, 3, width)))
+
+
+def test_remat_runs_each_layers_own_code():
+    """The stack is long enough that some two of its classes all but surely collide."""
+    adding = [stateless(lambda values, weight, i=i: values + weight * i**2) for i in range(60)]
+    y = jax.jit(lambda x: sk.Sequential(adding, remat=True)(x)[1].values)(X)
+    np.testing.assert_array_equal(y, np.full((1, 3, 2), 1 + 3 * sum(i**2 for i in range(60))))
+
+
+def test_a_users_jit_runs_each_layers_own_code():
+    stacks = [sk.Sequential([resizing(width)]) for width in range(1, 60)]
+    assert widths(jax.jit(lambda stack, x: stack(x)), stacks) == list(range(1, 60))
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        lambda inner: sk.Sequential([inner]),
+        lambda inner: sk.Sequential([sk.Residual([inner])]),
+        lambda inner: sk.CausalLM(np.eye(2), inner),
+        lambda inner: sk.StackedRNN([inner]),
+        lambda inner: sk.Stepwise(inner),
+        lambda inner: sk.Stepwise(jax.tree_util.Partial(print, inner)),
+    ],
+    ids=["Sequential", "nested", "CausalLM", "StackedRNN", "Stepwise", "deep"],
+)
+def test_a_containers_structure_tells_its_childrens_classes_apart(container):
+    scale, shift = stateless(jnp.multiply), stateless(jnp.add)
+    structure = jax.tree.structure(container(scale))
+    assert structure != jax.tree.structure(container(shift))
+    assert structure == jax.tree.structure(container(type(scale)(np.float32(5))))
+
+
+def test_a_prefix_of_a_container_still_fits_it():
+    model = sk.CausalLM(np.eye(2), sk.Sequential([stateless(jnp.add), sk.RMSNorm(np.ones((3, 2)))]))
+    axes = sk.CausalLM(None, sk.Sequential([None, 0]))
+    gains = jax.vmap(lambda model: model.body.layers[1].gain.sum(), in_axes=(axes,))(model)
+    assert gains.tolist() == [2, 2, 2]

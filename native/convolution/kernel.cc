@@ -1,4 +1,4 @@
-// The outputs of causal_conv. XLA's gradient of that takes many passes over memory, and this one.
+// The outputs of causal_conv. The gradient takes one pass over memory, where XLA's takes many.
 #include "core/passes.h"
 #include "core/sequences.h"
 #include "core/total.h"
@@ -32,7 +32,8 @@ class Call : protected Shape {
     return {arrays.Next<float>(count * channels, need), channels};
   }
 
-  // The row that a real slot reads at a distance, among `steps` or `before` its sequence.
+  // The row `distance` steps before a real slot: from `steps`, or from the initial state `before`
+  // if that is before the sequence's start. It is empty if the slot may not look so far back.
   Row<float> Behind(Matrix<float> steps, Matrix<float> before, Index slot, Index distance) const {
     const Index id = ids_[slot], step = slot - distance - sequences_[id].begin;
     if (distance > reach_[slot]) return {};
@@ -54,7 +55,7 @@ class Call : protected Shape {
       AddProduct(to, Behind(x_, initial_, slot, d), kernel_[Tap(d)]);
   }
 
-  // Unlike Sigmoid, this keeps its precision where it is small.
+  // Unlike Sigmoid, this keeps its relative precision where the result is near zero.
   static Vec Logistic(Vec z) { return 1.0f / (1.0f + Exp(-z)); }
 
   const std::int32_t* ids_;
@@ -103,27 +104,27 @@ class Backward : public Call {
  private:
   Index parts() const { return std::clamp<Index>(slots() / 64, 1, 4 * cores); }
 
-  // A part has the gradients of some slots, and of the initial states of sequences that begin
-  // there. The next few slots add to those too.
+  // Each part writes the gradients of a range of slots, and of the initial states of the sequences
+  // that begin in that range. The next window - 1 slots contribute to those gradients too.
   void PullBack(Index part, Row<float> d) const {
-    const Range own = Range{0, slots()}.Part(part, parts());
-    for (Index slot = own.begin; slot < std::min(own.end + window - 1, slots()); ++slot) {
-      if (slot < own.end) d_x_[slot].Clear();
+    const Range range = Range{0, slots()}.Part(part, parts());
+    for (Index slot = range.begin; slot < std::min(range.end + window - 1, slots()); ++slot) {
+      if (slot < range.end) d_x_[slot].Clear();
       if (!sequences_.IsReal(slot)) continue;
       GradientAt(d, slot);
-      if (slot < own.end) d_bias_[part][0].Add(d);
+      if (slot < range.end) d_bias_[part][0].Add(d);
       for (Index distance = 0; distance < window; ++distance) {
         const Index tap = Tap(distance),
                     to = std::max(slot - distance, sequences_[ids_[slot]].begin);
-        if (slot < own.end)
+        if (slot < range.end)
           AddProduct(d_kernel_[part][tap], Behind(x_, initial_, slot, distance), d);
-        if (to < own.begin || to >= own.end) continue;
+        if (to < range.begin || to >= range.end) continue;
         AddProduct(Behind(d_x_, d_initial_, slot, distance), d, kernel_[tap]);
       }
     }
   }
 
-  // That of an output before any activation.
+  // The gradient of a slot's output, before any activation.
   void GradientAt(Row<float> d, Index slot) const {
     const Row<float> d_y = d_y_[slot];
     if (!silu_bias_.data) return d.Copy(d_y);

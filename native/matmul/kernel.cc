@@ -1,4 +1,4 @@
-// A few rows times a layer's weights. The gradients are left to XLA, so it has no backward pass.
+// matmul of a few rows by a layer's weights. There is no backward pass: XLA computes the gradients.
 #include "core/passes.h"
 #include "core/thin.h"
 #include "core/total.h"
@@ -15,33 +15,33 @@ struct Shape {
 
 // The arrays are in the order of seqkit/ops/matmul/native.py.
 template <class Real>
-class Product : Shape {
+class Matmul : Shape {
  public:
-  Product(const Shape& shape, Arrays& arrays, Arena& arena)
+  Matmul(const Shape& shape, Arrays& arrays, Arena& arena)
       : Shape(shape),
         x_{arrays.Next<float>(rows * inputs, kRequired), inputs},
         weights_{arrays.Next<const Real>(inputs * outputs, kRequired),
                  transposed ? inputs : outputs},
         y_(arena, arrays.Next<float>(rows * outputs, kRequired), rows, outputs, slices()) {}
 
-  // Waiting for a weight takes as long as many multiplications.
+  // This is memory-bound: loading a weight is counted as 16 multiplications.
   double work() const { return (rows + 16.0) * inputs * outputs; }
 
   void Run(Worker& worker) const {
     const Index parts =
         transposed ? 4 * worker.team_size() : DivideUp(worker.team_size(), slices());
     worker.ForEach(slices() * parts, [&](Index i) {
-      const Range own = Range{0, outputs}.Part(i % parts, parts, 2 * kPanel);
-      if (transposed) return MultiplyThinTransposed(x_, weights_, y_[0], {0, rows}, own);
+      const Range columns = Range{0, outputs}.Part(i % parts, parts, 2 * kPanel);
+      if (transposed) return MultiplyThinTransposed(x_, weights_, y_[0], {0, rows}, columns);
       const Range slice = Range{0, inputs}.Part(i / parts, slices());
       MultiplyThin(x_.Columns(slice.begin, slice.size()), weights_.From(slice.begin), y_[i / parts],
-                   {0, rows}, own);
+                   {0, rows}, columns);
     });
     y_.Finish(worker);
   }
 
  private:
-  // Memory is read fastest in one piece, so tasks take whole rows of the weights where they can.
+  // Contiguous memory is read fastest, so each task takes whole rows of the weights where it can.
   Index slices() const { return transposed || inputs < 256 ? 1 : 4; }
 
   const Matrix<float> x_;
@@ -54,15 +54,15 @@ class Product : Shape {
 const int operation::kInterface = 1;
 
 std::size_t operation::WorkspaceBytes(Attributes attributes, bool) {
-  return BytesFor<Product<float>>(attributes.As<Shape>());
+  return BytesFor<Matmul<float>>(attributes.As<Shape>());
 }
 
 void operation::Run(Attributes attributes, bool backward, Arrays& arrays,
                     const Resources& resources) {
   const auto shape = attributes.As<Shape>();
   Require(!backward && shape.inputs);
-  (shape.half ? RunPass<Product<Bfloat>, Shape> : RunPass<Product<float>, Shape>)(shape, arrays,
-                                                                                  resources);
+  (shape.half ? RunPass<Matmul<Bfloat>, Shape> : RunPass<Matmul<float>, Shape>)(shape, arrays,
+                                                                                resources);
 }
 
 }  // namespace seqkit

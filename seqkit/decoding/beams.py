@@ -1,4 +1,4 @@
-"""The search that keeps a beam of prefixes for each example."""
+"""Beam search, which keeps the best few prefixes for each example."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _Carry = tuple[_Beam, Hypotheses]
 
 
 def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypotheses:
-    """Beam search, giving ``[batch, wanted]``. A place that is not in use scores ``-inf``."""
+    """The best hypotheses, ``[batch, wanted]``. If there are fewer, the rest score ``-inf``."""
     longest, penalty = problem.max_length, jnp.asarray(penalty, problem.zero.dtype)
 
     def merged(kept: Hypotheses, beams: _Beam, length: ArrayLike, steps: ArrayLike) -> Hypotheses:
@@ -32,15 +32,17 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
         lengths = jnp.full(size, length, jnp.int32)
         new = Hypotheses(tokens, lengths, scores, problem.resume(states, last))
         both = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), kept, new)
-        return jax.tree.map(lambda leaf: leaf[best_places(both.scores, wanted)], both)
+        return jax.tree.map(lambda leaf: leaf[top_indices(both.scores, wanted)], both)
 
     def begin(state: PyTree, start: Array, finished: Array, zero: Array) -> _Carry:
-        states, last, never = jax.tree.map(
+        states, last, impossible = jax.tree.map(
             lambda a: lax.broadcast(a, (size,)), (state, start, zero - jnp.inf)
         )
         tokens = jnp.zeros_like(last, shape=(size, longest))
         # The start is the only prefix, or the only result if the example has finished already.
-        live, over = select(finished, (never, never.at[0].set(0)), (never.at[0].set(0), never))
+        live, over = select(
+            finished, (impossible, impossible.at[0].set(0)), (impossible.at[0].set(0), impossible)
+        )
         ended = Hypotheses(tokens, tokens[:, 0], over, problem.resume(states, last))
         return _Beam(states, last, tokens, live), jax.tree.map(lambda a: a[:wanted], ended)
 
@@ -49,30 +51,30 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
         states, log_probs = jax.vmap(problem.log_probs)(states, last)
         scores = jnp.where(scores[:, None] == -jnp.inf, -jnp.inf, scores[:, None] + log_probs)
         if problem.ends:
-            # An end counts only if it ranks within the beam, so that a beam of one is greedy.
-            ranked = jnp.zeros(scores.size, bool).at[best_places(scores.ravel(), size)].set(True)
+            # An end token counts only if it ranks within the beam, so that a beam of one is greedy.
+            ranked = jnp.zeros(scores.size, bool).at[top_indices(scores.ravel(), size)].set(True)
             ranked = ranked.reshape(scores.shape)
         for end in problem.ends:
             ending = jnp.where(ranked[:, end], scores[:, end], -jnp.inf)
             ended = merged(ended, _Beam(states, jnp.full_like(last, end), tokens, ending), t, t + 1)
             scores = scores.at[:, end].set(-jnp.inf)
-        picks = best_places(scores.ravel(), size)
+        picks = top_indices(scores.ravel(), size)
         parents, last = jnp.divmod(picks, problem.vocabulary)
         states, tokens = jax.tree.map(lambda leaf: leaf[parents], (states, tokens))
         return _Beam(states, last, tokens.at[:, t].set(last), scores.ravel()[picks]), ended
 
     def is_over(carry: _Carry, t: Array) -> Array:
-        """Log-probabilities only fall, so this is the most that any prefix can still score."""
+        """Whether no prefix can still beat the results, given that log-probabilities only fall."""
         (*_, scores), ended = carry
         steps = jnp.stack([t + 1, jnp.int32(longest)]).astype(scores.dtype)
-        hope = scores.max(axis=1) / (steps**penalty).max()
-        return ((hope <= ended.scores[:, -1]) | jnp.isnan(ended.scores[:, -1])).all()
+        upper_bound = scores.max(axis=1) / (steps**penalty).max()
+        return ((upper_bound <= ended.scores[:, -1]) | jnp.isnan(ended.scores[:, -1])).all()
 
     carry = jax.vmap(begin)(problem.state, problem.start, problem.finished, problem.zero)
     beams, ended = until(is_over, jax.vmap(advance, (0, None)), carry, longest)
     return jax.vmap(lambda ended, beams: merged(ended, beams, longest, longest))(ended, beams)
 
 
-def best_places(scores: Array, count: int) -> Array:
-    """The places of the highest scores. NaN ranks first, so that it reaches the caller."""
+def top_indices(scores: Array, count: int) -> Array:
+    """The indices of the highest scores. NaN ranks first, so that it reaches the caller."""
     return lax.top_k(jnp.where(jnp.isnan(scores), jnp.inf, scores), count)[1]

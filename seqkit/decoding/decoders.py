@@ -1,8 +1,9 @@
 """Generates sequences from a step function: greedily, by sampling or by beam search.
 
 A step function is ``(state, token) -> (state, logits)`` for one example, with any pytree as its
-state. A search stops once its result is settled. Under ``grad`` it takes all ``max_length`` steps.
-If the step is a pytree's method, such as ``model.step``, a repeated call compiles nothing.
+state. A search stops early once its result cannot change. Under ``grad`` it takes all
+``max_length`` steps. If the step is a pytree's method, such as ``model.step``, a repeated call
+compiles nothing.
 """
 
 from collections.abc import Hashable, Sequence
@@ -30,16 +31,16 @@ class _Found(NamedTuple):
 
 @jax.tree_util.register_pytree_with_keys_class
 class Decoded(_Found):
-    """What a search found. It unpacks into its first three attributes.
+    """The result of a search. It unpacks as ``tokens, scores, finished``.
 
     Attributes:
         tokens: int32, one sequence a row, without the start token or the end token.
-        scores: Each sequence's log-probability, its end token included. If it is NaN, so that
-            the tokens mean nothing, they hold a value that no vocabulary has.
+        scores: Each sequence's log-probability, its end token included. If a score is NaN,
+            that sequence's tokens mean nothing, and are set to an id that no vocabulary has.
         finished: Whether each ended with an end token, as opposed to reaching ``max_length``.
-        state: With ``with_state=True``, each sequence's state, which has read all but ``last``.
-        last: Likewise, its last token, which may be an end token. To go on, give another search
-            the two as its ``state`` and ``start``, and ``finished`` too.
+        state: With ``with_state=True``, each sequence's state after every token but ``last``.
+        last: With ``with_state=True``, each sequence's last token, which may be an end token. To
+            continue, pass another search ``state``, ``last`` as its ``start``, and ``finished``.
     """
 
     state: PyTree = None
@@ -75,7 +76,7 @@ def greedy_decode(
     with_state: bool = False,
     finished: ArrayLike | None = None,
 ) -> Decoded:
-    """Takes the likeliest token at each step.
+    """Greedy decoding: takes the likeliest token at each step.
 
     Args:
         step: ``(state, token) -> (state, logits)``, for one example.
@@ -83,8 +84,9 @@ def greedy_decode(
         start: The first token to feed: one for all, or ``[batch]``.
         max_length: The most steps to take. The end token counts as one.
         end: The token that ends a sequence, or several, or None for none.
-        with_state: Also gives the ``state`` and the ``last`` token, from which to go on.
-        finished: ``[batch]``, from an earlier search. Those get no tokens, and keep their state.
+        with_state: Also returns the ``state`` and the ``last`` token, from which to continue.
+        finished: ``[batch]``, flags the examples that ended in an earlier search. They get no
+            tokens, and keep their state.
 
     Examples:
         >>> def count(state, token):
@@ -112,18 +114,18 @@ def sample_decode(
     with_state: bool = False,
     finished: ArrayLike | None = None,
 ) -> Decoded:
-    """Draws each token from the model. Other arguments are as in ``greedy_decode``.
+    """Samples each token from the model. The other arguments are as in ``greedy_decode``.
 
     Scores are the model's own log-probabilities, before ``temperature``, ``top_k`` and ``top_p``.
 
     Args:
-        key: Each example's draws depend on this and on its place in the batch. Devices of a
-            ``shard_map`` that share a key count places across the whole batch.
+        key: An example's samples depend on this key and on the example's index in the batch. If
+            the devices of a ``shard_map`` share the key, that is its index in the global batch.
         temperature: Divides the logits. Below 1 sharpens the distribution, and 0 is greedy. It
             may be ``[batch]``.
-        top_k: Draws only among this many likeliest tokens.
-        top_p: Then only among the fewest likeliest whose probabilities add up to this much. It
-            may be ``[batch]``.
+        top_k: Samples only among this many likeliest tokens.
+        top_p: Nucleus sampling, applied after ``top_k``: samples only among the smallest set of
+            likeliest tokens whose probabilities add up to this much. It may be ``[batch]``.
     """
     problem = checked(step, state, start, max_length, end, finished, with_state)
     batch = problem.start.shape[0]
@@ -153,13 +155,15 @@ def beam_search(
     with_state: bool = False,
     finished: ArrayLike | None = None,
 ) -> Decoded:
-    """Keeps the likeliest prefixes at each step. Other arguments are as in ``greedy_decode``.
+    """Beam search: keeps the likeliest prefixes at each step.
+
+    The other arguments are as in ``greedy_decode``.
 
     Args:
-        beam_size: How many unfinished prefixes to keep. A sequence is finished if its end ranks
-            among that many best continuations, and is then kept beside them.
-        length_penalty: A score is the log-probability over ``steps ** length_penalty``, where the
-            end token counts as a step. 0 favours short sequences, and 1 takes the mean.
+        beam_size: How many unfinished prefixes to keep. A sequence finishes if its end token
+            is among the ``beam_size`` best continuations, and then takes no place in the beam.
+        length_penalty: A score is the log-probability divided by ``steps ** length_penalty``, where
+            the end token counts as a step. 0 favours short sequences, and 1 takes the mean.
         num_results: How many to return, up to ``beam_size``. Example ``i``'s ``k``-th best has the
             id ``i * num_results + k``, which is unused if fewer sequences are possible.
     """

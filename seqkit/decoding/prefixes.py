@@ -1,4 +1,4 @@
-"""CTC's search by prefixes (Hannun et al., 2014), along the rows of a batch."""
+"""CTC prefix beam search (Hannun et al., 2014), along the rows of a batch."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, select, take, varying_as
-from seqkit.decoding.beams import best_places
+from seqkit.decoding.beams import top_indices
 from seqkit.decoding.decoders import Decoded
 from seqkit.decoding.problem import Problem, TokenStep, checked, solved
 from seqkit.ops.filtering import filter
@@ -32,22 +32,24 @@ def ctc_beam_search(
     bonus: ArrayLike = 0.0,
     end: int | None = None,
 ) -> Decoded:
-    """The likeliest text of each sequence, with the paths that spell each prefix added up.
+    """CTC prefix beam search: the likeliest text of each sequence, summed over its alignments.
 
     A text's score is ``log p(text | frames) + weight * log p(text) + bonus * len(text)``, in which
-    the first term holds the paths that stayed in the beam.
+    the first term counts only the alignments that stayed in the beam.
 
     Args:
         logits: ``[rows, time, classes]``, as in ``ctc_loss``.
         beam_size: How many prefixes to keep.
         blank: As in ``ctc_loss``.
-        step: A language model, ``(state, token) -> (state, logits)`` for one example. Its first
-            tokens are the classes, and it may have more. It runs for each prefix at each frame.
-        state: ``[num_segments, ...]``, its state before ``start``.
-        start: The first token that it is fed: one for all, or ``[num_segments]``.
-        weight: Of its log-probabilities.
-        bonus: For each label. It makes up for a language model's liking for short texts.
-        end: Its token for the end of a text, whose probability then counts too.
+        step: A language model for shallow fusion, ``(state, token) -> (state, logits)`` for one
+            example. Its vocabulary begins with the classes, and may be larger. It runs for each
+            prefix at each frame.
+        state: ``[num_segments, ...]``, the language model's state before ``start``.
+        start: The language model's first token: one for all, or ``[num_segments]``.
+        weight: Multiplies the language model's log-probabilities.
+        bonus: The insertion bonus for each label. It offsets a language model's bias towards short
+            texts.
+        end: The language model's end-of-text token, whose probability is then part of the score.
 
     Returns:
         The texts, laid out as by ``ctc_decode``, and their scores. All are ``finished``.
@@ -84,18 +86,20 @@ class _Beam(NamedTuple):
     """One row's prefixes.
 
     Attributes:
-        gap: The log-probability of its paths that end in a blank, and ``label`` of the others.
-        added: The rest of its score.
+        blank_end: The log-probability of each prefix's alignments that end in a blank.
+        label_end: The log-probability of its alignments that end in a label.
+        added: The rest of its score: the language model's part, and the insertion bonus.
         last: Its last label, or the blank if it has none.
-        name: Two words that are a hash of it, and ``parent`` of it without that label.
+        hash: A hash of the prefix, as two 32-bit words.
+        parent: The hash of the prefix without its last label.
         model: The language model's state, and its log-probabilities for the next token.
     """
 
-    gap: Array
-    label: Array
+    blank_end: Array
+    label_end: Array
     added: Array
     last: Array
-    name: Array
+    hash: Array
     parent: Array
     model: tuple[PyTree, Array] | None
 
@@ -113,70 +117,76 @@ def _search(
     weight, bonus = jnp.asarray(weight, dtype), jnp.asarray(bonus, dtype)
     each = jnp.arange(classes, dtype=jnp.int32)[None]
 
-    def read(state: PyTree, tokens: Array) -> tuple[PyTree, Array] | None:
+    def lm_step(state: PyTree, tokens: Array) -> tuple[PyTree, Array] | None:
         if model is None:
             return None
         state, scores = jax.vmap(model.log_probs)(state, tokens)
         scores = weight * jnp.maximum(scores.astype(dtype), NEVER)
         return state, jnp.pad(scores, ((0, 0), (0, max(classes - model.vocabulary, 0))))
 
-    def closing(told: tuple[PyTree, Array] | None) -> Array:
-        return told[1][:, model.ends[0]] if told and model and model.ends else jnp.zeros((), dtype)
+    def end_score(lm: tuple[PyTree, Array] | None) -> Array:
+        return lm[1][:, model.ends[0]] if lm and model and model.ends else jnp.zeros((), dtype)
 
-    def begin(told: tuple[PyTree, Array] | None) -> _Beam:
-        never, names = jnp.full(size, NEVER, dtype), jnp.zeros((size, 2), jnp.uint32)
-        told = jax.tree.map(lambda leaf: lax.broadcast(leaf, (size,)), told)
+    def begin(lm: tuple[PyTree, Array] | None) -> _Beam:
+        never, hashes = jnp.full(size, NEVER, dtype), jnp.zeros((size, 2), jnp.uint32)
+        lm = jax.tree.map(lambda leaf: lax.broadcast(leaf, (size,)), lm)
         last = jnp.full(size, blank, jnp.int32)
-        return _Beam(never.at[0].set(0), never, 0 * never, last, names + 1, names, told)
+        return _Beam(never.at[0].set(0), never, 0 * never, last, hashes + 1, hashes, lm)
 
     def advance(beam: _Beam, frame: Array) -> tuple[_Beam, Array]:
-        """The candidates are ``[prefix, class]``. That of the blank is the prefix itself."""
-        total, last = log_add(beam.gap, beam.label), beam.last
-        longer = jnp.where(each == last[:, None], beam.gap[:, None], total[:, None]) + frame[None]
-        # A longer prefix that is in the beam already joins its paths to that one's.
+        """Candidates are ``[prefix, class]``, where the blank leaves the prefix as it is."""
+        total, last = log_add(beam.blank_end, beam.label_end), beam.last
+        longer = (
+            jnp.where(each == last[:, None], beam.blank_end[:, None], total[:, None]) + frame[None]
+        )
+        # An extension that equals another prefix in the beam is merged into that prefix.
         live = total > NEVER / 2
-        joins = (beam.parent[:, None] == beam.name[None]).all(axis=2) & live[:, None] & live[None]
+        joins = (beam.parent[:, None] == beam.hash[None]).all(axis=2) & live[:, None] & live[None]
         twin = jnp.where(joins, jnp.arange(size, dtype=jnp.int32)[None], -1).max(axis=1)
         place = jnp.where(twin < 0, -1, twin * classes + last)
         joined = jnp.where(twin < 0, NEVER, take(longer.ravel(), place))
         longer = longer.ravel().at[place].set(NEVER, mode="drop", wrap_negative_indices=False)
-        gap, label = total + frame[blank], log_add(beam.label + frame[last], joined)
+        blank_end, label_end = total + frame[blank], log_add(beam.label_end + frame[last], joined)
 
         gain = bonus if beam.model is None else bonus + beam.model[1][:, :classes]
         added = beam.added[:, None] + jnp.where(each == blank, 0, gain)
-        paths = jnp.where(each == blank, log_add(gap, label)[:, None], longer.reshape(size, -1))
-        picks = best_places(lax.stop_gradient(paths + added).ravel(), size)
+        paths = jnp.where(
+            each == blank, log_add(blank_end, label_end)[:, None], longer.reshape(size, -1)
+        )
+        picks = top_indices(lax.stop_gradient(paths + added).ravel(), size)
         parents, tokens = jnp.divmod(picks, classes)
-        same = jax.tree.map(lambda leaf: leaf[parents], beam._replace(gap=gap, label=label))
-        told = read(same.model and same.model[0], jnp.where(tokens == blank, 0, tokens))
-        own = jnp.full_like(gap, NEVER), longer[picks], added.ravel()[picks]
-        new = _Beam(*own, tokens, _hashed(same.name, tokens), same.name, told)
+        same = jax.tree.map(
+            lambda leaf: leaf[parents], beam._replace(blank_end=blank_end, label_end=label_end)
+        )
+        lm = lm_step(same.model and same.model[0], jnp.where(tokens == blank, 0, tokens))
+        scores = jnp.full_like(blank_end, NEVER), longer[picks], added.ravel()[picks]
+        new = _Beam(*scores, tokens, _hashed(same.hash, tokens), same.hash, lm)
         return select(tokens == blank, same, new), picks
 
     def at_frame(beams: _Beam, now: PyTree) -> tuple[_Beam, PyTree]:
-        own, fresh, frames = now
-        beams, picks = jax.vmap(advance)(select(fresh, starts(own), beams), frames)
-        ends = log_add(beams.gap, beams.label) + beams.added
-        ends += jax.vmap(closing)(beams.model) if model and model.ends else 0
+        segments, fresh, frames = now
+        beams, picks = jax.vmap(advance)(select(fresh, starts(segments), beams), frames)
+        ends = log_add(beams.blank_end, beams.label_end) + beams.added
+        ends += jax.vmap(end_score)(beams.model) if model and model.ends else 0
         return beams, (picks, ends.argmax(axis=1).astype(jnp.int32), ends.max(axis=1))
 
-    def starts(own: Array) -> _Beam:
-        return jax.vmap(begin, axis_size=own.shape[0])(take(first, jnp.maximum(own, 0)))
+    def starts(segments: Array) -> _Beam:
+        return jax.vmap(begin, axis_size=segments.shape[0])(take(first, jnp.maximum(segments, 0)))
 
-    def back(chosen: Array, now: PyTree) -> tuple[Array, Array]:
+    def backtrack(chosen: Array, now: PyTree) -> tuple[Array, Array]:
         picks, best, ending = now
         chosen = jnp.where(ending, best, chosen)
         return jnp.divmod(jnp.take_along_axis(picks, chosen[:, None], axis=1)[:, 0], classes)
 
-    first = read(model and model.state, model and model.start)  # type: ignore[arg-type]
+    first = lm_step(model and model.state, model and model.start)  # type: ignore[arg-type]
     inputs = ids.T, (layout.starts(ids) | (ids < 0)).T, log_probs.swapaxes(0, 1)
     nowhere = jnp.zeros(ids.shape[0], jnp.int32)
     beams, nowhere = varying_as((starts(nowhere), nowhere), (inputs, first, weight, bonus))
     _, (picks, best, scores) = lax.scan(at_frame, beams, inputs)
-    tokens = lax.scan(back, nowhere, (picks, best, layout.ends(ids).T), reverse=True)[1].T
+    tokens = lax.scan(backtrack, nowhere, (picks, best, layout.ends(ids).T), reverse=True)[1].T
 
     last = layout.bounds(ids, logits.num_segments)[1]
-    scores = jnp.where(last < 0, closing(first), take(scores.T.ravel(), last))
+    scores = jnp.where(last < 0, end_score(first), take(scores.T.ravel(), last))
     lost = take(jnp.isnan(scores), ids)
     found = filter(poison_slots(logits.with_values(tokens), lost), (tokens != blank) | lost)
     return found, jnp.where(scores < NEVER / 2, -jnp.inf, scores)
@@ -185,9 +195,9 @@ def _search(
 _without_model = compiling.jit(_search, static_argnames=("size", "blank"))
 
 
-def _hashed(names: Array, tokens: Array) -> Array:
-    """Two prefixes in a beam have the same name about once in 2 ** 64 times."""
-    high, low = names[:, 0], names[:, 1] + tokens.astype(jnp.uint32)
+def _hashed(hashes: Array, tokens: Array) -> Array:
+    """Two prefixes in a beam have the same hash about once in 2 ** 64 times."""
+    high, low = hashes[:, 0], hashes[:, 1] + tokens.astype(jnp.uint32)
     for factor in (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B1):
         mixed = (low ^ (low >> 15)) * jnp.uint32(factor)
         high, low = low, high + (mixed ^ (mixed >> 13))

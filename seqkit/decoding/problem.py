@@ -1,4 +1,4 @@
-"""What every search is given, checked once, and what it gives back."""
+"""The checked arguments that every search is given, and the hypotheses that it returns."""
 
 import dataclasses
 import functools
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, as_int32, is_flax, varying_as, widen
+from seqkit.decoding import closures
 
 TokenStep: TypeAlias = Callable[[PyTree, Array], tuple[PyTree, Array]]
 Ends: TypeAlias = int | Sequence[int] | None
@@ -23,11 +23,15 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
-    """It is a pytree if ``step`` is a ``Partial``.
+    """The arguments of a search. It is a pytree of arrays if ``step`` is such a ``Partial``.
 
     Attributes:
         finished: ``[batch]``, the examples that ended in an earlier search.
-        zero: ``[batch]`` scores, typed to suit a loop's carry under ``shard_map``.
+        zero: ``[batch]``, the initial scores, typed to suit a loop's carry under ``shard_map``.
+            They are 0, or NaN for an example whose ``finished`` flag is neither 0 nor 1.
+        ends: The end tokens.
+        fingerprint: Identifies what ``step`` computes, so that a compiled search can be reused. It
+            is None if the search must be traced and compiled on every call.
     """
 
     step: TokenStep
@@ -39,14 +43,15 @@ class Problem:
     ends: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     vocabulary: int = dataclasses.field(metadata={"static": True})
     with_state: bool = dataclasses.field(metadata={"static": True})
+    fingerprint: str | None = dataclasses.field(metadata={"static": True})
 
     def log_probs(self, state: PyTree, token: Array) -> tuple[PyTree, Array]:
-        # A negative token would wrap round in most tables, and give plausible numbers.
+        # A negative token would wrap around in most embedding tables, and give plausible numbers.
         state, logits = self.step(state, token)
         return state, jnp.where(token < 0, jnp.nan, jax.nn.log_softmax(widen(logits)))
 
     def resume(self, state: PyTree, token: Array) -> tuple[PyTree, Array | None]:
-        """What a sequence goes on from, if that was asked for."""
+        """The state and the token that continue a sequence, if ``with_state`` asked for them."""
         return (state, token) if self.with_state else (None, None)
 
 
@@ -72,32 +77,36 @@ def checked(
     else:
         batch = start.shape[0]
     start = as_int32(checks.one_or_each("start", start, batch, "batch"))
-    finished = checks.flags("finished", False if finished is None else finished)
-    finished = jnp.asarray(checks.one_or_each("finished", finished, batch, "batch"))
-    first_step = _jitted(_first_step, ()) if _is_pytree(step) else _first_step
-    after, logits = jax.eval_shape(lambda: first_step(step, state, start))
+    ended = checks.flags("finished", False if finished is None else finished)
+    ended = jnp.asarray(checks.one_or_each("finished", ended, batch, "batch"))
+    fingerprint = None
+    if isinstance(step, jax.tree_util.Partial):
+        fingerprint = closures.fingerprint(_first_step, step, state, start)
+    first_step = _first_step if fingerprint is None else _jitted(_first_step, ("fingerprint",))
+    after, logits = jax.eval_shape(lambda: first_step(step, state, start, fingerprint))
     if getattr(logits, "ndim", 0) != 2:
         raise ValueError("step must return (state, logits), with logits [vocabulary].")
-    zero = widen(jnp.zeros_like(logits, shape=(batch,)))
+    zero = checks.nan_for_invalid_flags(widen(jnp.zeros_like(logits, shape=(batch,))), finished)
     state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, after)
-    carried = varying_as((state, start, finished, zero), (after, logits, start, finished))
-    state, start, finished, zero = carried
+    carried = varying_as((state, start, ended, zero), (after, logits, start, ended))
+    state, start, ended, zero = carried
     return Problem(
         step,
         state,
         start,
-        finished,
+        ended,
         zero,
         max_length=checks.integer("max_length", max_length),
         ends=_ends(end, logits.shape[1]),
         vocabulary=logits.shape[1],
         with_state=bool(with_state),
+        fingerprint=fingerprint,
     )
 
 
 def solved(search: Callable[..., T], problem: Problem, *arrays: PyTree, **sizes: object) -> T:
-    """Runs a search. It is compiled once for all calls, if the step is a pytree."""
-    if _is_pytree(problem.step):
+    """Runs a search. If the step has a fingerprint, later calls reuse the compiled program."""
+    if problem.fingerprint is not None:
         search = _jitted(search, tuple(sizes))
     return search(problem, *arrays, **sizes)
 
@@ -108,20 +117,17 @@ def _jitted(function: Callable[..., T], static: tuple[str, ...]) -> Callable[...
 
 
 def _as_pytree(step: TokenStep) -> TokenStep:
-    """A layer's method as a ``Partial``. A plain function's closure may change unseen."""
+    """A pytree's method as a ``Partial``, so that its weights are arguments of the search."""
     if inspect.ismethod(step) and not jax.tree_util.all_leaves([step.__self__]):
-        whole = jax.tree_util.Partial(step.__func__, step.__self__)
-        return whole if _is_pytree(whole) and not is_flax(step.__self__) else step
+        owner = step.__self__
+        return step if is_flax(owner) else jax.tree_util.Partial(step.__func__, owner)
     return step
 
 
-def _is_pytree(step: TokenStep) -> bool:
-    return isinstance(step, jax.tree_util.Partial) and all(
-        isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(step)
-    )
-
-
-def _first_step(step: TokenStep, state: PyTree, start: Array) -> tuple[PyTree, Array]:
+def _first_step(
+    step: TokenStep, state: PyTree, start: Array, fingerprint: str | None = None
+) -> tuple[PyTree, Array]:
+    """``fingerprint`` is here only to be part of the cache key of ``jit``."""
     return jax.vmap(step)(state, start)
 
 

@@ -1,4 +1,4 @@
-"""The search that extends one sequence for each example: greedily, or by drawing."""
+"""Greedy decoding and sampling, which both extend one sequence for each example."""
 
 import functools
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from seqkit.decoding.problem import Hypotheses, Problem
 
 
 class Sampling(NamedTuple):
-    """The options are ``[batch]``."""
+    """The options of sampling. ``temperature`` and ``top_p`` are ``[batch]``."""
 
     key: Array
     temperature: Array
@@ -30,15 +30,15 @@ class _Carry(NamedTuple):
 def extend(
     problem: Problem, sampling: Sampling | None = None, top_k: int | None = None
 ) -> tuple[Hypotheses, Array]:
-    """What it found, and which sequences have ended. With no ``sampling`` it is greedy."""
-    # With no end, a sequence goes on from the state that the loop has carried.
+    """Returns the sequences, and which of them have ended. With no ``sampling`` it is greedy."""
+    # With no end token, all sequences stop together, so the loop's final state serves them all.
     snapshots = problem.with_state and bool(problem.ends)
 
     def advance(carry: _Carry, t: Array) -> _Carry:
         state, token, found, finished = carry
         after, log_probs = jax.vmap(problem.log_probs)(state, token)
         chosen = (
-            log_probs.argmax(axis=1) if sampling is None else _drawn(log_probs, t, sampling, top_k)
+            log_probs.argmax(axis=1) if sampling is None else _sample(log_probs, t, sampling, top_k)
         )
         chosen = chosen.astype(jnp.int32)
         ends = functools.reduce(jnp.logical_or, (chosen == end for end in problem.ends), finished)
@@ -52,7 +52,7 @@ def extend(
             else found.resume,
         )
         # A finished sequence is fed its last token again, so the model never sees the end token.
-        return _Carry(_held(ends, state, after), jnp.where(ends, token, chosen), found, ends)
+        return _Carry(_next_state(ends, state, after), jnp.where(ends, token, chosen), found, ends)
 
     state, start, given = problem.state, problem.start, problem.resume(problem.state, problem.start)
     tokens = jnp.zeros_like(start, shape=(start.shape[0], problem.max_length))
@@ -67,29 +67,32 @@ def extend(
 
 
 @jax.custom_jvp
-def _held(ended: Array, state: PyTree, after: PyTree) -> PyTree:
-    """The state for the next turn. That of a sequence that has ended is never read again.
+def _next_state(ended: Array, state: PyTree, after: PyTree) -> PyTree:
+    """The state for the next iteration, in which sequences that have ended may keep changing.
 
-    It may run on, since holding it would copy every state in every turn. Only a derivative does
-    hold it, because a state that ran away to infinity would turn the gradients into NaN.
+    Their states are never used again, and freezing them would copy every state in every iteration.
+    They are frozen only under differentiation, where a state that overflowed to infinity would
+    make the gradients NaN.
     """
     return after
 
 
-@_held.defjvp
-def _held_jvp(
+@_next_state.defjvp
+def _next_state_jvp(
     primals: tuple[Array, PyTree, PyTree], tangents: tuple[Array, PyTree, PyTree]
 ) -> tuple[PyTree, PyTree]:
     return jax.jvp(functools.partial(select, primals[0]), primals[1:], tangents[1:])
 
 
 def _snapshot(ending: Array, now: PyTree, kept: PyTree) -> PyTree:
-    """Only a turn in which some sequence ends pays for a copy."""
+    """Saves the states of the sequences that end now. If none does, nothing is copied."""
     return lax.cond(ending.any(), lambda: select(ending, now, kept), lambda: kept)
 
 
-def _drawn(log_probs: Array, t: Array, sampling: Sampling, top_k: int | None) -> Array:
-    def draw(example: Array, log_probs: Array, temperature: Array, top_p: Array | None) -> Array:
+def _sample(log_probs: Array, t: Array, sampling: Sampling, top_k: int | None) -> Array:
+    def sample_one(
+        example: Array, log_probs: Array, temperature: Array, top_p: Array | None
+    ) -> Array:
         key = jax.random.fold_in(jax.random.fold_in(sampling.key, example), t)
         scores, tokens = log_probs, jnp.arange(len(log_probs), dtype=jnp.int32)
         if top_k is not None or top_p is not None:
@@ -103,7 +106,7 @@ def _drawn(log_probs: Array, t: Array, sampling: Sampling, top_k: int | None) ->
             jnp.where(temperature > 0, jax.random.categorical(key, scores), scores.argmax())
         ]
 
-    # Devices that share a key count places across the whole batch.
+    # Devices that share a key number their examples across the global batch.
     batch = log_probs.shape[0]
     sharing = tuple(
         axis for axis in varying_axes(log_probs) if axis not in varying_axes(sampling.key)
@@ -111,7 +114,7 @@ def _drawn(log_probs: Array, t: Array, sampling: Sampling, top_k: int | None) ->
     examples = jnp.arange(batch, dtype=jnp.int32) + (
         lax.axis_index(sharing) * batch if sharing else 0
     )
-    return jax.vmap(draw)(examples, log_probs, sampling.temperature, sampling.top_p)
+    return jax.vmap(sample_one)(examples, log_probs, sampling.temperature, sampling.top_p)
 
 
 def _is_valid(sampling: Sampling) -> Array:

@@ -1,4 +1,4 @@
-"""``check_layer``: tries whether a layer keeps the promises of the protocol."""
+"""``check_layer``: tests a layer against the promises of the ``Layer`` protocol."""
 
 import functools
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _Form = Callable[..., tuple[PyTree, PyTree]]
 
 
 class _Results(NamedTuple):
-    """Whatever has steps is ``[sequences, time, ...]``, so that any two layouts compare."""
+    """Per-step arrays are ``[sequences, time, ...]``, so that any two layouts can be compared."""
 
     outputs: PyTree
     final_states: PyTree
@@ -39,20 +39,23 @@ class _Results(NamedTuple):
 
 
 def check_layer(layer: Layer, x: Ragged, *, tolerance: float | None = None) -> None:
-    """Tries a layer on layouts of its own making, in values and gradients.
+    """Tests a layer against the ``Layer`` protocol, in values and gradients.
 
-    Packed sequences must give what each gives alone, whatever the padding or a neighbour holds.
-    Pieces and steps must give what the whole gives, with ``reset`` and ``done`` too. Give it a
-    layer that forgets slowly, since a fresh one may forget too fast to show a leak.
+    It builds padded, left-padded and packed batches from the steps of ``x``. Each sequence must get
+    the results that it gets alone, even with NaN in the padding or in a neighbouring sequence.
+    Running in pieces or step by step must match one whole call, with ``reset`` and ``done`` too.
+
+    Pass a layer whose state decays slowly. A newly initialised layer may forget so fast that a leak
+    between sequences does not show.
 
     Args:
         layer: The layer. It is compiled a few times.
         x: Inputs that it can take. Only its steps and its longest length are used.
-        tolerance: The error to allow, as a share of an array's largest entry. By default 2e-4, or
+        tolerance: The error to allow, relative to an array's largest entry. By default 2e-4, or
             0.05 in half precision.
 
     Raises:
-        AssertionError: It names the promise that broke, and where.
+        AssertionError: If a promise is broken. The message names the promise and the array.
 
     Examples:
         >>> sk.check_layer(sk.Stepwise(jnp.tanh), sk.pack([[1.0, 2.0, 3.0]]))
@@ -84,7 +87,7 @@ class _Trial:
         self._compiled = functools.cache(lambda form: jax.jit(functools.partial(self._run, form)))
 
     def batch(self, layout: str, *, only: int | None = None, junk: bool = False) -> Ragged:
-        """With ``only``, the others are empty. ``junk`` fills the padding with NaN."""
+        """With ``only``, all other sequences are empty. ``junk`` fills the padding with NaN."""
         rows, starts = np.arange(5), np.zeros(5, int)
         if layout == "left-padded":
             starts = self.time - self.lengths
@@ -131,7 +134,7 @@ class _Trial:
         """Compares every field that ``want`` has."""
         for field, ours, theirs in zip(_Results._fields, got, want, strict=True):
             wanted = [np.asarray(a).astype(np.complex128) for a in jax.tree.leaves(theirs)]
-            # A gradient that should be zero holds the rounding of its neighbours.
+            # A gradient that should be zero still has rounding errors on the scale of the others.
             floor = 0.01 * max((np.abs(a).max(initial=0) for a in wanted), default=0)
             floor *= field == "weight_gradients"
             pairs = zip(jax.tree.leaves_with_path(ours), wanted, strict=True) if wanted else []
@@ -149,8 +152,8 @@ class _Trial:
 
 def _check_layouts(trial: _Trial) -> None:
     alone = [trial.run(_whole, trial.batch("padded", only=i)) for i in range(5)]
-    own = [_of(results, i) for i, results in enumerate(alone)]
-    want = jax.tree.map(lambda *leaves: np.stack(leaves), *own)
+    singles = [_of(results, i) for i, results in enumerate(alone)]
+    want = jax.tree.map(lambda *leaves: np.stack(leaves), *singles)
     summed = jax.tree.map(lambda *leaves: sum(map(widen, leaves)), *(r[-1] for r in alone))
     want = want._replace(weight_gradients=summed)
     for layout in ("padded", "left-padded", "packed"):
@@ -160,10 +163,10 @@ def _check_layouts(trial: _Trial) -> None:
         trial.expect("Padding is inert", f"{layout} with NaN there", got, want)
 
     packed = trial.batch("packed")
-    sick = jax.tree.map(
+    with_nan = jax.tree.map(
         lambda a: poison(packed.segment_ids == 1, a) if is_floating(a) else a, packed.values
     )
-    got, others = trial.run(_whole, packed.with_values(sick)), np.array([0, 2, 3, 4])
+    got, others = trial.run(_whole, packed.with_values(with_nan)), np.array([0, 2, 3, 4])
     trial.expect("Sequences are isolated", "beside a NaN", _of(got, others), _of(want, others))
 
 
@@ -212,7 +215,7 @@ def _in_pieces(layer: Layer, x: Ragged, state: PyTree) -> tuple[PyTree, PyTree]:
 def _by_steps(
     layer: Layer, x: Ragged, zero: PyTree, reset: Array, done: Array
 ) -> tuple[PyTree, PyTree]:
-    """For a batch that is padded on the right. There the layer steps on a real input, in vain."""
+    """For a right-padded batch. At padding, a step runs on a real input and is discarded."""
     step = jax.vmap(layer.step)
     spare = jax.tree.map(lambda leaf: lax.stop_gradient(leaf[jnp.ones(5, int), 0]), x.values)
     after, _ = jax.eval_shape(step, zero, spare)
@@ -223,18 +226,18 @@ def _by_steps(
         after, y = step(select(reset, zero, state), select(real, values, spare))
         return select(done, zero, select(real, after, state)), select(real, y)
 
-    turned = functools.partial(jax.tree.map, lambda leaf: leaf.swapaxes(0, 1))
-    state, y = lax.scan(advance, zero, turned((x.values, x.mask, reset, done)))
-    return state, turned(y)
+    transposed = functools.partial(jax.tree.map, lambda leaf: leaf.swapaxes(0, 1))
+    state, y = lax.scan(advance, zero, transposed((x.values, x.mask, reset, done)))
+    return state, transposed(y)
 
 
 def _of(results: _Results, index: int | np.ndarray) -> _Results:
-    """What belongs to some of the sequences."""
+    """The results of the sequences at ``index``. Weight gradients belong to no one sequence."""
     return jax.tree.map(lambda leaf: leaf[index], results._replace(weight_gradients=None))
 
 
 def _score(tree: PyTree) -> Array:
-    """A scalar in which every number has a weight of its own."""
+    """A scalar loss that gives each number a different weight, so that errors do not cancel."""
     floats = [widen(leaf).real.ravel() for leaf in jax.tree.leaves(tree) if is_floating(leaf)]
     return sum(
         ((a * np.cos(np.arange(a.size)).astype(a.dtype)).sum() for a in floats), jnp.asarray(0.0)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, flatten, select, varying_as
 from seqkit._base.summary import layer_repr
+from seqkit.layers.containers import exact_structure, register_container
 from seqkit.layers.protocol import Layer
 from seqkit.ops.dropout import dropout
 from seqkit.ragged import Ragged, laid_out_like, poison_broken, require_ragged
@@ -22,18 +24,20 @@ from seqkit.rnn.cells.base import Cell
 States = tuple[PyTree, ...]
 
 
-@jax.tree_util.register_dataclass
+@register_container
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sequential:
-    """Layers that each read the outputs of the one before. The state is a tuple of theirs.
+    """Layers applied one after another. The state is a tuple of the layers' states.
 
-    Neither option changes the weights' form, the state's, or any result beyond rounding.
+    Neither option changes the structure of the weights or the state, or any result beyond rounding.
 
     Attributes:
-        layers: Anything that keeps the ``Layer`` protocol.
-        remat: Keeps only each layer's input for the backward pass, and computes the rest again.
-        scan: Compiles one layer for all, in a loop, at the cost of a copy of the weights. They must
-            be alike in form and options, and keep their input's shape and dtype.
+        layers: Any objects that implement the ``Layer`` protocol.
+        remat: Gradient checkpointing: keeps only each layer's input for the backward pass, and
+            recomputes the rest.
+        scan: Runs the layers in a ``lax.scan``, so that only one is compiled. It costs a copy of
+            the weights. The layers must have the same class, shapes and options, and must keep
+            their input's shape and dtype.
 
     Examples:
         >>> rnn = sk.StackedRNN.init(jax.random.key(0), 3, 8)
@@ -78,11 +82,11 @@ class Sequential:
         if initial_state is not None:
             states = checks.state("initial_state", initial_state, states)
 
-        def run(values: PyTree, own: tuple[Layer, PyTree, Array | int]) -> tuple[PyTree, PyTree]:
-            layer, state, index = own
-            own_key = None if key is None else jax.random.fold_in(key, index)
+        def run(values: PyTree, entry: tuple[Layer, PyTree, Array | int]) -> tuple[PyTree, PyTree]:
+            layer, state, index = entry
+            layer_key = None if key is None else jax.random.fold_in(key, index)
             state, y = layer(
-                x.with_values(values), initial_state=state, reset=reset, done=done, key=own_key
+                x.with_values(values), initial_state=state, reset=reset, done=done, key=layer_key
             )
             if y.segment_ids is not x.segment_ids:
                 y = laid_out_like("A layer's output", y, "its input", x)
@@ -90,18 +94,18 @@ class Sequential:
             return y.values, state
 
         if self.remat:
-            run = jax.checkpoint(run, prevent_cse=not self.scan)
+            run = _checkpointed(run, prevent_cse=not self.scan)
         if self.scan and layers:
             each = _stacked(layers, "layers"), _stacked(states, "initial_state")
             indices = jnp.arange(len(layers), dtype=jnp.int32)
             values, finals = lax.scan(run, varying_as(x.values, (x, each)), (*each, indices))
             leaves, structure = flatten(finals)
             parts = [jnp.unstack(leaf) for leaf in leaves]
-            unstacked = (structure.unflatten(own[i] for own in parts) for i in range(len(layers)))
+            unstacked = (structure.unflatten(part[i] for part in parts) for i in range(len(layers)))
             return tuple(unstacked), x.with_values(values)
         values, finals = x.values if layers else select(x.mask, x.values), []
-        for own in zip(layers, states, range(len(layers)), strict=True):
-            values, state = run(values, own)
+        for entry in zip(layers, states, range(len(layers)), strict=True):
+            values, state = run(values, entry)
             finals.append(state)
         return tuple(finals), x.with_values(values)
 
@@ -121,14 +125,14 @@ class Sequential:
         return self.layers
 
 
-@jax.tree_util.register_dataclass
+@register_container
 @dataclasses.dataclass(frozen=True, eq=False)
 class Residual(Sequential):
-    """``x + scale * dropout(Sequential(layers)(x))``, with the same state and options.
+    """``x + scale * dropout(Sequential(layers)(x))``, with ``Sequential``'s state and options.
 
     Attributes:
-        scale: Multiplies what the layers add.
-        dropout: The share of that to drop, if there is a key.
+        scale: Multiplies the output of the layers, before it is added to ``x``.
+        dropout: The dropout rate on that output. It applies only if the call has a key.
 
     Examples:
         >>> sk.Residual([sk.Stepwise(jnp.square)])(sk.pack([[2.0, 3.0]]))[1].values.tolist()
@@ -191,13 +195,24 @@ def _stacked(trees: Sequence[PyTree], name: str) -> PyTree:
     forms = [_form(tree) for tree in trees]
     if odd := [i for i, form in enumerate(forms) if form != forms[0]]:
         raise ValueError(
-            f"scan is True, but {name}[{odd[0]}] differs from {name}[0] in its form or options. "
+            f"scan is True, but {name}[{odd[0]}] differs from {name}[0] in its class, shapes or "
+            "options. "
             "Make each repeating group one Sequential, or leave scan off."
         )
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 def _form(tree: PyTree) -> tuple[object, ...]:
-    """The hash tells classes apart, which on JAX 0.10 the structure does not."""
-    leaves, structure = flatten(tree)
-    return structure, hash(structure), [(jnp.shape(a), jnp.result_type(a)) for a in leaves]
+    return exact_structure(tree), [
+        (jnp.shape(a), jnp.result_type(a)) for a in jax.tree.leaves(tree)
+    ]
+
+
+def _checkpointed(function: Callable[..., PyTree], *, prevent_cse: bool) -> Callable[..., PyTree]:
+    """``jax.checkpoint``, which reuses a trace only for arguments of the same classes."""
+
+    @functools.cache
+    def for_structure(structure: object) -> Callable[..., PyTree]:
+        return jax.checkpoint(lambda *args: function(*args), prevent_cse=prevent_cse)
+
+    return lambda *args: for_structure(exact_structure(args))(*args)

@@ -1,4 +1,4 @@
-"""A language model, and generating from it."""
+"""A causal language model, and generation from it: a prefill, then decoding step by step."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,9 +15,11 @@ from jax.typing import ArrayLike, DTypeLike
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, as_index, is_concrete, poison, select, take
 from seqkit._base.summary import layer_repr
+from seqkit.decoding import closures
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
 from seqkit.decoding.problem import Ends
 from seqkit.layers.combinators import require_layer
+from seqkit.layers.containers import register_container
 from seqkit.layers.protocol import Layer
 from seqkit.ops.lookup import lookup, require_ids
 from seqkit.ops.losses.head import OutputHead
@@ -26,23 +27,24 @@ from seqkit.ops.pooling import pool
 from seqkit.ops.restructure import slice
 from seqkit.ops.stepwise import shift
 from seqkit.packing import pack
-from seqkit.ragged import Ragged, assemble, flags_like, poison_broken
+from seqkit.ragged import Ragged, assemble, flags_like, poison_broken, require_ragged
 from seqkit.ragged.flags import Flags
 from seqkit.ragged.sharding import by_rows, on_every_device
 from seqkit.rnn.foreign import unwrapped
 
-_LEAST_ROOM = 64
+_MIN_PROMPT_CAPACITY = 64
 
 
-@jax.tree_util.register_dataclass
+@register_container
 @dataclasses.dataclass(frozen=True, eq=False)
 class CausalLM:
-    """A ``Layer`` from token ids to the logits of each next token.
+    """A causal language model: a ``Layer`` from token ids to the logits of each next token.
 
     Attributes:
         embedding: ``[vocabulary, width]``.
-        body: Any layer that does not look ahead. Its state is the model's.
-        head: An ``OutputHead``, in which a tied matrix is the embedding. None is that alone.
+        body: Any causal layer. The model's state is the body's, with any KV caches in it.
+        head: An ``OutputHead``, whose tied matrices are the embedding. With None, the logits use
+            the tied embedding and no bias.
 
     Examples:
         >>> model = sk.CausalLM(jnp.zeros((4, 8)), sk.StackedRNN.init(jax.random.key(0), 8, 8))
@@ -59,7 +61,7 @@ class CausalLM:
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> PyTree:
-        """The body's zero state, for inputs of the embedding's dtype unless a float's is given."""
+        """The body's zero state. ``dtype`` is the embedding's unless it is a floating-point one."""
         if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
             dtype = self.embedding.dtype
         return self._body().zero_state(*batch, dtype=dtype, max_length=max_length)
@@ -79,8 +81,8 @@ class CausalLM:
         return state, y.with_values(select(y.mask, self._head().logits(y.values)))
 
     def step(self, state: PyTree, x: ArrayLike) -> tuple[PyTree, Array]:
-        """Reads one token of one example. It is a step function for the decoders."""
-        token, size = checks.integers("x", x), len(self.embedding)
+        """One decoding step: one token of one example. Pass it to a decoder as its ``step``."""
+        token, size = checks.integers("x", x), self.embedding.shape[0]
         checks.shape("x", token, (), "one token (vmap maps a batch)")
         checks.in_range("x", token, size, f"The vocabulary has {size} tokens.")
         index, bad = as_index(token, size)
@@ -88,15 +90,27 @@ class CausalLM:
         return state, self._head().logits(y)
 
     def loss(self, tokens: Ragged, *, where: Flags = None, key: Array | None = None) -> Array:
-        """Each sequence's summed loss on its tokens after the first, ``[num_segments]``.
+        """Each sequence's next-token cross-entropy, summed over its tokens: ``[num_segments]``.
 
-        It works through the vocabulary in blocks, and never holds every slot's logits.
+        Nothing predicts a sequence's first token, so a sequence of ``n`` tokens has ``n - 1``
+        targets. For the mean loss per token, divide by the number of targets, as in the example.
+
+        The vocabulary is processed in blocks, so the logits of all slots are never held at once.
 
         Args:
             tokens: Integers ``[rows, time]``.
             where: Counts only the flagged tokens, such as those of an answer: a ``Ragged`` in any
-                layout, or ``[rows, time]``. Nothing predicts a first token, so that never counts.
+                layout, or ``[rows, time]``. A first token does not count even if it is flagged.
             key: Turns dropout on.
+
+        Examples:
+            A model that is uniform over 8 words has a perplexity of 8:
+
+            >>> model = sk.CausalLM(jnp.zeros((8, 4)), sk.RMSNorm.init(4))
+            >>> tokens = sk.pack([[1, 2], [3, 4], []])
+            >>> targets = jnp.maximum(tokens.lengths - 1, 0).sum(dtype=jnp.float32)
+            >>> round(float(jnp.exp(model.loss(tokens).sum() / targets)), 3)
+            8.0
         """
         return _losses(self._features("tokens", tokens, key=key)[1], tokens, self._head(), where)
 
@@ -105,7 +119,8 @@ class CausalLM:
         return self._body()(lookup(self.embedding, tokens), **options)
 
     def _require_tokens(self, name: str, tokens: Ragged) -> None:
-        size = len(self.embedding)
+        require_ragged(name, tokens)
+        size = self.embedding.shape[0]
         require_ids(name, tokens, size, f"The vocabulary has {size} tokens.")
         checks.shape(f"{name}.values", tokens.values, tokens.segment_ids.shape, "[rows, time]")
 
@@ -142,14 +157,18 @@ def generate(
     beam_size: int | None = None,
     length_penalty: float = 0.0,
 ) -> Decoded:
-    """Reads prompts of any lengths in one pass, and continues each.
+    """Continues prompts of any lengths: one packed prefill for all, then decoding step by step.
 
-    It is greedy, unless there is a ``key`` to sample with, or a ``beam_size``. The options are
-    those of ``sample_decode`` and ``beam_search``. A repeated call compiles nothing.
+    Decoding is greedy, unless there is a ``key`` to sample with, or a ``beam_size``. The options
+    are those of ``sample_decode`` and ``beam_search``. Any KV caches are allocated to fit.
+
+    A repeated call compiles nothing. If the model holds your own functions or classes, each call
+    traces them again, to notice a change in a value that they read. Under your own ``jax.jit``,
+    that happens only once.
 
     Args:
         model: The language model.
-        prompts: Token ids, as a batch in any layout or as lists. Each needs at least one.
+        prompts: Token ids, as a batch in any layout or as lists. None may be empty.
         max_length: The most new tokens. An end token counts as one.
         end: The token that ends a sequence, or several.
 
@@ -167,8 +186,12 @@ def generate(
     prompts = prompts if isinstance(prompts, Ragged) else pack(prompts)
     model._require_tokens("prompts", prompts)
     _check_search(key, temperature, top_k, top_p, beam_size, length_penalty)
-    room = _room_for(prompts) + checks.integer("max_length", max_length)
-    state, last, unused = _prefill(model, prompts, room)
+    capacity = _prompt_capacity(prompts) + checks.integer("max_length", max_length)
+    fingerprint = closures.fingerprint(
+        functools.partial(_prefill, capacity=capacity), model, prompts
+    )
+    prefill = _prefill if fingerprint is None else _compiled_prefill
+    state, last, unused = prefill(model, prompts, capacity=capacity, fingerprint=fingerprint)
     problem = model.step, state, last
     limits: dict[str, Any] = {"max_length": max_length, "end": end, "finished": unused}
     if beam_size is not None:
@@ -191,34 +214,43 @@ def _check_search(
     length_penalty: float,
 ) -> None:
     if key is not None and beam_size is not None:
-        raise ValueError("Both key and beam_size were given. Pass one: to sample, or for a beam.")
+        raise ValueError(
+            "Both key and beam_size were given. Pass one: key to sample, or beam_size to search."
+        )
     tempered = not is_concrete(temperature) or not np.isin(temperature, (0, 1)).all()
     if key is None and (tempered or top_k is not None or top_p is not None):
         raise ValueError("temperature, top_k and top_p are for sampling. Pass a key too.")
     if beam_size is None and (not is_concrete(length_penalty) or length_penalty):
-        raise ValueError("length_penalty is for a beam. Pass beam_size too.")
+        raise ValueError("length_penalty is for beam search. Pass beam_size too.")
 
 
-def _room_for(prompts: Ragged) -> int:
+def _prompt_capacity(prompts: Ragged) -> int:
     """The longest prompt, rounded up so that few sizes are compiled. Under ``jit``, a whole row."""
     time = prompts.segment_ids.shape[1]
     if not is_concrete(lengths := prompts.lengths):
         return time
     if (empty := np.asarray(prompts.segment_mask) & (np.asarray(lengths) == 0)).any():
         raise ValueError(
-            f"prompts[{empty.argmax()}] is empty, so there is nothing to go on from. "
+            f"prompts[{empty.argmax()}] is empty, so there is nothing to continue. "
             "Begin it with the token that starts a text."
         )
-    return min(time, max(_LEAST_ROOM, 1 << (int(lengths.max(initial=1)) - 1).bit_length()))
+    return min(time, max(_MIN_PROMPT_CAPACITY, 1 << (int(lengths.max(initial=1)) - 1).bit_length()))
 
 
-@functools.partial(compiling.jit, static_argnames="room")
-def _prefill(model: CausalLM, prompts: Ragged, room: int) -> tuple[PyTree, Array, Array]:
-    """The state before each prompt's last token, that token, and which ids are unused."""
+def _prefill(
+    model: CausalLM, prompts: Ragged, *, capacity: int, fingerprint: str | None = None
+) -> tuple[PyTree, Array, Array]:
+    """The state before each prompt's last token, that token, and which ids are unused.
+
+    ``fingerprint`` is here only to be part of the cache key of ``jit``.
+    """
     earlier = slice(prompts, 0, jnp.maximum(prompts.lengths - 1, 0))
-    start = model.zero_state(prompts.num_segments, max_length=room)
+    start = model.zero_state(prompts.num_segments, max_length=capacity)
     state, _ = model._features("prompts", earlier, initial_state=start)
-    # A token that no vocabulary has makes an empty prompt NaN.
-    ids, _ = as_index(prompts.values, len(model.embedding))
+    # An empty prompt gets the token -1, which makes its results NaN.
+    ids, _ = as_index(prompts.values, model.embedding.shape[0])
     last = pool(prompts.with_values(ids), "last", empty=-1)
     return state, jnp.where(prompts.segment_mask, last, 0), ~prompts.segment_mask
+
+
+_compiled_prefill = compiling.jit(_prefill, static_argnames=("capacity", "fingerprint"))

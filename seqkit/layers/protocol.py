@@ -1,4 +1,4 @@
-"""What makes a layer."""
+"""The protocol that every layer implements."""
 
 from typing import Protocol, runtime_checkable
 
@@ -12,10 +12,10 @@ from seqkit.ragged.flags import Flags
 
 @runtime_checkable
 class Layer(Protocol):
-    """An immutable pytree that runs along sequences whole, in pieces or step by step.
+    """An immutable pytree that runs along whole sequences, in pieces, or step by step.
 
     All three give the same results. A class needs only these methods, and no base class.
-    ``sk.check_layer`` tries whether it keeps its promises.
+    ``sk.check_layer`` tests an implementation against the protocol.
     """
 
     def __call__(
@@ -50,6 +50,6 @@ class Layer(Protocol):
 
         Args:
             *batch: The leading axes.
-            dtype: That of the inputs. By default, the weights'.
-            max_length: How many steps a cache has room for. A layer with no cache ignores it.
+            dtype: The dtype of the inputs to come. By default, that of the weights.
+            max_length: The capacity of a KV cache, in steps. A layer without one ignores it.
         """

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from seqkit._base import checks, hardware
 from seqkit._base.arrays import PyTree
 from seqkit._base.summary import layer_repr
+from seqkit.layers.containers import exact_structure, register_container
 from seqkit.ops.dropout import dropout
 from seqkit.ragged import Ragged, assemble, require_ragged
 from seqkit.ragged.sharding import by_rows
@@ -28,18 +29,19 @@ DIRECTIONS = ("forward", "bidirectional", "alternating")
 _OPTIONS = ("reset", "done", "reset_to", "shrink", "kernel", "remat", "unroll", "parallel")
 
 
-@jax.tree_util.register_dataclass
+@register_container
 @dataclasses.dataclass(frozen=True, eq=False)
 class StackedRNN:
-    """Layers of cells, each reading the outputs of the one below.
+    """A multi-layer RNN, in which each layer takes the outputs of the one below.
 
     Attributes:
-        cells: One cell a layer, from the bottom up. A bidirectional stack has two a layer:
+        cells: One cell per layer, from the bottom up. A bidirectional stack has two per layer:
             forward, then backward. States come in the same order, as in PyTorch.
-        direction: "forward"; "bidirectional", which joins both directions' outputs; or
-            "alternating", where every second layer runs in reverse, as in Paddle's book model.
-        dropout: The share of each layer's outputs to drop before the next layer.
-        recurrent_dropout: The share of each cell's state to drop, as in ``dynamic_rnn``.
+        direction: "forward"; "bidirectional", which concatenates both directions' outputs; or
+            "alternating", where every second layer runs in reverse, as in the stacked LSTM of
+            Paddle's book.
+        dropout: The dropout rate on each layer's outputs, except the top layer's.
+        recurrent_dropout: The dropout rate on each cell's state, as in ``dynamic_rnn``.
 
     Examples:
         >>> rnn = sk.StackedRNN.init(jax.random.key(0), 3, 8, direction="bidirectional")
@@ -77,9 +79,11 @@ class StackedRNN:
         """A new stack of ``cell``, a class such as ``sk.GRU`` whose ``init`` takes the options."""
         if not hasattr(cell, "init"):
             raise TypeError(f"cell is {cell!r}. Pass a cell class, such as sk.LSTM or sk.GRU.")
-        width = 2 if direction == "bidirectional" else 1
-        keys = jax.random.split(key, checks.integer("num_layers", num_layers) * width)
-        sizes = [input_size if i < width else width * hidden_size for i in range(len(keys))]
+        directions = 2 if direction == "bidirectional" else 1
+        keys = jax.random.split(key, checks.integer("num_layers", num_layers) * directions)
+        sizes = [
+            input_size if i < directions else directions * hidden_size for i in range(len(keys))
+        ]
         cells = (
             cell.init(k, n, hidden_size, **cell_options) for k, n in zip(keys, sizes, strict=True)
         )
@@ -87,14 +91,14 @@ class StackedRNN:
 
     @property
     def num_layers(self) -> int:
-        return len(self.cells) // self._width
+        return len(self.cells) // self._directions
 
     @property
     def output_size(self) -> int:
-        return sum(cell.hidden_size for cell in self.cells[-self._width :])
+        return sum(cell.hidden_size for cell in self.cells[-self._directions :])
 
     @property
-    def _width(self) -> int:
+    def _directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 
     def zero_state(
@@ -133,13 +137,13 @@ class StackedRNN:
             options["reset_to"] = restarts[layer]
             if layer > 0 and key is not None:
                 x = dropout(x, self.dropout, key=jax.random.fold_in(key, layer))
-            own = slice(layer * self._width, (layer + 1) * self._width)
-            states[own], outputs = self._layer(own, x, states[own], key, options)
+            indices = slice(layer * self._directions, (layer + 1) * self._directions)
+            states[indices], outputs = self._layer(indices, x, states[indices], key, options)
             x = x.with_values(jnp.concatenate(outputs, axis=-1))
         return tuple(states), x
 
     def step(self, state: Sequence[PyTree], x: Array) -> tuple[tuple[PyTree, ...], Array]:
-        """One step of one example through a forward stack, without dropout. It is a cell."""
+        """One step of one example through a forward stack, without dropout. It works as a cell."""
         self._require_forward("step")
         states = self._states("state", state)
         for i, cell in enumerate(self.cells):
@@ -148,14 +152,14 @@ class StackedRNN:
 
     def _layer(
         self,
-        own: slice,
+        indices: slice,
         x: Ragged,
         states: list[PyTree],
         key: Array | None,
         options: dict[str, Any],
     ) -> tuple[list[PyTree], list[Array]]:
         """The final state and the outputs of each of one layer's cells."""
-        cells, numbers = self.cells[own], range(own.start, own.stop)
+        cells, numbers = self.cells[indices], range(indices.start, indices.stop)
         rate, keys = 0.0, list[Array | None]([None] * len(cells))
         if key is not None and self.recurrent_dropout:
             rate = self.recurrent_dropout
@@ -168,7 +172,7 @@ class StackedRNN:
             state, y = dynamic_rnn(cell, x, initial_state=state, **given)
             return state, y.values
 
-        # An accelerator has room for both directions at once, but vmap would undo shrink.
+        # An accelerator can run both directions at once, but vmap would cancel the gain of shrink.
         if not hardware.on_cpu() and not options.get("shrink") and _can_stack(cells, states):
             return _side_by_side(functools.partial(run, reverse=False), cells, x, states, keys)
         backward = [self.direction != "forward" and i % 2 == 1 for i in numbers]
@@ -177,8 +181,8 @@ class StackedRNN:
 
     def _states(self, name: str, states: Sequence[PyTree] | None) -> list[PyTree]:
         count = len(self.cells)
-        if count == 0 or count % self._width:
-            raise ValueError(f"cells has {count} cells. Pass {self._width} for each layer.")
+        if count == 0 or count % self._directions:
+            raise ValueError(f"cells has {count} cells. Pass {self._directions} for each layer.")
         each = (None,) * count
         return list(each if states is None else checks.state(name, states, each))
 
@@ -191,17 +195,18 @@ class StackedRNN:
     def _require_forward(self, name: str) -> None:
         if self.direction != "forward":
             raise ValueError(
-                f"{name} is for streams, which cannot see ahead, but direction is "
+                f"{name} is for streams, which cannot look ahead, but direction is "
                 f'"{self.direction}". Build the stack with direction="forward".'
             )
 
 
 def _can_stack(cells: Sequence[Cell], states: Sequence[PyTree]) -> bool:
-    """Whether there are two cells, which with their states are arrays of the same form."""
+    """Whether there are two cells of one class, whose weights and states have the same types."""
     if len(cells) != 2 or not all(hasattr(a, "dtype") for a in jax.tree.leaves((cells, states))):
         return False
     first, second = (
-        jax.tree.flatten(jax.tree.map(jax.typeof, own)) for own in zip(cells, states, strict=True)
+        (exact_structure(pair), list(map(jax.typeof, jax.tree.leaves(pair))))
+        for pair in zip(cells, states, strict=True)
     )
     return first == second
 
@@ -213,10 +218,10 @@ def _side_by_side(
     states: list[PyTree],
     keys: list[Array | None],
 ) -> tuple[list[PyTree], list[Array]]:
-    """Runs two directions as one loop, the second forward over rows that are turned round."""
-    turned = assemble(
+    """Runs both directions in one loop. The backward cell runs forward over flipped rows."""
+    flipped = assemble(
         *jax.tree.map(lambda a: a[:, ::-1], (x.values, x.segment_ids)), x.segment_mask
     )
-    pairs = zip(cells, (x, turned), states, keys, strict=True)
+    pairs = zip(cells, (x, flipped), states, keys, strict=True)
     finals, y = jax.vmap(run)(*jax.tree.map(lambda *both: jnp.stack(both), *pairs))
     return [jax.tree.map(operator.itemgetter(i), finals) for i in (0, 1)], [y[0], y[1, :, ::-1]]

@@ -1,4 +1,4 @@
-"""Layers with no state, which do the same at every step."""
+"""Layers with no state, which apply the same function at every step."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, select, widen
+from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr, summary
+from seqkit.layers.containers import register_container
 from seqkit.layers.dense import (
     check_products,
     checked_input,
     init_products,
-    over_slots,
     project,
     require_floating,
 )
 from seqkit.ragged import Ragged, poison_broken, require_ragged
-from seqkit.ragged.flags import Flags
+from seqkit.ragged.flags import Flags, read_flags
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -35,7 +36,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Stateless(abc.ABC):
-    """A subclass says what happens at one step. Its state is ``()``, so flags change nothing."""
+    """A subclass defines ``_apply`` for one step. Its state is ``()``, so flags change nothing."""
 
     @abc.abstractmethod
     def _apply(self, x: PyTree) -> PyTree: ...
@@ -44,7 +45,7 @@ class Stateless(abc.ABC):
         return x
 
     def _map(self, x: Ragged) -> Ragged:
-        """For a step that is safe on zeros."""
+        """Applies the layer to every slot. ``_apply`` must be safe on the zeros at padding."""
         return poison_broken(x.with_values(_on_steps(self, x.mask, x.values)), x)
 
     def __call__(
@@ -60,9 +61,10 @@ class Stateless(abc.ABC):
         require_ragged("x", x)
         if initial_state is not None:
             checks.state("initial_state", initial_state, ())
-        return (), self._map(
-            x.with_values(self._checked("x.values", x.values, x.segment_ids.shape))
-        )
+        *_, sources = read_flags(x, False, reset, done)
+        y = self._map(x.with_values(self._checked("x.values", x.values, x.segment_ids.shape)))
+        # _map has already dealt with a broken layout of x, which boolean flags share.
+        return (), poison_broken(y, *(s for s in sources if s.segment_ids is not x.segment_ids))
 
     def step(self, state: tuple[()], x: PyTree) -> tuple[tuple[()], PyTree]:
         """One step of one example."""
@@ -79,10 +81,10 @@ def _on_steps(layer: Stateless, real: Array, values: Array) -> Array:
     return select(real, over_slots(layer._apply, select(real, values)))
 
 
-@jax.tree_util.register_dataclass
+@register_container
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stepwise(Stateless):
-    """A function of one step as a ``Layer``. It runs as in ``Ragged.map``.
+    """A function of one step as a ``Layer``. It is applied as by ``Ragged.map``.
 
     Attributes:
         function: Any callable. If it is a pytree, such as a ``jax.tree_util.Partial`` or an Equinox
@@ -113,7 +115,7 @@ class Stepwise(Stateless):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Function:
-    """A plain function as a pytree with no leaves, so that ``jit`` and ``grad`` pass over it."""
+    """A plain function as a pytree with no leaves, so that ``jit`` and ``grad`` ignore it."""
 
     function: Callable[..., PyTree] = dataclasses.field(metadata={"static": True})
 
@@ -127,11 +129,11 @@ class Function:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class RMSNorm(Stateless):
-    """``gain * x / sqrt(mean(x ** 2) + epsilon)``, computed in float32 or wider.
+    """RMS normalisation: ``gain * x / sqrt(mean(x ** 2) + epsilon)``, in float32 or wider.
 
     Attributes:
-        gain: ``[width]``, or None for none.
-        epsilon: It keeps silence finite.
+        gain: ``[width]``, or None for no gain.
+        epsilon: Keeps the result finite for an input of zeros.
 
     Examples:
         >>> sk.RMSNorm.init(2, epsilon=0.0).step((), jnp.array([4.0, -4.0]))[1].round(3).tolist()
@@ -162,7 +164,7 @@ class RMSNorm(Stateless):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MLP(Stateless):
-    """Two products with an activation between them, gated as in SwiGLU (Shazeer, 2020)::
+    """A feed-forward block, by default gated as in SwiGLU (Shazeer, 2020)::
 
         h = activation(x @ gate_kernel) * (x @ input_kernel)
         h = activation(x @ input_kernel)    # if there is no gate
@@ -172,9 +174,9 @@ class MLP(Stateless):
         input_kernel: ``[width, hidden]``.
         output_kernel: ``[hidden, width]``.
         gate_kernel: ``[width, hidden]``, or None.
-        input_bias: For ``input_kernel``, or None.
-        output_bias: Likewise.
-        gate_bias: Likewise.
+        input_bias: ``[hidden]``, or None.
+        output_bias: ``[width]``, or None.
+        gate_bias: ``[hidden]``, or None.
         activation: "silu", "gelu", "gelu_tanh" or "relu".
 
     Examples:

@@ -82,9 +82,8 @@ def test_under_nnx_it_has_gradients_and_draws_its_own_dropout():
     module.eval()
     got = nnx.jit(nnx.grad(lambda module: module(x)[1].values.sum()))(module)
     want = jax.jit(jax.grad(lambda stack: stack(x)[1].values.sum()))(stack)
-    assert_close(
-        got["weights"]["layers.0.layers.1.key_kernel"][...], want.layers[0].layers[1].key_kernel
-    )
+    key_kernel = got["weights"]["layers"][0]["layers"][1]["key_kernel"]
+    assert_close(key_kernel[...], want.layers[0].layers[1].key_kernel)
 
 
 @pytest.mark.exhaustive
@@ -135,3 +134,16 @@ def test_a_zero_state_can_be_donated():
     state = sk.Sequential([HYBRID, models.MAMBA, models.SHORT_CONV]).zero_state(2, max_length=4)
     moved = jax.jit(lambda state: jax.tree.map(lambda a: a + 1, state), donate_argnums=0)(state)
     assert all((leaf == 1).all() for leaf in jax.tree.leaves(moved))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [MLP, attention(), models.MAMBA, sk.CausalLM(jnp.eye(WIDTH), MLP)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_labels_shaped_like_a_layer_name_the_remedy(layer):
+    optax = pytest.importorskip("optax")
+    rules, labels = {"frozen": optax.set_to_zero()}, jax.tree.map(lambda _: "frozen", layer)
+    with pytest.raises(TypeError, match="lambda _: labels"):
+        optax.partition(rules, labels).init(layer)
+    optax.partition(rules, lambda _: labels).init(layer)

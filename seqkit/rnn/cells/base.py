@@ -1,9 +1,10 @@
-"""The base of cells whose matrix products ``dynamic_rnn`` can take out of the loop."""
+"""The base class of cells whose matmuls ``dynamic_rnn`` can hoist out of the loop."""
 
 import abc
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from seqkit.ops.matmul import matmul
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 """A cell as a plain function of one example: ``(state, x) -> (state, y)``."""
 Activation: TypeAlias = str | Callable[[Array], Array]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # The same function as 1 / (1 + exp(-x)), which XLA evaluates at half the speed.
@@ -27,7 +29,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "identity": lambda x: x,
 }
-# A step that is called by itself may use the product's kernel. The scan stays plain JAX.
+# A step that is called directly may use the native matmul. Inside the scan it stays plain JAX.
 _outside_a_loop = contextvars.ContextVar("outside_a_loop", default=False)
 
 
@@ -37,13 +39,29 @@ class Product(Protocol):
     def __call__(self, h: Array, plus: Array | None = None) -> Array: ...
 
 
+def _not_as_labels(call: _Method) -> _Method:
+    """Explains the call that Optax makes when a cell-shaped tree of labels is passed to it."""
+
+    @functools.wraps(call)
+    def checked(cell: object, *args: object, **kwargs: object) -> object:
+        if len(args) == 1 and not kwargs and isinstance(args[0], Cell):
+            raise TypeError(
+                f"A {type(cell).__name__} was called on a cell, not on a state and an input. "
+                "Optax calls labels that are callable, so if this is a tree of labels for "
+                "optax.partition, pass `lambda _: labels`."
+            )
+        return call(cell, *args, **kwargs)
+
+    return cast(_Method, checked)
+
+
 class Cell(abc.ABC):
     """One recurrent step, in two parts: what depends only on the input, and the rest.
 
     A subclass is a pytree with an ``input_kernel``, a ``recurrent_kernel`` and a ``bias``. It
-    defines ``step``, and multiplies by its recurrent kernels only through the products that
-    ``step`` is given. The engine can then project all inputs at once, and take each kernel's
-    gradient in one large product.
+    defines ``step``, and multiplies by its recurrent kernels only through the ``products`` that
+    ``step`` is given. ``dynamic_rnn`` can then project all inputs at once, and compute each
+    kernel's gradient in one large matmul after the loop.
     """
 
     input_kernel: Array
@@ -51,7 +69,7 @@ class Cell(abc.ABC):
     bias: Array
 
     def __init_subclass__(cls, **options: object) -> None:
-        """Gives each subclass a repr of its own, or ``dataclass`` would add one full of numbers."""
+        """Sets each subclass's repr. Otherwise ``dataclass`` adds one that prints every weight."""
         super().__init_subclass__(**options)
         if "__repr__" not in vars(cls):
             cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
@@ -83,20 +101,23 @@ class Cell(abc.ABC):
         return product_with(self.input_kernel, x.dtype)(x, self.bias.astype(wide(x.dtype)))
 
     def recurrent_kernels(self) -> tuple[Array, ...]:
-        """The matrices that multiply the state. ``step`` gets a product for each."""
+        """The matrices that multiply the state. ``step`` gets one of its ``products`` for each."""
         return (self.recurrent_kernel,)
 
     @abc.abstractmethod
     def step(self, state: PyTree, projected: PyTree, *products: Product) -> tuple[PyTree, Array]:
         """The next state and the output of one example.
 
-        The products are hoisted if it calls each once, and not from inside a transform such as
-        ``lax.cond`` or ``jax.checkpoint``. Otherwise it runs as a plain function would.
+        ``products[i](h)`` multiplies ``h`` by the ``i``-th recurrent kernel. The kernels' gradients
+        are hoisted out of the loop if the step calls each product exactly once, and not from inside
+        a transform such as ``lax.cond`` or ``jax.checkpoint``. Otherwise the cell runs as a plain
+        function would.
         """
 
     def check(self) -> None:  # noqa: B027  # Optional, so not abstract.
         """Raises if the weights do not fit together."""
 
+    @_not_as_labels
     def __call__(self, state: PyTree, x: PyTree) -> tuple[PyTree, Array]:
         """Takes one step of one example: ``x`` is ``[input_size]``. Use ``vmap`` for a batch."""
         parts = jax.tree.leaves(x)
@@ -127,7 +148,7 @@ def input_dtype(x: PyTree) -> np.dtype:
 
 
 def cast_input(x: PyTree, dtype: np.dtype) -> PyTree:
-    """Casts that array. The others, such as times, keep their precision."""
+    """Casts an input's first array of floats. Others, such as timestamps, keep their precision."""
     leaves, structure = flatten(x)
     first = list(map(is_floating, leaves)).index(True)
     leaves[first] = jnp.asarray(leaves[first]).astype(dtype)
@@ -135,7 +156,7 @@ def cast_input(x: PyTree, dtype: np.dtype) -> PyTree:
 
 
 def product_with(kernel: Array, dtype: DTypeLike | None = None) -> Product:
-    """It multiplies in ``dtype``, by default the kernel's."""
+    """The ``Product`` with a kernel. It multiplies in ``dtype``, by default the kernel's."""
 
     def product(h: Array, plus: Array | None = None) -> Array:
         h = h.astype(kernel.dtype if dtype is None else dtype)
@@ -175,7 +196,7 @@ def activate(z: Array, *activations: Activation) -> list[Array]:
 
     On a CPU, sigmoids and tanhs become one ``tanh`` over all of ``z``. XLA vectorises that loop
     well, but not one with several, so this halves the time of an LSTM's forward step. On a GPU it
-    would be one kernel more.
+    would launch one more kernel.
     """
     count = len(activations)
     if not hardware.on_cpu() or not all(name in ("sigmoid", "tanh") for name in activations):
@@ -188,7 +209,7 @@ def activate(z: Array, *activations: Activation) -> list[Array]:
 
 
 def materialised(*gates: Array) -> Sequence[Array]:
-    """Has a CPU finish computing gates of one size before it uses them.
+    """On a CPU, makes XLA compute gates of equal size in full before it uses them.
 
     XLA would fuse their ``tanh`` into the state's update, and not vectorise the result. It fuses
     nothing across a concatenation. This halves the time of a GRU's forward step.

@@ -48,11 +48,11 @@ class GRU(Cell):
         bias: ``[3 * hidden]``.
         recurrent_bias: ``[hidden]`` or None. Only with ``reset_after``.
         gate_activation: A function, or "sigmoid", "tanh", "relu" or "identity".
-        activation: Likewise, for the candidate ``n``.
-        reset_after: Whether ``r`` acts after the recurrent product or before it.
+        activation: The activation of the candidate ``n``, with the same choices.
+        reset_after: Whether ``r`` is applied after the recurrent matmul or before it.
         update: Whether ``z`` is the share of the state to "keep" or to "replace".
-        layer_norm: If given, each product is normalised before its bias is added: the columns of
-            ``r`` and ``z`` together, and those of ``n`` on their own.
+        layer_norm: If given, the result of each matmul is normalised before its bias is added: the
+            columns of ``r`` and ``z`` together, and those of ``n`` separately.
 
     Examples:
         >>> cell = sk.GRU.init(jax.random.key(0), 3, 8)

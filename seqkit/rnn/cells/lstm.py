@@ -26,7 +26,7 @@ from seqkit.rnn.cells.regularise import LayerNorms, check_norms, normalised, pro
 
 
 class LSTMState(NamedTuple):
-    """An LSTM's output ``h`` and its memory ``c``, which is float32 or wider."""
+    """An LSTM's hidden state ``h`` and its cell state ``c``, which is float32 or wider."""
 
     h: Array
     c: Array
@@ -47,11 +47,11 @@ class LSTM(Cell):
         input_kernel: ``[inputs, 4 * hidden]``.
         recurrent_kernel: ``[hidden, 4 * hidden]``.
         bias: ``[4 * hidden]``.
-        peepholes: ``[3, hidden]``, holding ``p_i``, ``p_f`` and ``p_o``, or None for none.
+        peepholes: ``[3, hidden]``, holding ``p_i``, ``p_f`` and ``p_o``, or None.
         gate_activation: A function, or "sigmoid", "tanh", "relu" or "identity".
-        activation: Likewise, for the candidate ``g``.
-        cell_activation: Likewise, for the memory on its way out.
-        layer_norm: If given, each of the two products is normalised before the bias is added,
+        activation: The activation of the candidate ``g``, with the same choices.
+        cell_activation: The activation of ``c`` before the output gate, with the same choices.
+        layer_norm: If given, the results of both matmuls are normalised before the bias is added,
             and so is ``c`` before ``cell_activation``.
 
     Examples:
@@ -130,8 +130,8 @@ class LSTM(Cell):
             i, f, g = materialised(*activate(z, gate, gate, self.activation))
             c = f * state.c + i * g
             (o,) = activate(z_o + p_o * c, gate)
-        shown = c
+        c_out = c
         if norms is not None and norms.memory is not None:
-            shown = normalised(c, norms.memory[0]) + norms.memory[1].astype(c.dtype)
-        h = (o * activate(shown, self.cell_activation)[0]).astype(state.h.dtype)
+            c_out = normalised(c, norms.memory[0]) + norms.memory[1].astype(c.dtype)
+        h = (o * activate(c_out, self.cell_activation)[0]).astype(state.h.dtype)
         return LSTMState(h, c), h

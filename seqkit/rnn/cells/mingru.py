@@ -1,4 +1,4 @@
-"""Cells that are linear in their state: their base, and the minimal GRU."""
+"""Cells that are linear in their state: their base class, and the minimal GRU."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from seqkit.rnn.cells.base import Cell, Product, activate, init_kernels
 
 
 class LinearCell(Cell):
-    """A cell whose step is ``h = a * h + b``, where ``project`` makes ``a`` and ``b`` of the input.
+    """A cell whose step is ``h = a * h + b``, with ``a`` and ``b`` computed by ``project``.
 
-    Its state adds up over many steps, so it is float32 or wider.
+    Its state accumulates over many steps, so it is float32 or wider.
     """
 
     def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Array:

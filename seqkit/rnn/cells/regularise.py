@@ -1,4 +1,4 @@
-"""Layer normalisation and recurrent dropout. Neither brings a product back into the loop."""
+"""Layer normalisation and recurrent dropout. Both leave a cell's matmuls hoistable."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ class LayerNorms(NamedTuple):
     Attributes:
         input: ``[gates * hidden]``, for ``x @ input_kernel``.
         recurrent: ``[gates * hidden]``, for ``h @ recurrent_kernel``.
-        memory: ``[2, hidden]``: the gain and the shift of an LSTM's ``c`` on its way out.
+        memory: ``[2, hidden]``: the gain and the shift of an LSTM's ``c``, before its activation.
     """
 
     input: Array
@@ -39,7 +39,7 @@ def normalised(z: Array, gain: Array) -> Array:
 
 
 def project_normalised(cell: Cell, x: Array, gain: Array, split: Sequence[int] = ()) -> Array:
-    """``Cell.project``, with the product normalised in blocks that part at ``split``."""
+    """``Cell.project``, with the matmul's result normalised in blocks, divided at ``split``."""
     z = product_with(cell.input_kernel, x.dtype)(x)
     blocks = map(normalised, jnp.split(z, split), jnp.split(gain, split))
     return jnp.concatenate(list(blocks)) + cell.bias.astype(z.dtype)
@@ -62,7 +62,7 @@ def check_norms(cell: Cell, norms: LayerNorms | None, *, memory: bool) -> None:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Masked(Cell):
-    """A cell whose input is ``(x, mask)``, and which masks the state as it enters each product."""
+    """A cell whose input is ``(x, mask)``. It masks the state before each recurrent matmul."""
 
     cell: Cell
 
@@ -85,7 +85,7 @@ class Masked(Cell):
 
 
 def with_recurrent_dropout(cell: Cell, x: Ragged, rate: float, key: Array) -> tuple[Cell, Ragged]:
-    """Draws one mask for each sequence, from the key and its id (Gal and Ghahramani, 2016)."""
+    """Variational dropout (Gal and Ghahramani, 2016): a mask per sequence, from its id."""
     return Masked(cell), x.with_values((x.values, _masks(x, key, rate, cell.hidden_size)))
 
 
