@@ -1,7 +1,7 @@
-"""Teaches a published language model to give its verdict on film reviews, and saves it back.
+"""Fine-tunes a published language model to give its verdict on film reviews, and saves it.
 
 Run it with ``python examples/finetune.py --out runs/critic``. ``--model`` takes any name or folder
-that ``sk.interop.load_pretrained`` does. The default takes a few minutes on two cores.
+that ``sk.interop.load_pretrained`` can load. The default takes a few minutes on two cores.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import importlib.util
 import itertools
 from pathlib import Path
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,18 +23,39 @@ SHAPE = {"rows": 2, "time": 192, "num_segments": 24}
 PROMPT, ANSWERS = "Review: {}\nVerdict:", (" Skip it.\n", " See it.\n")
 
 
+def load_tokenizer(name: str) -> Tokenizer:
+    """``load_pretrained`` has already downloaded it, from the same commit as the weights."""
+    if Path(name).expanduser().is_dir():
+        path = Path(name, "tokenizer.json").expanduser()
+    else:
+        path = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
+    if not Path(str(path)).is_file():
+        raise SystemExit(f"{name} has no tokenizer.json. Pass another --model.")
+    return Tokenizer.from_file(str(path))
+
+
+def encode(tokenizer: Tokenizer, text: str, special_tokens: bool = True) -> list[int]:
+    """A tokenizer may have been saved with padding or truncation on. Packing needs neither."""
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer.encode(text, add_special_tokens=special_tokens).ids
+
+
 def example(tokenizer: Tokenizer, text: str, label: int) -> tuple[np.ndarray, np.ndarray]:
     """The tokens of a prompt and its answer, and which of them are the answer's."""
-    prompt = tokenizer.encode(PROMPT.format(text)).ids
-    tokens = prompt + tokenizer.encode(ANSWERS[label], add_special_tokens=False).ids
+    prompt = encode(tokenizer, PROMPT.format(text))
+    tokens = prompt + encode(tokenizer, ANSWERS[label], special_tokens=False)
     return np.int32(tokens), np.arange(len(tokens)) >= len(prompt)
 
 
 def loss(model: sk.CausalLM, tokens: sk.Ragged, answers: sk.Ragged) -> jax.Array:
-    return model.loss(tokens, where=answers).sum() / answers.values.sum()
+    """The mean over the answers' tokens, or 0 if there are none. No first token is predicted."""
+    count = jnp.count_nonzero(jnp.logical_and(answers.values, answers.positions > 0))
+    total = model.loss(tokens, where=answers).sum()
+    return total / jnp.maximum(count, 1).astype(total.dtype)
 
 
-def by_transformers(folder: Path, tokens: list[int]) -> np.ndarray:
+def logits_in_transformers(folder: Path, tokens: list[int]) -> np.ndarray:
     import torch
     import transformers
 
@@ -46,11 +68,8 @@ def main(name: str, out: Path, steps: int = 40, rate: float = 1e-4) -> list[floa
     """Returns the held-out loss before and after."""
     if out.exists():
         raise SystemExit(f"{out} exists. Remove it, or pass another --out.")
-    model = sk.interop.load_pretrained(name, dtype=jnp.float32, scan=True)
-    local = Path(name, "tokenizer.json")
-    tokenizer = (
-        Tokenizer.from_file(str(local)) if local.exists() else Tokenizer.from_pretrained(name)
-    )
+    model = sk.interop.load_pretrained(name, scan=True)
+    tokenizer = load_tokenizer(name)
 
     def batches(split: str, count: int) -> list:
         pairs = (
@@ -62,12 +81,12 @@ def main(name: str, out: Path, steps: int = 40, rate: float = 1e-4) -> list[floa
 
     held_out, evaluate = batches("dev", 4), jax.jit(loss)
     prompts = [PROMPT.format(text) for text in ("a warm , funny delight .", "a dull , lazy mess .")]
-    asked = [tokenizer.encode(prompt).ids for prompt in prompts]
+    prompt_ids = [encode(tokenizer, prompt) for prompt in prompts]
 
     def report(when: str, model: sk.CausalLM) -> float:
         value = float(np.mean([evaluate(model, *batch) for batch, _ in held_out]))
         print(f"{when}, the held-out loss is {value:.3f} for each token of an answer.")
-        found = sk.unpack(sk.generate(model, asked, max_length=4).tokens)
+        found = sk.unpack(sk.generate(model, prompt_ids, max_length=4).tokens)
         for prompt, tokens in zip(prompts, found, strict=True):
             print(f"  {prompt!r} -> {tokenizer.decode(tokens.tolist())!r}")
         return value
@@ -75,14 +94,14 @@ def main(name: str, out: Path, steps: int = 40, rate: float = 1e-4) -> list[floa
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, steps // 8, steps))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train(model: sk.CausalLM, moments: optax.OptState, batch: tuple) -> tuple:
+    def train(model: sk.CausalLM, opt_state: optax.OptState, batch: tuple) -> tuple:
         value, gradients = jax.value_and_grad(loss)(model, *batch)
-        updates, moments = optimizer.update(gradients, moments)
-        return optax.apply_updates(model, updates), moments, value
+        updates, opt_state = optimizer.update(gradients, opt_state)
+        return optax.apply_updates(model, updates), opt_state, value
 
-    before, moments = report("Before", model), optimizer.init(model)
+    before, opt_state = report("Before", model), optimizer.init(model)
     for step, (batch, _) in enumerate(batches("train", steps), 1):
-        model, moments, value = train(model, moments, batch)
+        model, opt_state, value = train(model, opt_state, batch)
         if step % 10 == 0:
             print(f"Step {step} of {steps}: {value:.3f}")
     after = report("After", model)
@@ -90,9 +109,9 @@ def main(name: str, out: Path, steps: int = 40, rate: float = 1e-4) -> list[floa
     sk.interop.save_pretrained(model, out, like=name)
     print(f"Saved {out}.")
     if importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"):
-        ours = jax.jit(sk.CausalLM.__call__)(model, sk.pack(asked[:1]))[1].values[0]
-        gap = np.abs(by_transformers(out, asked[0]) - ours[: len(asked[0])]).max()
-        print(f"transformers runs it to the same logits, within {gap:.0e}.")
+        ours = jax.jit(sk.CausalLM.__call__)(model, sk.pack(prompt_ids[:1]))[1].values[0]
+        gap = np.abs(logits_in_transformers(out, prompt_ids[0]) - ours[: len(prompt_ids[0])]).max()
+        print(f"transformers gives the same logits for it, within {gap:.0e}.")
     return [before, after]
 
 

@@ -1,4 +1,4 @@
-"""Single mixers of Hugging Face's ``transformers``."""
+"""Converts single sequence-mixing layers from Hugging Face's ``transformers``."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,20 +14,20 @@ from seqkit.layers.protocol import Layer
 
 
 def from_transformers(module: Any) -> Layer:
-    """The layer that computes what a mixer of ``transformers`` does.
+    """Converts one sequence-mixing module of ``transformers`` to the equivalent seqkit layer.
 
     Args:
-        module: An attention, Mamba, DeltaNet or convolution of a family that ``load_pretrained``
-            takes, or a ``Qwen3NextGatedDeltaNet``. Pass the module itself, such as
-            ``model.layers[0].mixer``: it holds the sizes too, which a ``state_dict`` does not.
+        module: An attention, Mamba, DeltaNet or convolution module of a family that
+            ``load_pretrained`` supports, or a ``Qwen3NextGatedDeltaNet``. Pass the module itself,
+            such as ``model.layers[0].mixer``, because a ``state_dict`` lacks its options.
     """
     if (convert := _converter(module)) is None:
         named = module.named_modules() if hasattr(module, "named_modules") else ()
         inner = next((name for name, each in named if _converter(each)), None)
         remedy = f"Pass one, such as module.get_submodule({inner!r})." if inner else "Pass one."
         raise TypeError(
-            f"module is a {type(module).__name__}, and only these convert, with their own "
-            f"forward: {', '.join(_CONVERTERS)}. {remedy}"
+            f"module is a {type(module).__name__}, and only these convert, if forward is not "
+            f"overridden: {', '.join(_CONVERTERS)}. {remedy}"
         )
     saved = {name: np.asarray(weights.read(name, a)) for name, a in module.state_dict().items()}
     plan, shapes = convert(module), {name: tensor.shape for name, tensor in saved.items()}
@@ -37,13 +37,18 @@ def from_transformers(module: Any) -> Layer:
 
 
 def _converter(module: Any) -> Callable[[Any], Layer] | None:
-    """A subclass converts too, unless it has a forward of its own."""
+    """A subclass converts too, unless it overrides ``forward``."""
     owner = next((kind for kind in type(module).__mro__ if "forward" in vars(kind)), None)
     return None if owner is None else _CONVERTERS.get(owner.__name__)
 
 
 def _by_config(mixer: parts.Mixer) -> Callable[[Any], Layer]:
-    return lambda module: mixer(Config(module.config.to_dict()), Names())
+    def convert(module: Any) -> Layer:
+        config = Config(module.config.to_dict())
+        config.require_causal()
+        return mixer(config, Names())
+
+    return convert
 
 
 def _mamba2(module: Any) -> Layer:
@@ -70,6 +75,7 @@ def _mamba2(module: Any) -> Layer:
 def _deltanet(module: Any, input_kernel: Any = None) -> Layer:
     options = {
         "hidden_act": module.activation,
+        "hidden_size": module.hidden_size,
         "linear_num_key_heads": module.num_k_heads,
         "rms_norm_eps": module.norm.variance_epsilon,
     }
@@ -77,7 +83,7 @@ def _deltanet(module: Any, input_kernel: Any = None) -> Layer:
 
 
 def _qwen3_next(module: Any) -> Layer:
-    """It keeps all that belongs to one key head together, where we keep each kind."""
+    """Qwen3-Next orders its projection's rows by key head, and seqkit by kind: q, k, v, z, b, a."""
     groups, keys = module.num_k_heads, module.head_k_dim
     values, heads = module.value_dim // groups, module.num_v_heads // groups
 

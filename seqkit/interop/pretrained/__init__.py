@@ -1,41 +1,25 @@
-"""Published language models, in the files of Hugging Face's ``transformers``."""
+"""Published language models, in the file format of Hugging Face's ``transformers``."""
 
 import dataclasses
-import fnmatch
 import os
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from seqkit._base import checks
-from seqkit.interop.pretrained import granite, lfm2, links, llama, mamba, mamba2, qwen3_5
-from seqkit.interop.pretrained.config import Config
-from seqkit.interop.pretrained.files import Files
-from seqkit.interop.pretrained.links import Names
-from seqkit.interop.pretrained.parts import Family
+from seqkit.interop.pretrained import files, links
+from seqkit.interop.pretrained.checkpoint import HEAD, Checkpoint
+from seqkit.interop.pretrained.source import Source
 from seqkit.layers.combinators import Residual, Sequential
-from seqkit.layers.dense import require_floating
 from seqkit.layers.language import CausalLM
-from seqkit.ops.losses.head import OutputHead
 from seqkit.rnn.foreign import unwrapped
 
-_FAMILIES: dict[str, Family] = {
-    "llama": llama.model,
-    "mamba": mamba.model,
-    "mamba2": mamba2.model,
-    "qwen3_5": qwen3_5.with_vision,
-    "qwen3_5_text": qwen3_5.model,
-    "granitemoehybrid": granite.model,
-    "lfm2": lfm2.model,
-}
-_HEAD = "lm_head.weight"
-# Other spellings of a tensor's name, and the usual ones.
-_SPELLINGS = {"model.language_model.": "model.", "backbone.embedding.": "backbone.embeddings."}
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def load_pretrained(
@@ -44,122 +28,124 @@ def load_pretrained(
     dtype: DTypeLike | None = None,
     remat: bool = False,
     scan: bool = False,
+    revision: str | None = None,
 ) -> CausalLM:
-    """A Llama, Mamba, Mamba-2, Qwen3.5, Granite 4.0-H or LFM2 model, made of seqkit's layers.
+    """Loads a Llama, Mamba, Mamba-2, Qwen3.5, Granite 4.0-H or LFM2 model as seqkit's layers.
 
-    It reads ``config.json`` and safetensors, and runs no code of the model's. Tensors that are no
-    part of the language model are named in a warning. Any other that is not used is an error.
+    It reads ``config.json`` and safetensors files, and runs no downloaded code. From the hub it
+    also downloads the tokenizer's files, so that ``save_pretrained`` needs no network. Known
+    tensors that are not part of the language model, such as a vision encoder, are named in a
+    warning. Any other unused tensor is an error.
 
     Args:
-        name_or_folder: A folder, or else a name on the Hugging Face hub.
-        dtype: Of the weights. By default each keeps the file's. To train, pass float32.
-        remat: Keeps only each residual's input for the backward pass, as in ``Sequential``.
-        scan: Compiles one group of layers for all, as in ``Sequential``.
+        name_or_folder: A local folder, or else a repository's name on the Hugging Face hub.
+        dtype: The weights' dtype. The default is float32, which training needs. "auto" keeps each
+            tensor's stored dtype, most often bfloat16, which generates fastest.
+        remat: Gradient checkpointing: keeps only each residual block's input for the backward
+            pass, as in ``Sequential``.
+        scan: Compiles one group of layers and loops over the groups, as in ``Sequential``.
+        revision: A branch, a tag or a commit hash on the hub. The default is "main".
     """
-    if dtype is not None:
-        require_floating(dtype)
-    stored = _Stored(name_or_folder)
+    dtype = _weight_dtype(dtype)
+    source = Source(name_or_folder, revision)
+    stored = Checkpoint(source)
+    source.prepare_for_saving()
     if stored.ignored:
-        message = (
-            f"{stored.files.name} also holds {links.listed(stored.ignored)}, which are ignored."
-        )
+        message = f"{source.name} also holds {links.listed(stored.ignored)}, which are ignored."
         warnings.warn(message, stacklevel=2)
     plan = dataclasses.replace(stored.plan, body=stored.parts.body(remat, scan))
     model = jax.tree.map(lambda link: link.read(stored.tensor, dtype), plan)
     try:
+        # The layers check the remaining shapes, such as those of biases and norms.
         jax.eval_shape(lambda model: model.step(model.zero_state(max_length=1), 0), model)
     except (TypeError, ValueError) as error:
-        message = f"The tensors of {stored.files.name} do not fit its configuration: {error}"
+        message = f"The tensors of {source.name} do not fit its configuration: {error}"
         raise ValueError(message) from error
+    source.record_load()
     return model
 
 
 def save_pretrained(
-    model: CausalLM, folder: str | os.PathLike[str], *, like: str | os.PathLike[str]
+    model: CausalLM,
+    folder: str | os.PathLike[str],
+    *,
+    like: str | os.PathLike[str],
+    revision: str | None = None,
 ) -> None:
-    """Writes a folder that ``transformers`` and ``load_pretrained`` load. It is whole or absent.
+    """Writes a folder that ``transformers`` and ``load_pretrained`` can load.
+
+    The folder appears only when it is complete.
 
     Args:
-        model: What ``load_pretrained`` gave, with any values and dtype in its weights.
-        folder: It must be new or empty.
+        model: A model from ``load_pretrained``. Its weights may have new values and another dtype,
+            and its embedding and head may have more rows, for new tokens.
+        folder: A new or empty folder.
         like: The name or the folder that the model was loaded from. The configuration, the
-            tokenizer's files and the ignored tensors are taken from there.
+            tokenizer's files, the licence and the ignored tensors are copied from there.
+        revision: The revision of ``like`` on the hub. The default is the commit that this process
+            loaded, or else the one in the local cache. Pass it if you loaded several.
+
+    Raises:
+        OSError: If the folder cannot be written.
     """
     target = Path(folder).expanduser().resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise FileExistsError(f"{folder} is not an empty folder. Remove it, or name a new one.")
     if not isinstance(model := unwrapped(model), CausalLM):
         raise TypeError(f"model is a {type(model).__name__}. Pass an sk.CausalLM.")
-    stored, tensors = _Stored(like), dict[str, np.ndarray]()
-    if _form(model) != _form(stored.plan):
+    source = Source.as_loaded(like, revision)
+    stored = Checkpoint(source)
+    if _architecture(model) != _architecture(stored.plan):
         raise ValueError(
-            f"model's layers or options differ from those of {stored.files.name}, whose "
+            f"model's layers or options differ from those of {source.name}, whose "
             "configuration would be saved. Pass the one that it was loaded from, or use sk.save."
         )
+    # A smaller vocabulary would not cover the tokenizer's ids, so Link.write refuses it.
+    vocabulary, width = stored.shapes[stored.embedding]
+    vocabulary = max(vocabulary, len(model.embedding))
+    shapes = stored.shapes | dict.fromkeys((stored.embedding, HEAD), (vocabulary, width))
+    tensors = {name: stored.tensor(name) for name in stored.ignored}
     for link, weight in zip(jax.tree.leaves(stored.plan), jax.tree.leaves(model), strict=True):
-        link.write(checks.array("A weight", weight), stored.shapes, tensors)
-    tensors |= {name: stored.tensor(name) for name in stored.ignored}
-    named = {stored.spelling[name]: tensor for name, tensor in tensors.items()}
-    stored.files.write(target, _with_dtype(stored.files.config, model.embedding.dtype.name), named)
+        link.write(checks.array("A weight", weight), shapes, tensors)
+    config = _with_vocabulary(_with_dtype(stored.config, model.embedding.dtype.name), vocabulary)
+    files.write(target, source, config, {stored.stored_names[n]: t for n, t in tensors.items()})
 
 
-class _Stored:
-    """A checkpoint, with each of its tensors accounted for."""
-
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.files = Files(name)
-        config = Config(self.files.config)
-        for option in ("quantization_config", "quantization"):
-            if option in config:
-                raise ValueError(f"The model has a {option}. Load one that is not quantised.")
-        self.parts = _FAMILIES[config.one_of("model_type", _FAMILIES, None)](config)
-        self.files.fetch_weights()
-        self.spelling = {_usual(name): name for name in self.files.shapes}
-        self.shapes = {name: self.files.shapes[own] for name, own in self.spelling.items()}
-
-        embedding, others = self.parts.embedding, set(self.shapes)
-        # Where a tied head is stored too, transformers believes the file.
-        tied = self.parts.tied and not (
-            {_HEAD, embedding} <= others
-            and not np.array_equal(self.tensor(_HEAD), self.tensor(embedding))
+def _weight_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    """None keeps the stored dtypes."""
+    if isinstance(dtype, str) and dtype == "auto":
+        return None
+    dtype = jnp.dtype(jnp.float32 if dtype is None else dtype)
+    if dtype.name not in _DTYPES:
+        problem = (
+            "too narrow to compute in" if jnp.issubdtype(dtype, jnp.floating) else "not a float"
         )
-        head = None if tied else OutputHead((Names().tensor(_HEAD, turned=False),))
-        self.plan = CausalLM(Names().tensor(embedding, turned=False), self.parts.body(), head)
-        others -= {_HEAD, *links.used(self.plan, self.shapes, self.files.name)}
-        self.ignored = sorted(_matching(others, self.parts.ignored))
-        if unknown := sorted(others.difference(self.ignored)):
-            raise ValueError(
-                f"{self.files.name} holds {links.listed(unknown)}, for which a "
-                f"{config['model_type']} model has no place. Load one without such additions."
-            )
-
-    def tensor(self, name: str) -> np.ndarray:
-        return self.files.tensor(self.spelling[name])
+        raise TypeError(
+            f"dtype is {dtype}, which is {problem}. Pass a floating-point dtype of 16 bits or "
+            f'more ({", ".join(_DTYPES)}), or "auto".'
+        )
+    return dtype
 
 
-def _usual(name: str) -> str:
-    for other, usual in _SPELLINGS.items():
-        name = name.replace(other, usual)
-    return name
+def _architecture(model: CausalLM) -> tuple[Any, ...]:
+    """The layers and their options, leaving out ``remat``, ``scan`` and residual dropout."""
 
-
-def _matching(names: Iterable[str], patterns: Iterable[str]) -> set[str]:
-    return {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
-
-
-def _form(model: CausalLM) -> tuple[Any, ...]:
-    """All but the weights, and the options that a configuration does not hold."""
-
-    def form(layer: Any) -> Any:
+    def describe(layer: Any) -> Any:
         if isinstance(layer, Sequential):
-            return isinstance(layer, Residual) and layer.scale, *map(form, layer.layers)
+            return isinstance(layer, Residual) and layer.scale, *map(describe, layer.layers)
         return type(layer), jax.tree.structure(layer)
 
-    return form(model.body), form(model.head)
+    return describe(model.body), describe(model.head)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """Otherwise transformers would round the weights to the dtype that they first had."""
-    own = {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
+    """Without this, ``transformers`` would round the weights to their original dtype."""
+    changes = {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
     parts = (name for name in ("text_config", "vision_config") if config.get(name))
-    return config | own | {name: _with_dtype(config[name], dtype) for name in parts}
+    return config | changes | {name: _with_dtype(config[name], dtype) for name in parts}
+
+
+def _with_vocabulary(config: dict[str, Any], size: int) -> dict[str, Any]:
+    if config.get("text_config"):
+        config = config | {"text_config": _with_vocabulary(config["text_config"], size)}
+    return config | ({"vocab_size": size} if "vocab_size" in config else {})

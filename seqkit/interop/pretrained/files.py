@@ -1,98 +1,129 @@
-"""A model's files: fetching them, reading their tensors one by one, and writing a whole folder."""
+"""Reading a model's safetensors files, and writing a model's folder atomically."""
 
-import importlib
+import contextlib
 import json
-import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqkit.interop.pretrained.config import read_json
+from seqkit._base import folders
+from seqkit.interop.pretrained.config import DAMAGED, read_json
+from seqkit.interop.pretrained.source import Source, library
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EXPLICIT = "transformers_weights"  # The option that names another file of weights.
 _FLOATS = ("F64", "F32", "F16", "BF16")
-# What goes with the weights: the tokenizer's files, settings, and the licence.
-_COMPANIONS = ["tokenizer*", "vocab.*", "merges.txt", "*token*.json", "chat_template.*"]
-_COMPANIONS += ["*_config.json", "LICENSE*", "NOTICE*"]
+_SCRATCH = ".seqkit-draft"
 
 
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        remedy = "In seqkit's folder, run: pip install '.[pretrained]'"
-        raise ImportError(f"Pretrained models need {error.name}. {remedy}") from error
+def read_config(source: Source) -> dict[str, Any]:
+    return read_json(_required(source, "config.json")[0])
 
 
-class Files:
-    """Those of a folder, or of a name on the hub, from which only what is needed is fetched."""
+class Tensors:
+    """A model's tensors. Only the files' headers are read until a tensor is asked for."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(name)
-        self.config = read_json(self._required(self._folder(["config.json"]) / "config.json"))
+    def __init__(self, source: Source, config: dict[str, Any]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
-
-    def fetch_weights(self) -> None:
-        folder, shards = self._folder(["model*.safetensors*"]), [_WEIGHTS]
-        if (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists():
-            shards = sorted({*read_json(folder / _INDEX).get("weight_map", {}).values()})
-        for shard in shards:
-            path = self._required(folder / Path(shard).name)
-            with self._open(path) as file:
-                for name in file.keys():  # noqa: SIM118  # It is no dict.
+        for path in _weight_files(source, config):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118  # It is not a dict.
                     tensor = file.get_slice(name)
                     self.shapes[name], self._paths[name] = tuple(tensor.get_shape()), path
 
-    def tensor(self, name: str) -> np.ndarray:
-        # A file that stayed open would keep in memory all that was read from it.
-        with self._open(self._paths[name]) as file:
+    def read(self, name: str) -> np.ndarray:
+        # A file that stayed open would keep everything that was read from it in memory.
+        with _open(self._paths[name]) as file:
             if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
                 raise ValueError(f"{name} is quantised, as {dtype}. Load the model in floats.")
             return file.get_tensor(name)
 
-    def write(self, folder: Path, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
-        """The folder appears only when it is whole."""
-        source = self._folder(_COMPANIONS)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
-            (draft := Path(scratch, "draft")).mkdir()
-            for path in {path for pattern in _COMPANIONS for path in source.glob(pattern)}:
-                if path.is_file():
-                    shutil.copyfile(path, draft / path.name)
-            (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-            _library("safetensors.numpy").save_file(tensors, draft / _WEIGHTS, {"format": "pt"})
-            shutil.copymode(draft / "config.json", draft / _WEIGHTS)
-            draft.replace(folder)
 
-    def _folder(self, patterns: list[str]) -> Path:
-        if (path := Path(self.name).expanduser()).is_dir():
-            return path
-        hub = _library("huggingface_hub")
-        try:
-            return Path(hub.snapshot_download(self.name, allow_patterns=patterns))
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise FileNotFoundError(
-                f"{self.name} is not a folder, and the hub did not give it: {cause} Check the "
-                "name, the network, and for a gated model HF_TOKEN."
-            ) from error
+def _weight_files(source: Source, config: dict[str, Any]) -> list[Path]:
+    """Picks the files as ``transformers`` does: the named one, the single one, or the shards."""
+    name = config.get(_EXPLICIT)
+    if name is None:
+        single, index = source.fetch([_WEIGHTS, _INDEX])
+        name = _INDEX if index.exists() and not single.exists() else _WEIGHTS
+    if not str(name).endswith((".safetensors", ".safetensors.index.json")):
+        raise ValueError(f"The model has {_EXPLICIT}={name!r}, and seqkit reads only safetensors.")
+    (path,) = _required(source, name)
+    if path.suffix == ".safetensors":
+        return [path]
+    if not isinstance(shards := read_json(path).get("weight_map"), dict):
+        raise ValueError(DAMAGED.format(path=path, error="it has no weight_map"))
+    return _required(source, *sorted(set(map(str, shards.values()))))
 
-    def _required(self, path: Path) -> Path:
+
+def _required(source: Source, *names: str) -> list[Path]:
+    paths = source.fetch(names)
+    for name, path in zip(names, paths, strict=True):
         if not path.is_file():
             raise FileNotFoundError(
-                f"{self.name} has no {path.name}. Fetch it again, or have transformers save it "
+                f"{source.name} has no {name}. Download it again, or have transformers save it "
                 "as safetensors: seqkit does not read pickles."
             )
-        return path
+    return paths
 
-    @staticmethod
-    def _open(path: Path) -> Any:
-        safetensors = _library("safetensors")
+
+def _open(path: Path) -> Any:
+    safetensors = library("safetensors")
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(DAMAGED.format(path=path, error=error)) from None
+
+
+def write(
+    folder: Path, source: Source, config: dict[str, Any], tensors: dict[str, np.ndarray]
+) -> None:
+    """Writes a model, with the tokenizer of ``source``. The folder appears only when complete."""
+    companions = source.companions()
+    config = {name: value for name, value in config.items() if name != _EXPLICIT}
+    with _draft_of(folder) as draft:
+        for path in companions:
+            copy = draft / path.relative_to(source.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         try:
-            return safetensors.safe_open(path, "numpy")
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is damaged or cut short: {error}. Fetch it again.") from None
+            library("safetensors.numpy").save_file(tensors, draft / _WEIGHTS, {"format": "pt"})
+        except library("safetensors").SafetensorError as error:
+            raise OSError(
+                f"The weights could not be written to {folder}: {error}. "
+                "Check the free space and the limit on a file's size."
+            ) from error
+        shutil.copymode(draft / "config.json", draft / _WEIGHTS)
+
+
+@contextlib.contextmanager
+def _draft_of(folder: Path) -> Iterator[Path]:
+    """A hidden, locked folder that is renamed to ``folder`` if the block succeeds."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_drafts(folder.parent)
+    scratch = Path(tempfile.mkdtemp(_SCRATCH, f".{folder.name}-", folder.parent))
+    try:
+        with folders.locked(scratch, wait=True):
+            (draft := scratch / "draft").mkdir()
+            yield draft
+            draft.replace(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned_drafts(parent: Path) -> None:
+    """A running save holds its draft's lock, so a draft that can be locked was abandoned."""
+    import filelock  # It imports asyncio, which would slow down importing seqkit.
+
+    for draft in list(parent.glob(f".*{_SCRATCH}/draft")):
+        # OSError covers a lock that is held, and a file system that has no locks.
+        with (
+            contextlib.suppress(OSError),
+            filelock.FileLock(draft.parent / ".lock", blocking=False),
+        ):
+            shutil.rmtree(draft.parent)

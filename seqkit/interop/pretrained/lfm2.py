@@ -1,4 +1,4 @@
-"""LFM2."""
+"""LFM2, a hybrid of gated short convolutions and attention."""
 
 from seqkit.interop.pretrained import parts
 from seqkit.interop.pretrained.config import Config, require_known
@@ -14,21 +14,35 @@ def attention(config: Config, names: Names) -> Attention:
     return parts.attention(
         config,
         names,
-        base=1e6,
-        output_kernel=names.weight("out_proj"),
+        rope_base=1e6,
+        output="out_proj",
         query_gain=names.weight("q_layernorm"),
         key_gain=names.weight("k_layernorm"),
-        epsilon=float(config.get("norm_eps", 1e-5)),
+        epsilon=config.number("norm_eps", 1e-5, zero=True),
     )
 
 
 def convolution(config: Config, names: Names) -> ShortConv:
-    bias = config.get("conv_bias", False)
+    width, bias = config.size("hidden_size"), config.get("conv_bias", False)
+    window = config.size("conv_L_cache", 3)
+    names.require(in_proj=(3 * width, width), conv=(width, 1, window), out_proj=(width, width))
     return ShortConv(
         **names.linear("input", "in_proj", bias),
         **names.linear("conv", "conv", bias),
         **names.linear("output", "out_proj", bias),
     )
+
+
+def _mlp(config: Config, names: Names) -> MLP:
+    hidden = config.size("block_ff_dim" if "block_ff_dim" in config else "intermediate_size")
+    if config.get("block_auto_adjust_ff_dim", True):
+        hidden = 2 * hidden // 3
+        if "block_ffn_dim_multiplier" not in config.nulls:
+            hidden = int(config.number("block_ffn_dim_multiplier", 1) * hidden)
+            hidden += -hidden % config.size("block_multiple_of", 256)
+    shape = hidden, config.size("hidden_size")
+    names.require(w1=shape, w2=shape[::-1], w3=shape)
+    return MLP(names.weight("w3"), names.weight("w2"), gate_kernel=names.weight("w1"))
 
 
 _MIXERS: dict[str, tuple[parts.Mixer, str]] = {
@@ -37,24 +51,22 @@ _MIXERS: dict[str, tuple[parts.Mixer, str]] = {
 }
 
 
-def model(config: Config) -> Parts:
-    root, epsilon = Names("model."), config.get("norm_eps", 1e-5)
+def model(config: Config, root: Names) -> Parts:
+    epsilon = config.number("norm_eps", 1e-5, zero=True)
 
     def block(names: Names, kind: str) -> list[Residual]:
         make, name = _MIXERS[require_known("layer_types", kind, _MIXERS)]
-        mlp = MLP(*(names.weight(f"feed_forward.w{i}") for i in (3, 2, 1)))
+        mlp = _mlp(config, names / "feed_forward")
         return [
             Residual([norm(names, "operator_norm", epsilon), make(config, names / name)]),
             Residual([norm(names, "ffn_norm", epsilon), mlp]),
         ]
 
-    layers = range(config["num_hidden_layers"])
-    older = [
-        "full_attention" if i in config.get("full_attn_idxs", layers) else "conv" for i in layers
-    ]
+    layers = parts.layers(config, root)
+    attending = config.get("full_attn_idxs", range(len(layers)))
+    default = ["full_attention" if i in attending else "conv" for i in range(len(layers))]
     return Parts(
-        "model.embed_tokens.weight",
-        [block(root / "layers" / i, kind) for i, kind in enumerate(parts.kinds(config, older))],
+        list(map(block, layers, parts.layer_types(config, default))),
         norm(root, "embedding_norm", epsilon),
         tied=config.get("tie_embedding", config.get("tie_word_embeddings", True)),
     )

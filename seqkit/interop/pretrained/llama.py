@@ -7,8 +7,8 @@ from seqkit.interop.pretrained.parts import Parts, norm
 from seqkit.layers.combinators import Residual
 
 
-def model(config: Config) -> Parts:
-    root, epsilon = Names("model."), config.get("rms_norm_eps", 1e-6)
+def model(config: Config, root: Names) -> Parts:
+    epsilon = config.number("rms_norm_eps", 1e-6, zero=True)
 
     def block(names: Names) -> list[Residual]:
         mixer = parts.attention(config, names / "self_attn")
@@ -19,8 +19,7 @@ def model(config: Config) -> Parts:
         ]
 
     return Parts(
-        "model.embed_tokens.weight",
-        [block(root / "layers" / i) for i in range(config["num_hidden_layers"])],
+        [block(names) for names in parts.layers(config, root)],
         norm(root, "norm", epsilon),
         tied=config.get("tie_word_embeddings", False),
         ignored=["*.rotary_emb.inv_freq"],

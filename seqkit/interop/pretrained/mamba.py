@@ -1,5 +1,6 @@
-"""Mamba."""
+"""Mamba, whose layout of layers Mamba-2 shares."""
 
+from seqkit.interop.pretrained import parts
 from seqkit.interop.pretrained.config import Config
 from seqkit.interop.pretrained.links import Names
 from seqkit.interop.pretrained.parts import Mixer, Parts, norm
@@ -9,7 +10,17 @@ from seqkit.layers.mamba import Mamba
 
 def mixer(config: Config, names: Names) -> Mamba:
     config.require_silu()
-    bias = config.get("use_bias", False)
+    width, bias = config.size("hidden_size"), config.get("use_bias", False)
+    inner = config.size("intermediate_size", int(config.number("expand", 2) * width))
+    automatic = config.get("time_step_rank", "auto") == "auto"
+    rank = -(-width // 16) if automatic else config.size("time_step_rank")
+    names.require(
+        in_proj=(2 * inner, width),
+        conv1d=(inner, 1, config.size("conv_kernel", 4)),
+        x_proj=(rank + 2 * config.size("state_size", 16), inner),
+        dt_proj=(inner, rank),
+        out_proj=(width, inner),
+    )
     return Mamba(
         **names.linear("input", "in_proj", bias),
         **names.linear("conv", "conv1d", config.get("use_conv_bias", True)),
@@ -21,11 +32,10 @@ def mixer(config: Config, names: Names) -> Mamba:
     )
 
 
-def model(config: Config, mixer: Mixer = mixer, tied: bool = True) -> Parts:
-    root, epsilon = Names("backbone."), config.get("layer_norm_epsilon", 1e-5)
-    layers = (root / "layers" / i for i in range(config["num_hidden_layers"]))
+def model(config: Config, root: Names, mixer: Mixer = mixer, tied: bool = True) -> Parts:
+    epsilon = config.number("layer_norm_epsilon", 1e-5, zero=True)
+    layers = parts.layers(config, root)
     return Parts(
-        "backbone.embeddings.weight",
         [[Residual([norm(n, "norm", epsilon), mixer(config, n / "mixer")])] for n in layers],
         norm(root, "norm_f", epsilon),
         tied=config.get("tie_word_embeddings", tied),

@@ -3,20 +3,27 @@
 import math
 
 from seqkit.interop.pretrained import mamba
-from seqkit.interop.pretrained.config import Config, number
+from seqkit.interop.pretrained.config import Config, decode_float
 from seqkit.interop.pretrained.links import Names
 from seqkit.interop.pretrained.parts import Parts
 from seqkit.layers.mamba2 import Mamba2
 
 
 def mixer(config: Config, names: Names) -> Mamba2:
-    """Their projection begins with the gates, and ours with the convolution's channels."""
+    """``in_proj`` begins with the gates, and ``input_kernel`` with the convolution's channels."""
     config.require_silu()
     config.one_of("rms_norm", [True], True)
-    groups, bias = config.get("n_groups", 8), config.get("use_bias", False)
-    inner = int(config.get("expand", 2) * config["hidden_size"])
-    end = 2 * inner + 2 * groups * config.get("state_size", 128)
-    low, high = map(number, config.get("time_step_limit", (0, math.inf)))
+    groups, bias = config.size("n_groups", 8), config.get("use_bias", False)
+    width, heads = config.size("hidden_size"), config.size("num_heads", 128)
+    inner = int(config.number("expand", 2) * width)
+    end = 2 * inner + 2 * groups * config.size("state_size", 128)
+    names.require(
+        in_proj=(end + heads, width),
+        conv1d=(end - inner, 1, config.size("conv_kernel", 4)),
+        norm=(heads * config.size("head_dim", inner // heads or 1),),
+        out_proj=(width, inner),
+    )
+    low, high = map(decode_float, config.get("time_step_limit", (0, math.inf)))
     return Mamba2(
         **names.linear("input", "in_proj", bias, slice(inner, end), slice(inner), slice(end, None)),
         **names.linear("conv", "conv1d", config.get("use_conv_bias", True)),
@@ -26,10 +33,10 @@ def mixer(config: Config, names: Names) -> Mamba2:
         skip=names.tensor("D"),
         gain=names.weight("norm"),
         groups=groups,
-        epsilon=float(config.get("layer_norm_epsilon", 1e-5)),
+        epsilon=config.number("layer_norm_epsilon", 1e-5, zero=True),
         step_limits=(low, high),
     )
 
 
-def model(config: Config) -> Parts:
-    return mamba.model(config, mixer, tied=False)
+def model(config: Config, root: Names) -> Parts:
+    return mamba.model(config, root, mixer, tied=False)

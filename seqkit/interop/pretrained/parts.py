@@ -1,9 +1,11 @@
-"""What the families are put together from."""
+"""The building blocks that the model families share."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from jax import Array
 
 from seqkit.interop.pretrained.config import Config
@@ -22,15 +24,13 @@ class Parts(NamedTuple):
     """A model as its family lays it out.
 
     Attributes:
-        embedding: The tensor's name.
-        blocks: The residuals of each of the checkpoint's layers.
-        norm: The last one.
-        tied: Whether the head is the embedding.
-        scales: What multiplies the embeddings, and what the logits.
-        ignored: Patterns of the tensors that are no part of the language model.
+        blocks: The residual branches of each of the checkpoint's layers.
+        norm: The final norm.
+        tied: Whether the output head shares the embedding's weights.
+        scales: The factors that multiply the embeddings and the logits.
+        ignored: Glob patterns of the tensors that are not part of the language model.
     """
 
-    embedding: str
     blocks: Sequence[Sequence[Residual]]
     norm: RMSNorm
     tied: bool
@@ -38,10 +38,10 @@ class Parts(NamedTuple):
     ignored: Sequence[str] = ()
 
     def body(self, remat: bool = False, scan: bool = False) -> Sequential:
-        """The blocks are in the shortest groups that repeat, so that one group can be scanned."""
-        forms = [[type(residual.layers[-1]) for residual in block] for block in self.blocks]
-        count = len(forms)
-        period = next(n for n in range(1, count + 1) if forms[:n] * (count // n) == forms)
+        """Groups the blocks by the shortest pattern that repeats, so that they can be scanned."""
+        types = [[type(residual.layers[-1]) for residual in block] for block in self.blocks]
+        count = len(types)
+        period = next(n for n in range(1, count + 1) if types[:n] * (count // n) == types)
         groups = [
             Sequential([r for block in self.blocks[i : i + period] for r in block], remat=remat)
             for i in range(0, count, period)
@@ -50,20 +50,59 @@ class Parts(NamedTuple):
         return Sequential([*first, Sequential(groups, scan=scan), self.norm, *last])
 
 
-Family = Callable[[Config], Parts]
+class Family(NamedTuple):
+    """How to read one ``model_type``.
+
+    Attributes:
+        build: Makes the plan, from the config and the tensors under ``root``.
+        root: The module that holds everything but the output head.
+        embedding: The embedding's module, inside ``root``.
+    """
+
+    build: Callable[[Config, Names], Parts]
+    root: str = "model"
+    embedding: str = "embed_tokens"
+
+
 Mixer = Callable[[Config, Names], Layer]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Times:
-    factor: float
+    """Multiplies by a constant. As a pytree it can be serialised, which a function cannot."""
+
+    factor: float = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: Array) -> Array:
         return x * self.factor
 
 
+def layers(config: Config, root: Names) -> list[Names]:
+    """Each layer's tensors. It stops at the first missing layer, however many the config has."""
+    count, start, found = config.size("num_hidden_layers"), (root / "layers").prefix, []
+    stored = {name.removeprefix(start).partition(".")[0] for name in root.shapes or ()}
+    for i in range(count):
+        if str(i) not in stored:
+            raise ValueError(
+                f"The checkpoint lacks {start}{i}.*, but config.json has "
+                f"num_hidden_layers={count}. Correct it."
+            )
+        found.append(root / "layers" / i)
+    return found
+
+
+def layer_types(config: Config, default: Sequence[str]) -> Sequence[str]:
+    found, count = config.get("layer_types", default), config.size("num_hidden_layers")
+    if len(found) != count:
+        raise ValueError(
+            f"config.json has {len(found)} layer_types for {count} layers. Correct it."
+        )
+    return found
+
+
 def norm(names: Names, module: str, epsilon: float, offset: float = 0.0) -> RMSNorm:
-    return RMSNorm(names.weight(module, offset=offset), float(epsilon))
+    return RMSNorm(names.weight(module, offset=offset), epsilon)
 
 
 def activation(config: Config) -> str:
@@ -71,6 +110,8 @@ def activation(config: Config) -> str:
 
 
 def mlp(config: Config, names: Names, bias: bool = False) -> MLP:
+    shape = config.size("intermediate_size"), config.size("hidden_size")
+    names.require(up_proj=shape, gate_proj=shape, down_proj=shape[::-1])
     return MLP(
         **names.linear("input", "up_proj", bias),
         **names.linear("gate", "gate_proj", bias),
@@ -79,32 +120,55 @@ def mlp(config: Config, names: Names, bias: bool = False) -> MLP:
     )
 
 
-def head_size(config: Config) -> int:
-    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-
-
 def attention(
-    config: Config, names: Names, base: float = 1e4, share: float | None = None, **changes: Any
+    config: Config,
+    names: Names,
+    *,
+    rope_base: float = 1e4,
+    rotary_fraction: float | None = None,
+    gated: bool = False,
+    output: str = "o_proj",
+    **changes: Any,
 ) -> Attention:
-    """Llama's, but for the ``changes``. ``base`` and ``share`` are as in ``rotary``."""
-    bias, size = config.get("attention_bias", False), head_size(config)
-    rope, rope_size, factor = rotary(config, size, base, share)
+    """Llama's attention, with a family's differences.
+
+    Args:
+        config: The model's options.
+        names: The tensors of the attention module.
+        rope_base: The family's default, as in ``rotary``.
+        rotary_fraction: Likewise.
+        gated: Whether ``q_proj`` holds each head's output gates after that head's queries.
+        output: The module of the output projection.
+        **changes: Fields of ``Attention`` to replace.
+    """
+    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    size, bias = config.size("head_dim", width // heads or 1), config.get("attention_bias", False)
+    key_shape = config.size("num_key_value_heads", heads) * size, width
+    names.require(q_proj=((1 + gated) * heads * size, width), k_proj=key_shape, v_proj=key_shape)
+    names.require(**{output: (width, heads * size)})
+
+    rope, rope_size, factor = rotary(config, size, rope_base, rotary_fraction)
     fields = {
         **names.linear("query", "q_proj", bias),
         **names.linear("key", "k_proj", bias),
         **names.linear("value", "v_proj", bias),
-        **names.linear("output", "o_proj", bias),
+        **names.linear("output", output, bias),
         "rope": rope,
         "rope_size": rope_size,
         "scale": None,
     } | changes
-    if factor != 1 and fields["rope"] is not None:
-        fields["scale"] = factor * (fields["scale"] or size**-0.5)
-    return Attention(**fields, heads=config["num_attention_heads"])
-
-
-def kinds(config: Config, default: Sequence[str], name: str = "layer_types") -> Sequence[str]:
-    found, count = config.get(name, default), config["num_hidden_layers"]
-    if len(found) != count:
-        raise ValueError(f"config.json has {len(found)} {name} for {count} layers. Correct it.")
-    return found
+    if gated:
+        rows = np.arange(2 * heads * size).reshape(heads, 2, size)
+        fields |= names.linear("query", "q_proj", bias, rows[:, 0].ravel())
+        fields |= names.linear("gate", "q_proj", bias, rows[:, 1].ravel())
+    if factor != 1 and isinstance(fields["rope"], tuple):
+        rotated = np.arange(size) < 2 * len(fields["rope"])
+        if rotary_fraction is None or rotated.all():
+            fields["scale"] = factor * (fields["scale"] or size**-0.5)
+        else:
+            # The factor applies only to the rotary dimensions. Rotation is linear, so it can go
+            # into the gain of the queries' norm, which has an entry for each dimension.
+            names.require(q_norm=(size,))
+            scale = np.where(rotated, factor, 1)
+            fields["query_gain"] = dataclasses.replace(fields["query_gain"], scale=scale)
+    return Attention(**fields, heads=heads)

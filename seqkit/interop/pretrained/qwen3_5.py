@@ -1,8 +1,6 @@
-"""Qwen3.5's text model, by itself or beside a vision part. Its norms store their gain less 1."""
+"""Qwen3.5's text model, alone or beside a vision encoder. Its norms store ``gain - 1``."""
 
 from typing import Any
-
-import numpy as np
 
 from seqkit.interop.pretrained import parts
 from seqkit.interop.pretrained.config import Config, require_known
@@ -14,25 +12,36 @@ from seqkit.layers.deltanet import GatedDeltaNet
 
 
 def attention(config: Config, names: Names) -> Attention:
-    """Each head's gates follow its queries."""
-    config = Config({"head_dim": 256} | config)
+    config = Config({"head_dim": 256, "num_key_value_heads": 4} | config)
     config.one_of("attn_output_gate", [True], True)
-    heads, bias = config["num_attention_heads"], config.get("attention_bias", False)
-    rows = np.arange(heads * 2 * config["head_dim"]).reshape(heads, 2, -1)
     return parts.attention(
         config,
         names,
-        share=0.25,
-        **names.linear("query", "q_proj", bias, rows[:, 0].ravel()),
-        **names.linear("gate", "q_proj", bias, rows[:, 1].ravel()),
+        rotary_fraction=0.25,
+        gated=True,
         query_gain=names.weight("q_norm", offset=1.0),
         key_gain=names.weight("k_norm", offset=1.0),
-        epsilon=float(config.get("rms_norm_eps", 1e-6)),
+        epsilon=config.number("rms_norm_eps", 1e-6, zero=True),
     )
 
 
 def deltanet(config: Config, names: Names, input_kernel: Any = None) -> GatedDeltaNet:
     config.require_silu()
+    width = config.size("hidden_size")
+    key_heads = config.size("linear_num_key_heads", 16)
+    heads, size = (
+        config.size("linear_num_value_heads", 32),
+        config.size("linear_value_head_dim", 128),
+    )
+    channels = 2 * key_heads * config.size("linear_key_head_dim", 128) + heads * size
+    names.require(
+        in_proj_qkv=(channels, width),
+        in_proj_z=(heads * size, width),
+        in_proj_b=(heads, width),
+        in_proj_a=(heads, width),
+        conv1d=(channels, 1, config.size("linear_conv_kernel_dim", 4)),
+        out_proj=(width, heads * size),
+    )
     qkv, z, b, a = (names.weight(f"in_proj_{part}") for part in ("qkv", "z", "b", "a"))
     return GatedDeltaNet(
         input_kernel=input_kernel or qkv + z + b + a,
@@ -41,8 +50,8 @@ def deltanet(config: Config, names: Names, input_kernel: Any = None) -> GatedDel
         log_rate=names.tensor("A_log"),
         gain=names.weight("norm"),
         output_kernel=names.weight("out_proj"),
-        key_heads=config.get("linear_num_key_heads", 16),
-        epsilon=float(config.get("rms_norm_eps", 1e-6)),
+        key_heads=key_heads,
+        epsilon=config.number("rms_norm_eps", 1e-6, zero=True),
     )
 
 
@@ -52,8 +61,8 @@ _MIXERS: dict[str, tuple[parts.Mixer, str]] = {
 }
 
 
-def model(config: Config) -> Parts:
-    root, epsilon = Names("model."), config.get("rms_norm_eps", 1e-6)
+def model(config: Config, root: Names) -> Parts:
+    epsilon = config.number("rms_norm_eps", 1e-6, zero=True)
 
     def block(names: Names, kind: str) -> list[Residual]:
         make, name = _MIXERS[require_known("layer_types", kind, _MIXERS)]
@@ -63,18 +72,18 @@ def model(config: Config) -> Parts:
             Residual([norm(names, "post_attention_layernorm", epsilon, 1.0), mlp]),
         ]
 
-    period, layers = config.get("full_attention_interval", 4), range(config["num_hidden_layers"])
-    older = ["linear_attention" if (i + 1) % period else "full_attention" for i in layers]
+    period, layers = config.size("full_attention_interval", 4), parts.layers(config, root)
+    numbers = range(1, len(layers) + 1)
+    default = ["linear_attention" if n % period else "full_attention" for n in numbers]
     return Parts(
-        "model.embed_tokens.weight",
-        [block(root / "layers" / i, kind) for i, kind in enumerate(parts.kinds(config, older))],
+        list(map(block, layers, parts.layer_types(config, default))),
         norm(root, "norm", epsilon, 1.0),
         tied=config.get("tie_word_embeddings", False),
         ignored=["model.visual.*", "mtp.*"],
     )
 
 
-def with_vision(config: Config) -> Parts:
+def with_vision(config: Config, root: Names) -> Parts:
     text = Config(config["text_config"])
     tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings", False)
-    return model(text)._replace(tied=tied)
+    return model(text, root)._replace(tied=tied)

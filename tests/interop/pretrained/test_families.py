@@ -1,5 +1,6 @@
-"""Each family against transformers: there, in use, and back."""
+"""Each family against transformers: loading, running, training and saving."""
 
+import dataclasses
 import os
 
 import jax
@@ -59,6 +60,48 @@ def test_logits_gradients_generation_and_the_way_back(name, tmp_path):
         assert new.tolist() == want[0, len(prompt) :].tolist()
 
 
+def test_yarn_scales_only_the_rotary_dimensions_of_qwen3_5(tmp_path):
+    rope = models.YARN | {"partial_rotary_factor": 0.25}
+    options = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "head_dim": 16}
+    source = models.make("qwen3_5", **options, rope_parameters=rope)
+    source.save_pretrained(like := tmp_path / "source")
+    model = sk.interop.load_pretrained(like)
+    assert_close(ours(model), theirs(source), 1e-4)
+    sk.interop.save_pretrained(model, tmp_path / "new", like=like)
+    assert_close(theirs(reopened(tmp_path / "new")), theirs(source), 1e-5)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_new_tokens_are_saved(tmp_path, tied):
+    source = models.make("llama", tie_word_embeddings=tied)
+    source.save_pretrained(like := tmp_path / "source")
+    model = sk.interop.load_pretrained(like)
+
+    def grown(matrix):
+        return np.concatenate([matrix, 2 * matrix[:2]])
+
+    model = dataclasses.replace(model, embedding=grown(model.embedding))
+    if not tied:
+        with pytest.raises(ValueError, match="the embedding and the head together"):
+            sk.interop.save_pretrained(model, tmp_path / "new", like=like)
+        model = dataclasses.replace(model, head=jax.tree.map(grown, model.head))
+    sk.interop.save_pretrained(model, tmp_path / "new", like=like)
+    saved = reopened(tmp_path / "new")
+    assert saved.config.vocab_size == models.WORDS + 2
+    for matrix in ("model.embed_tokens.weight", "lm_head.weight"):
+        want = grown(source.state_dict()[matrix].numpy())
+        np.testing.assert_array_equal(saved.state_dict()[matrix], want)
+
+
+@pytest.mark.exhaustive
+def test_granite_is_an_argument_of_a_serialised_export(tmp_path):
+    source = models.make("granite")
+    source.save_pretrained(tmp_path)
+    model = sk.interop.load_pretrained(tmp_path)
+    saved = jax.export.export(jax.jit(lambda model, x: model(x)[1]))(model, PACKED).serialize()
+    assert_close(sk.unpack(jax.export.deserialize(saved).call(model, PACKED)), theirs(source), 1e-4)
+
+
 @pytest.mark.exhaustive
 def test_a_vision_part_is_named_left_out_and_saved_back(tmp_path):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
@@ -82,12 +125,12 @@ def test_a_vision_part_is_named_left_out_and_saved_back(tmp_path):
 def test_scan_and_remat_change_nothing_and_a_bfloat16_file_goes_back_bit_for_bit(tmp_path):
     source = models.make("granite", num_hidden_layers=4, layer_types=["mamba", "attention"] * 2)
     source.bfloat16().save_pretrained(like := tmp_path / "source")
-    half = sk.interop.load_pretrained(like, scan=True)
+    half = sk.interop.load_pretrained(like, dtype="auto", scan=True)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(half)} == {"bfloat16"}
     sk.interop.save_pretrained(half, tmp_path / "half", like=like)
     assert all(map(torch.equal, reopened(tmp_path / "half").parameters(), source.parameters()))
 
-    model = sk.interop.load_pretrained(like, dtype=jnp.float32, scan=True, remat=True)
+    model = sk.interop.load_pretrained(like, scan=True, remat=True)
     assert_close(ours(model), theirs(source.float()), 1e-4)
     assert_within(ours(half), ours(model), 2**-5)
     sk.interop.save_pretrained(model, tmp_path / "full", like=like)
@@ -115,10 +158,13 @@ def test_each_mixer_converts_by_itself(name, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not os.getenv("SEQKIT_DOWNLOADS"), reason="SEQKIT_DOWNLOADS=1 fetches 270 MB")
-def test_the_published_weights_of_smollm2():
+def test_the_published_weights_of_smollm2(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     texts = "The capital of France is Paris, and that of Italy is", "1, 2, 3, 4,"
     documents = transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
     source = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model = sk.interop.load_pretrained(name, dtype=jnp.float32, scan=True)
+    model = sk.interop.load_pretrained(name, scan=True)
     assert_close(ours(model, sk.pack(documents, rows=1)), theirs(source, documents), 1e-4)
+    sk.interop.save_pretrained(model, tmp_path, like=name)
+    assert all(map(torch.equal, reopened(tmp_path).parameters(), source.parameters()))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids == documents

@@ -1,15 +1,19 @@
-"""Checkpoints as people have them, damaged ones, and options that we lack."""
+"""Checkpoints as people have them, damaged ones, and unsupported options."""
 
 import dataclasses
 import json
+import signal
 import subprocess
 import sys
+import tracemalloc
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import seqkit as sk
+from seqkit._base import folders
 from tests.helpers import assert_close
 from tests.interop.pretrained import models
 
@@ -49,9 +53,18 @@ def change_tensors(folder, change):
         ({"num_hidden_layers": 1}, r"holds model\.layers\.1\..*no place"),
         ({"num_attention_heads": 3}, "do not fit its configuration"),
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"is_causal": None}, "is_causal=None"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+        ({"transformers_weights": "adapter_model.bin"}, "only safetensors"),
+        ({"transformers_weights": "../other.safetensors"}, "not inside its folder"),
+        ({"num_attention_heads": 2}, r"q_proj.weight has shape \(32, 16\).*\(16, 16\)"),
+        ({"num_hidden_layers": 1e9}, "must be a positive integer"),
+        ({"rms_norm_eps": -1}, "must be a positive number"),
+        ({"rope_parameters": ["yarn"]}, "wrong type"),
     ],
 )
-def test_an_option_that_we_lack_is_refused_by_name(folder, changes, message):
+def test_an_unsupported_or_wrong_option_is_refused_by_name(folder, changes, message):
     configure(folder, **changes)
     with pytest.raises(ValueError, match=message):
         load(folder)
@@ -72,6 +85,84 @@ def test_every_tensor_is_accounted_for(folder, changes, message):
         load(folder)
 
 
+ATTENTION = "num_attention_heads num_key_value_heads "
+SIZES = {
+    "llama": ATTENTION + "head_dim intermediate_size",
+    "mamba": "intermediate_size state_size conv_kernel time_step_rank",
+    "mamba2": "expand state_size conv_kernel num_heads head_dim n_groups",
+    "qwen3_5": ATTENTION + "head_dim intermediate_size linear_num_key_heads linear_key_head_dim "
+    "linear_num_value_heads linear_value_head_dim linear_conv_kernel_dim",
+    "granite": ATTENTION + "shared_intermediate_size mamba_n_heads mamba_d_head "
+    "mamba_n_groups mamba_d_state mamba_d_conv mamba_expand",
+    "lfm2": ATTENTION + "intermediate_size conv_L_cache",
+}
+
+
+@pytest.mark.parametrize("family", SIZES)
+def test_every_wrong_or_absurd_size_is_refused_before_anything_large_is_built(family, tmp_path):
+    models.make(family).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    tracemalloc.start()
+    try:
+        for name in ["vocab_size", "hidden_size", "num_hidden_layers", *SIZES[family].split()]:
+            for value in (2 * config[name], 0, -1, 10**9, 10**12, 10**400, "many"):
+                configure(tmp_path, **config | {name: value})
+                with pytest.raises(ValueError, match=r"config\.json"):
+                    load(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.usefixtures("with_optax")
+def test_the_default_dtype_trains_and_auto_keeps_the_stored_one(tmp_path):
+    models.make("llama", num_hidden_layers=1).bfloat16().save_pretrained(tmp_path)
+
+    def moved(model):
+        """The fraction of the embedding that one small step of Adam changes."""
+        weights, optimizer = model.embedding, optax.adam(2e-5)
+        updates, _ = optimizer.update(weights, optimizer.init(weights))
+        return np.mean(np.asarray(optax.apply_updates(weights, updates) != weights))
+
+    default, auto = load(tmp_path), load(tmp_path, dtype="auto")
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(default)} == {"float32"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(auto)} == {"bfloat16"}
+    assert moved(default) == 1
+    assert moved(auto) < 0.1
+
+
+def test_a_dtype_that_is_too_narrow_is_refused(folder):
+    for dtype in ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int8"):
+        with pytest.raises(TypeError, match=f"dtype is {dtype}.*16 bits or more"):
+            load(folder, dtype=dtype)
+    change_tensors(folder, lambda tensors: tensors | {NORM: 1e5 * ONES})
+    with pytest.raises(ValueError, match=f"{NORM} has values too large for float16"):
+        load(folder, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("model.embed_tokens.", "lm_head."), ("model.", "")], ids=["head", "no prefix"]
+)
+def test_other_names_for_the_tensors(folder, tmp_path, old, new):
+    want = load(folder)
+    change_tensors(folder, lambda tensors: {n.replace(old, new): t for n, t in tensors.items()})
+    assert_close(load(folder), want, 0)
+    save(want, tmp_path / "new", like=folder)
+    saved = models.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "new")
+    for module in (saved.lm_head, saved.model.embed_tokens):
+        np.testing.assert_array_equal(module.weight.detach(), want.embedding)
+
+
+def test_the_config_may_name_the_file_of_weights(folder, tmp_path):
+    want = load(folder)
+    (folder / "tuned.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    change_tensors(folder, lambda tensors: {name: 0 * t for name, t in tensors.items()})
+    configure(folder, transformers_weights="tuned.safetensors")
+    assert_close(load(folder), want, 0)
+    save(want, tmp_path / "new", like=folder)
+    assert_close(load(tmp_path / "new"), want, 0)
+
+
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_a_file_that_is_cut_or_missing_is_named(folder, name):
     whole = (folder / name).read_bytes()
@@ -87,6 +178,8 @@ def test_a_file_that_is_cut_or_missing_is_named(folder, name):
 def test_a_folder_that_is_not_there(tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a folder"):
         load(tmp_path / "typo")
+    with pytest.raises(ValueError, match="is a local folder"):
+        load(tmp_path, revision="v1")
 
 
 def test_an_older_configuration_and_a_tied_head_that_is_stored_too(folder):
@@ -98,21 +191,22 @@ def test_an_older_configuration_and_a_tied_head_that_is_stored_too(folder):
     assert_close(load(folder).head.weights, 2 * want.embedding, 0)
 
 
-def test_saving_takes_the_tokenizer_along_and_replaces_nothing(folder, tmp_path):
-    (folder / "tokenizer.json").write_text("{}")
-    (folder / "pytorch_model.bin").write_text("stale")
-    save(model := load(folder), tmp_path / "new", like=folder)
-    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
-    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == names
+def test_saving_copies_only_the_tokenizer_and_the_licence_and_replaces_nothing(folder, tmp_path):
+    kept = ["tokenizer.json", "merges.txt", "LICENSE", "additional_chat_templates/tools.jinja"]
+    private = ["hf_token.json", "wandb_config.json", "tokenizer_training.log", "LICENSE_KEY.txt"]
+    private += ["pytorch_model.bin", "additional_chat_templates/notes.txt"]
+    (folder / "additional_chat_templates").mkdir()
+    for name in kept + private:
+        (folder / name).write_text(name)
+    save(model := load(folder), new := tmp_path / "new", like=folder)
+    found = {path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file()}
+    assert found == {*kept, "config.json", "generation_config.json", "model.safetensors"}
+    assert [(new / name).read_text() for name in kept] == kept
     with pytest.raises(FileExistsError, match="not an empty folder"):
         save(model, folder, like=folder)
 
 
-def test_a_save_that_fails_leaves_nothing(folder, tmp_path, monkeypatch):
-    def full(tensors, path, metadata):
-        path.write_text("half")
-        raise OSError("No space left on device")
-
+def test_a_save_that_fails_leaves_nothing(folder, tmp_path):
     model = load(folder)
     for other, message in [
         (dataclasses.replace(model, body=sk.Sequential(model.body.layers[:1])), "options differ"),
@@ -120,10 +214,32 @@ def test_a_save_that_fails_leaves_nothing(folder, tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             save(other, tmp_path / "new", like=folder)
-    monkeypatch.setattr(safetensors, "save_file", full)
-    with pytest.raises(OSError, match="No space"):
-        save(model, tmp_path / "new", like=folder)
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not be written"):
+            save(model, tmp_path / "new", like=folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.exhaustive
+def test_the_next_save_removes_the_draft_of_a_killed_one_but_not_of_a_running_one(folder, tmp_path):
+    script = f"""
+import os, signal, safetensors.numpy, seqkit as sk
+safetensors.numpy.save_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+model = sk.interop.load_pretrained({str(folder)!r})
+sk.interop.save_pretrained(model, {str(tmp_path / "killed")!r}, like={str(folder)!r})
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -signal.SIGKILL
+    (draft,), model = tmp_path.glob(".*"), load(folder)
+    with folders.locked(draft, wait=False):
+        save(model, tmp_path / "first", like=folder)
+    assert draft.exists()
+    save(model, tmp_path / "second", like=folder)
+    assert {path.name for path in tmp_path.iterdir()} == {"source", "first", "second"}
 
 
 @pytest.mark.exhaustive
@@ -136,19 +252,4 @@ model = sk.interop.load_pretrained({str(folder)!r}, dtype="bfloat16")
 sk.interop.save_pretrained(model, {str(tmp_path / "new")!r}, like={str(folder)!r})
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-    assert load(tmp_path / "new").embedding.dtype == "bfloat16"
-
-
-@pytest.mark.exhaustive
-@pytest.mark.usefixtures("with_optax")
-def test_a_short_run_of_the_example(folder, tmp_path):
-    tokenizers = pytest.importorskip("tokenizers")
-    from examples import finetune
-
-    words = {word: i for i, word in enumerate(["?", "See", "Skip", "it", "."])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    with jax.numpy_rank_promotion("allow"):
-        before, after = finetune.main(str(folder), tmp_path / "new", steps=16, rate=0.02)
-    assert after < before / 2
+    assert load(tmp_path / "new", dtype="auto").embedding.dtype == "bfloat16"
