@@ -1,4 +1,4 @@
-"""Weights from and to other frameworks, and the Flax adapter. Importing it imports none of them."""
+"""Converts weights from and to other frameworks. Importing this package imports none of them."""
 
 from seqkit.interop import export as export  # Importing it registers the pytrees.
 from seqkit.interop.flax import from_flax, to_nnx

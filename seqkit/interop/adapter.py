@@ -1,5 +1,8 @@
 """The ``nnx.Module`` that ``to_nnx`` makes. Only this file imports Flax."""
 
+import functools
+import operator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -15,9 +18,14 @@ from seqkit.rnn.cells.base import Cell, Step
 
 
 class Adapter(nnx.Module):
-    """Holds a layer's leaves as variables, named by their paths, and puts it together to call."""
+    """Holds a layer's leaves as nnx variables, and rebuilds the layer from them for each call.
 
-    num_feature_axes = 1  # This and initialize_carry are what nnx.RNN asks of a cell.
+    Attributes:
+        weights: The variables, in dicts that are nested as the layer is, so that nnx's path filters
+            see each name and index.
+    """
+
+    num_feature_axes = 1  # This and initialize_carry are what nnx.RNN needs from a cell.
 
     def __init__(self, layer: PyTree, *, rngs: nnx.Rngs | None = None) -> None:
         leaves = jax.tree.leaves_with_path(layer)
@@ -26,26 +34,31 @@ class Adapter(nnx.Module):
                 f"layer is a {type(layer).__name__}, which is not a pytree of arrays. "
                 "Pass a cell or layer as its init returns it."
             )
-        arrays = {_name(path): jnp.asarray(leaf) for path, leaf in leaves}
-        self.weights = nnx.Dict(
-            {k: nnx.Param(a) if is_floating(a) else nnx.Variable(a) for k, a in arrays.items()}
-        )
-        self.order = tuple(arrays)
+        weights: dict[Any, Any] = {}
+        self.paths = tuple(_keys(path) for path, _ in leaves)
+        for (*parents, last), (_, leaf) in zip(self.paths, leaves, strict=True):
+            branch = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, weights)
+            array = jnp.asarray(leaf)
+            branch[last] = nnx.Param(array) if is_floating(array) else nnx.Variable(array)
+        self.weights = nnx.data(weights)
         self.structure = nnx.static(flatten(layer)[1])
-        self.drops = _has_dropout(layer)
+        self.has_dropout = _has_dropout(layer)
         self.deterministic = False
-        self.rngs = nnx.data(rngs["dropout"].fork() if self.drops and rngs is not None else None)
+        self.rngs = nnx.data(
+            rngs["dropout"].fork() if self.has_dropout and rngs is not None else None
+        )
 
     @property
     def layer(self) -> PyTree:
-        """The seqkit layer, with the present weights."""
-        return self.structure.unflatten(self.weights[name].get_value() for name in self.order)
+        """The seqkit layer, with the current weights."""
+        variables = (functools.reduce(operator.getitem, path, self.weights) for path in self.paths)
+        return self.structure.unflatten(variable.get_value() for variable in variables)
 
     def __seqkit_cell__(self) -> PyTree:
         return self.layer
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if self.drops and not self.deterministic and "key" not in options:
+        if self.has_dropout and not self.deterministic and "key" not in options:
             if self.rngs is None:
                 raise ValueError(
                     "The layer has dropout, but no keys for it. Pass rngs to to_nnx or a key to "
@@ -53,7 +66,11 @@ class Adapter(nnx.Module):
                 )
             options["key"] = self.rngs()
         layer = self.layer
-        return (_batched(layer) if isinstance(layer, Cell) else layer)(*args, **options)
+        result = (_batched(layer) if isinstance(layer, Cell) else layer)(*args, **options)
+        # nnx.tabulate sets this attribute on the copy of the module that it runs.
+        if "_nnx_tabulate_id" in vars(self) and type(result) is tuple:
+            return _FlatTuple(result)
+        return result
 
     def initialize_carry(
         self, input_shape: tuple[int, ...], rngs: nnx.Rngs | None = None
@@ -67,7 +84,7 @@ class Adapter(nnx.Module):
         return layer.zero_state(*input_shape[:-1])
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """What ``nnx.view`` calls.
+        """Called by ``nnx.view``.
 
         Args:
             deterministic: Turns dropout off.
@@ -100,5 +117,28 @@ def _batched(cell: Cell) -> Step:
     return step
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+def _keys(path: jax.tree_util.KeyPath) -> tuple[Hashable, ...]:
+    """A leaf's path as nnx spells paths: names, and integers for positions."""
+    keys = (getattr(entry, "idx", jax.tree_util.keystr((entry,), simple=True)) for entry in path)
+    return tuple(keys) or ("value",)
+
+
+class _FlatTuple(tuple):
+    """A tuple that shows JAX its leaves as direct children, each named by its whole path.
+
+    ``nnx.tabulate`` cannot print a tuple that holds a named tuple or a ``Ragged``, which is what a
+    layer returns. It can print this.
+    """
+
+    def flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        leaves, structure = jax.tree.flatten_with_path(tuple(self))
+        names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves)
+        keys = map(jax.tree_util.DictKey, names)
+        return [(key, leaf) for key, (_, leaf) in zip(keys, leaves, strict=True)], structure
+
+
+jax.tree_util.register_pytree_with_keys(
+    _FlatTuple,
+    _FlatTuple.flatten_with_keys,
+    lambda structure, leaves: _FlatTuple(structure.unflatten(leaves)),
+)

@@ -1,4 +1,4 @@
-"""Flax's cells as seqkit's, and seqkit's layers as Flax modules."""
+"""Converts Flax's cells to seqkit's, and wraps seqkit's layers as Flax modules."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ _NAMED = {jax.nn.sigmoid: "sigmoid", jnp.tanh: "tanh", jax.nn.relu: "relu"}
 
 
 def from_flax(cell: Any, variables: Mapping[str, PyTree] | None = None) -> LSTM | GRU:
-    """The cell that computes what a Flax ``LSTMCell``, ``OptimizedLSTMCell`` or ``GRUCell`` does.
+    """Converts a Flax ``LSTMCell``, ``OptimizedLSTMCell`` or ``GRUCell`` to a seqkit cell.
 
     Flax's LSTM state is ``(c, h)``, and seqkit's is ``sk.LSTMState(h, c)``. The conversion is
-    differentiable, so it can also stand inside a loss whose parameters stay in Flax's form.
+    differentiable, so you can call it inside a loss whose parameters stay in Flax's form.
 
     Args:
         cell: From ``flax.nnx`` or ``flax.linen``.
@@ -64,16 +64,17 @@ def from_flax(cell: Any, variables: Mapping[str, PyTree] | None = None) -> LSTM 
     gate, activation = _activation(cell.gate_fn), _activation(cell.activation_fn)
     if gates == "ifgo":
         return LSTM(*kernels, joined("h", "bias"), None, gate, activation, activation)
-    second = dense("hn").get("bias")
-    return GRU(*kernels, joined("i", "bias"), second, gate, activation)
+    recurrent_bias = dense("hn").get("bias")
+    return GRU(*kernels, joined("i", "bias"), recurrent_bias, gate, activation)
 
 
 def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
-    """Any seqkit cell or layer, or one of your own, as an ``nnx.Module``.
+    """Wraps any seqkit cell or layer, or one of your own, as an ``nnx.Module``.
 
-    Its floating-point leaves become ``nnx.Param``s. It is called like the layer, has the layer's
-    methods, and goes into ``sk.dynamic_rnn`` or ``nnx.RNN`` as a cell. ``module.layer`` is the
-    trained layer.
+    Floating-point leaves become ``nnx.Param``s, nested as in the layer, so that filters such as
+    ``nnx.PathContains("bias")`` find them. The module is called like the layer, and has the layer's
+    methods. A wrapped cell runs under ``sk.dynamic_rnn`` or ``nnx.RNN``. ``module.layer`` is the
+    layer with the current weights.
 
     Args:
         layer: A pytree of weights.
@@ -86,11 +87,11 @@ def to_nnx(layer: PyTree, *, rngs: nnx.Rngs | None = None) -> Adapter:
         (1, 8)
     """
     try:
-        importlib.import_module("flax.nnx")  # Not at the top, since it takes most of a second.
+        importlib.import_module("flax.nnx")  # Imported late: it takes most of a second.
     except (ImportError, AttributeError) as error:  # It uses names that a newer JAX may lack.
         raise ImportError(
             f"Flax's nnx cannot be imported on jax {jax.__version__} ({error}). "
-            "Upgrade flax, or install an older jax. On jax 0.11, it takes flax 0.12.10."
+            "Upgrade flax, or install an older jax. On jax 0.11, it needs flax 0.12.10."
         ) from error
     from seqkit.interop.adapter import Adapter
 

@@ -1,4 +1,4 @@
-"""Keras's recurrent layers, read through their attributes."""
+"""Converts Keras's recurrent layers. It reads their attributes, and does not import Keras."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ACTIVATIONS = {"sigmoid": "sigmoid", "tanh": "tanh", "relu": "relu", "linear": 
 def from_keras(
     layers: Layer | Sequence[Layer], *, activations: Mapping[str, Activation] | None = None
 ) -> StackedRNN:
-    """The stack that computes what built Keras layers do, at every step.
+    """Converts built Keras layers to a ``StackedRNN`` that gives the same output at every step.
 
     Dropout, ``stateful`` and ``return_sequences`` are ways of running a layer, and are not copied.
 
@@ -55,7 +55,7 @@ def _refuse_whole_model(model: Layer) -> None:
 
 
 def _layers(layer: Layer) -> Iterator[tuple[Layer, ...]]:
-    """Each layer's Keras cell, or its two."""
+    """Yields each layer's Keras cells: one, or two for a bidirectional layer."""
     kind = type(layer).__name__
     if isinstance(layer, list | tuple):
         for member in layer:

@@ -1,4 +1,4 @@
-"""The weights of Paddle's LoD operators."""
+"""Converts the weights of Paddle's recurrent LoD operators."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def from_paddle(
     candidate_activation: Activation = "tanh",
     cell_activation: Activation = "tanh",
 ) -> LSTM | GRU:
-    """The cell that computes what ``dynamic_lstm``, ``dynamic_gru`` or ``gru_unit`` does.
+    """Converts the weights of ``dynamic_lstm``, ``dynamic_gru`` or ``gru_unit`` to a seqkit cell.
 
     The activations and ``origin_mode`` are the operator's attributes, with Paddle's defaults.
 
@@ -59,7 +59,7 @@ def from_paddle(
         )
         peepholes = bias[width:].reshape(3, hidden) if len(bias) > width else None
         return LSTM(kernel, weight, total, peepholes, cell_activation=cell_activation, **options)
-    # The buffer is two matrices, one after the other, so its columns mean nothing.
+    # Despite its shape, the buffer holds the gates' matrix and then the candidate's, each flat.
     both, candidate = jnp.split(weight.ravel(), [2 * hidden * hidden])
     weight = jnp.hstack([both.reshape(hidden, 2 * hidden), candidate.reshape(hidden, hidden)])
     kernel, weight, total = (

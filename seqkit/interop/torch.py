@@ -1,4 +1,4 @@
-"""PyTorch's ``nn.LSTM`` and ``nn.GRU``, in and out."""
+"""Converts weights from and to PyTorch's ``nn.LSTM`` and ``nn.GRU``."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ _FIXED = {
 def from_torch(
     state_dict: Mapping[str, object], *, prefix: str = "", dropout: float = 0.0
 ) -> StackedRNN:
-    """The stack that computes what a PyTorch ``LSTM``, ``GRU``, ``LSTMCell`` or ``GRUCell`` does.
+    """Converts a PyTorch ``LSTM``, ``GRU``, ``LSTMCell`` or ``GRUCell`` to a ``StackedRNN``.
 
     Args:
         state_dict: The module's ``state_dict()``, as tensors or NumPy arrays. Biases that it
@@ -40,37 +40,38 @@ def from_torch(
         >>> sk.interop.from_torch(saved).cells[0].input_kernel.shape
         (3, 8)
     """
-    saved = _own_entries(state_dict, prefix)
-    places = [match for key in saved if (match := _KEY.fullmatch(key))]
-    layers = 1 + max(int(match[1] or 0) for match in places)
-    both = any(match[2] for match in places)
-    suffixes = [""] if places[0][1] is None else list(_suffixes(layers, both))
+    saved = _rnn_entries(state_dict, prefix)
+    matches = [match for key in saved if (match := _KEY.fullmatch(key))]
+    layers = 1 + max(int(match[1] or 0) for match in matches)
+    bidirectional = any(match[2] for match in matches)
+    suffixes = [""] if matches[0][1] is None else list(_suffixes(layers, bidirectional))
     kinds = ("weight", "bias") if any(key.startswith("bias") for key in saved) else ("weight",)
     expected = {f"{k}_{part}{end}" for k in kinds for part in ("ih", "hh") for end in suffixes}
-    if odd := sorted(expected ^ set(saved)):
+    if mismatched := sorted(expected ^ set(saved)):
+        problem = "also holds" if mismatched[0] in saved else "lacks"
         raise ValueError(
-            f"state_dict {'also holds' if odd[0] in saved else 'lacks'} {prefix + odd[0]!r}. "
+            f"state_dict {problem} {prefix + mismatched[0]!r}. "
             "Pass the whole state_dict of one LSTM or GRU."
         )
     arrays = {key: weights.read(key, value) for key, value in saved.items()}
     cells: list[Cell] = []
     for i, suffix in enumerate(suffixes):
-        below = cells[0].hidden_size * (1 + both) if i > both else None
+        below = cells[0].hidden_size * (1 + bidirectional) if i > bidirectional else None
         cells.append(_cell(arrays, suffix, below))
-    return StackedRNN(tuple(cells), "bidirectional" if both else "forward", dropout)
+    return StackedRNN(tuple(cells), "bidirectional" if bidirectional else "forward", dropout)
 
 
 def to_torch(
     rnn: StackedRNN | LSTM | GRU, *, prefix: str = "", bias: bool = True
 ) -> dict[str, np.ndarray]:
-    """The ``state_dict`` of the ``nn.LSTM`` or ``nn.GRU`` that computes what ``rnn`` does.
+    """Converts ``rnn`` to the ``state_dict`` of an equivalent ``nn.LSTM`` or ``nn.GRU``.
 
     The values are NumPy arrays, and bfloat16 becomes float32. Load them with
     ``module.load_state_dict({k: torch.from_numpy(v) for k, v in saved.items()})``.
 
     Args:
         rnn: A forward or bidirectional stack, or one cell, or the nnx module of either.
-        prefix: Goes before every key.
+        prefix: Prepended to every key.
         bias: False for a module built with ``bias=False``. The biases must then be zero.
 
     Examples:
@@ -91,12 +92,12 @@ def to_torch(
     return saved
 
 
-def _suffixes(layers: int, both: bool) -> Iterator[str]:
-    ways = ("", "_reverse") if both else ("",)
-    return (f"_l{layer}{way}" for layer in range(layers) for way in ways)
+def _suffixes(layers: int, bidirectional: bool) -> Iterator[str]:
+    directions = ("", "_reverse") if bidirectional else ("",)
+    return (f"_l{layer}{suffix}" for layer in range(layers) for suffix in directions)
 
 
-def _own_entries(state_dict: Mapping[str, object], prefix: str) -> dict[str, object]:
+def _rnn_entries(state_dict: Mapping[str, object], prefix: str) -> dict[str, object]:
     """The entries under ``prefix``, all of which must belong to a plain LSTM or GRU."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict is a {type(state_dict).__name__}. Pass module.state_dict().")
@@ -149,7 +150,7 @@ def _refuse_what_torch_lacks(stack: StackedRNN) -> None:
     def refuse(feature: str) -> None:
         raise ValueError(
             f"rnn has {feature}, which PyTorch's LSTM and GRU cannot represent. "
-            "Train without it, or write that layer by hand there."
+            "Train without it, or write that layer by hand in PyTorch."
         )
 
     if stack.direction == "alternating" and stack.num_layers > 1:

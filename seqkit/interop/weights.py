@@ -1,4 +1,4 @@
-"""What the converters share: reading another framework's arrays, and moving gates."""
+"""What the converters share: reading another framework's arrays, and reordering gates."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from seqkit.rnn.cells.lstm import LSTM
 
 
 def read(name: str, value: Any) -> Array:
-    """A copy of an array or a PyTorch tensor, which later training over there cannot change."""
+    """A copy of an array or a PyTorch tensor, so that training the original cannot change it."""
     if type(value).__module__.startswith("torch"):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # NumPy has no such dtype of its own.
@@ -46,10 +46,10 @@ def reordered(array: Array, source: str, target: str) -> Array:
 def with_two_biases(
     input_kernel: Array, recurrent_kernel: Array, first: Array, second: Array, **options: Any
 ) -> LSTM | GRU:
-    """A cell from a framework that adds one bias to each product, with gates in our order.
+    """A cell from a framework that has two biases. The gates must be in seqkit's order.
 
-    The two become one, except in a GRU's candidate, where the reset gate scales the second. The
-    sum of two half-precision biases is kept in float32, so that it is not rounded.
+    The biases are added, except in a GRU's candidate, where the reset gate scales the second.
+    The sum of two half-precision biases is kept in float32, so that it is not rounded.
     """
     hidden = len(recurrent_kernel)
     first, second = (bias.astype(wide(bias.dtype)) for bias in (first, second))

@@ -1,4 +1,4 @@
-"""Cells that are Flax modules, recognised without importing Flax."""
+"""Runs Flax's and Equinox's cells under ``dynamic_rnn``, without importing either library."""
 
 import functools
 import sys
@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import jax
 from jax import Array
 
+from seqkit._base import checks
 from seqkit._base.arrays import PyTree, zeros
 from seqkit.ragged import Ragged
 
-_Drawing: TypeAlias = Callable[[list[Array], PyTree, PyTree], tuple[PyTree, PyTree]]
+_RandomStep: TypeAlias = Callable[[list[Array], PyTree, PyTree], tuple[PyTree, PyTree]]
 """A step that takes a key for each of the module's random streams, then its state and input."""
 
 
@@ -21,9 +22,10 @@ def unwrapped(cell: Any) -> Any:
 
 
 def as_function(cell: Any, x: Ragged, initial: PyTree, key: Array | None) -> tuple[Any, Ragged]:
-    """A Flax module as a pure function, which is what JAX's loops need, and that function's input.
+    """Turns a Flax or Equinox cell into a pure function ``(state, x) -> (state, y)``.
 
-    Any other cell comes back as it is.
+    Returns:
+        The function, and the batch to run it on. Any other cell is returned unchanged.
     """
     if isinstance(cell, type):
         return cell, x
@@ -38,7 +40,37 @@ def as_function(cell: Any, x: Ragged, initial: PyTree, key: Array | None) -> tup
     nnx = sys.modules.get("flax.nnx")
     if initial is not None and nnx is not None and isinstance(cell, nnx.Module):
         return _from_nnx(nnx, cell, x, initial, key)
+    if initial is not None and (kind := _equinox_kind(cell)):
+        return _from_equinox(cell, kind, x, initial), x
     return cell, x
+
+
+def _equinox_kind(cell: Any) -> str | None:
+    """The name of Equinox's cell class. A subclass that overrides ``__call__`` does not count."""
+    owner = next((kind for kind in type(cell).__mro__ if "__call__" in vars(kind)), object)
+    known = owner.__module__.startswith("equinox.") and owner.__name__ in ("GRUCell", "LSTMCell")
+    return owner.__name__ if known else None
+
+
+def _from_equinox(cell: Any, kind: str, x: Ragged, initial: PyTree) -> Callable[..., PyTree]:
+    """Equinox's cells take the input first, and return only the state: ``h``, or ``(h, c)``."""
+    expected = (*x.segment_ids.shape, cell.input_size)
+    checks.shape("x.values", checks.array("x.values", x.values), expected, "[rows, time, inputs]")
+    leaves, structure = jax.tree.flatten(initial)
+    if len(leaves) != (2 if kind == "LSTMCell" else 1):
+        raise TypeError(
+            f"initial_state has {len(leaves)} arrays, which does not suit Equinox's {kind}. "
+            "Pass h for a GRUCell, and (h, c) for an LSTMCell."
+        )
+    for leaf in leaves:
+        expected = (x.num_segments, cell.hidden_size)
+        checks.shape("initial_state", leaf, expected, "[num_segments, hidden]")
+
+    def step(state: PyTree, x: Array) -> tuple[PyTree, Array]:
+        parts = jax.tree.leaves(cell(x, state))
+        return jax.tree.unflatten(structure, parts), parts[0]
+
+    return step
 
 
 def _from_linen(cell: Any, x: Ragged, initial: PyTree, key: Array | None) -> tuple[Any, Ragged]:
@@ -64,12 +96,12 @@ def _from_nnx(
     def streams(module: Any) -> list[Any]:
         return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
 
-    own, drawn = streams(cell), list[bool]()
-    if not own:
+    originals, drawn = streams(cell), list[bool]()
+    if not originals:
         return cell, x
 
     def step(keys: list[Array], state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        copy = nnx.clone(cell)  # It belongs to the present trace, and so may change.
+        copy = nnx.clone(cell)  # The copy belongs to the current trace, so it may be mutated.
         for stream, key in zip(streams(copy), keys, strict=True):
             stream.key.set_value(key)
             stream.count.set_value(jax.numpy.uint32(0))
@@ -87,14 +119,15 @@ def _from_nnx(
             )
         return result
 
-    keys = [stream.key.get_value() for stream in own]
+    keys = [stream.key.get_value() for stream in originals]
     jax.eval_shape(lambda: step(keys, zeros((), initial, 1), zeros((), x.values, 2)))
     if not any(drawn):
         return cell, x
     if key is not None:
-        return _with_fresh_keys(step, list(jax.random.split(key, len(own))), x)
+        return _with_fresh_keys(step, list(jax.random.split(key, len(originals))), x)
     try:
-        keys = [stream() if used else k for stream, used, k in zip(own, drawn, keys, strict=True)]
+        each = zip(originals, drawn, keys, strict=True)
+        keys = [stream() if used else unchanged for stream, used, unchanged in each]
     except sys.modules["flax.errors"].TraceContextError as error:
         raise ValueError(
             "cell draws random numbers, but was made outside this jit or grad, so its streams "
@@ -103,12 +136,12 @@ def _from_nnx(
     return _with_fresh_keys(step, keys, x)
 
 
-def _with_fresh_keys(step: _Drawing, keys: list[Array], x: Ragged) -> tuple[Any, Ragged]:
-    """Draws then depend on a sequence's id and on the step, but not on the layout."""
+def _with_fresh_keys(step: _RandomStep, keys: list[Array], x: Ragged) -> tuple[Any, Ragged]:
+    """Derives each step's keys from its segment id and position, so the layout does not matter."""
 
     def cell(state: PyTree, inputs: tuple[PyTree, Array, Array]) -> tuple[PyTree, PyTree]:
         x, segment, position = inputs
-        own = [jax.random.fold_in(jax.random.fold_in(key, segment), position) for key in keys]
-        return step(own, state, x)
+        fresh = [jax.random.fold_in(jax.random.fold_in(key, segment), position) for key in keys]
+        return step(fresh, state, x)
 
     return cell, x.with_values((x.values, x.segment_ids, x.positions))

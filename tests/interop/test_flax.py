@@ -160,6 +160,35 @@ def test_an_adapted_cell_runs_under_flaxs_own_rnn(nnx, kind):
         nnx.RNN(sk.interop.to_nnx(sk.StackedRNN((cell,))))(x.values)
 
 
+def test_nnx_filters_see_each_part_of_a_weights_path(nnx):
+    rnn = randomised(sk.StackedRNN.init(KEY, 3, 2, num_layers=2))
+    module = sk.interop.to_nnx(rnn)
+    biases = jax.tree.leaves(nnx.state(module, nnx.PathContains("bias")))
+    assert_close(biases, [cell.bias for cell in rnn.cells], 0)
+    assert len(jax.tree.leaves(nnx.state(module, nnx.PathContains(1)))) == 3
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: sk.StackedRNN.init(KEY, 3, 2), lambda: sk.RMSNorm.init(3)]
+)
+def test_nnx_tabulates_a_module_that_calls_a_layer(nnx, make):
+    class Model(nnx.Module):
+        def __init__(self):
+            self.inner = sk.interop.to_nnx(make())
+
+        def __call__(self, x):
+            _, y = self.inner(x)
+            return y.values
+
+    model, x = Model(), sk.pack(DATA)
+    count = sum(leaf.size for leaf in jax.tree.leaves(model.inner.layer))
+    for module in (model, model.inner):
+        table = nnx.tabulate(module, x, console_kwargs={"force_terminal": False, "width": 200})
+        assert "1.values" in table
+        assert f"Total Parameters: {count} " in table
+    assert type(model.inner(x)) is tuple
+
+
 def test_dropout_follows_train_and_eval(nnx):
     rnn, x = sk.StackedRNN.init(KEY, 3, 8, recurrent_dropout=0.5), sk.pack(DATA)
     module = sk.interop.to_nnx(rnn, rngs=nnx.Rngs(0))
