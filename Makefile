@@ -54,9 +54,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --style=file:native/.clang-format --dry-run -Werror $(CPP)
 
-# A broken link, or a docstring that does not match its signature, fails the build.
+# A broken link or anchor fails the build.
 docs: $(VENV)/.docs
-	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	$(BIN)/python -m tools.gather_docs
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
 	@echo 'To read it: $(BIN)/python -m http.server -b localhost -d build/site'
 
 # ARGS=--inplace stores the new outputs.

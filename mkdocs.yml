@@ -1,12 +1,10 @@
-# `make docs` builds this into build/site. tools/docs_hooks.py adds the pages that live outside docs/.
+# The site's settings, for Zensical. `make docs` runs tools/gather_docs.py to fill docs_dir first.
 site_name: seqkit
 site_description: Variable-length sequences for JAX
+docs_dir: build/pages
 site_dir: build/site
-hooks: [tools/docs_hooks.py]
-watch: [README.md, CHANGELOG.md, examples, notebooks, seqkit]
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
   palette:
@@ -14,12 +12,6 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 markdown_extensions:
   - admonition
@@ -32,11 +24,7 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 
 plugins:
-  - search:
-      separator: '[\s\-.,:;!=\[\]()"`/]+'
-  - mkdocs-jupyter:
-      include: ["*.ipynb"]
-      cache: false
+  - search
   - mkdocstrings:
       handlers:
         python:
@@ -63,14 +51,14 @@ nav:
   - Getting started:
       - install.md
       - training.md
-      - CHANGELOG.md
+      - changelog.md
       - Notebooks:
-          - notebooks/1_ragged_batches.ipynb
-          - notebooks/2_sentiment.ipynb
-          - notebooks/3_nce_and_text.ipynb
-          - notebooks/4_your_own_cell.ipynb
-          - notebooks/5_recall.ipynb
-          - notebooks/6_hybrid.ipynb
+          - notebooks/1_ragged_batches.md
+          - notebooks/2_sentiment.md
+          - notebooks/3_nce_and_text.md
+          - notebooks/4_your_own_cell.md
+          - notebooks/5_recall.md
+          - notebooks/6_hybrid.md
       - Examples:
           - examples/finetune.md
           - examples/reverse.md
