@@ -1,1 +1,1 @@
-"""Array helpers and argument checks that know nothing of sequences."""
+"""Array helpers and argument checks that do not depend on the ``Ragged`` type."""

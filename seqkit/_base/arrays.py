@@ -1,4 +1,4 @@
-"""Small array helpers that every layer of the package shares."""
+"""Small array helpers that are used throughout the package."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from seqkit._base import compiling, meshes
 
 PyTree: TypeAlias = Any
-"""Arrays in containers whose form is the caller's to choose. A known form has its own type."""
+"""Any pytree of arrays. Where the structure is known, annotations use a more specific type."""
 AnyArray: TypeAlias = Array | np.ndarray
 """Checks leave concrete data in NumPy, where it can be read even inside ``jit``."""
 Structure: TypeAlias = Any
@@ -36,7 +36,7 @@ def flatten(
 
 
 def is_flax(node: object) -> bool:
-    """Whether it is a Flax module, which must stay itself: a copy would keep its changes."""
+    """Whether ``node`` is a Flax module. Those are mutable, so copying one would lose updates."""
     return any(kind.__module__.startswith("flax.") for kind in type(node).__mro__)
 
 
@@ -67,8 +67,8 @@ def common_dtype(*arrays: ArrayLike) -> np.dtype:
 def multiply_dtype(x: Array, *weights: Array) -> np.dtype:
     """The dtype in which to multiply an input by weights.
 
-    It is the input's if that has half precision, so that float32 weights give mixed precision.
-    Otherwise it is the widest of them.
+    For a half-precision input it is the input's dtype, so that float32 weights give mixed
+    precision. Otherwise it is the dtype that the input and the weights promote to.
     """
     real = not any(map(jnp.iscomplexobj, weights))
     return x.dtype if is_half(x.dtype) and real else common_dtype(x, *weights)
@@ -80,9 +80,9 @@ def align(leading: ArrayT, like: AnyArray) -> ArrayT:
 
 
 def select(condition: Array, tree: PyTree, otherwise: PyTree = None) -> PyTree:
-    """``tree`` where ``condition`` holds along the leading axes, else ``otherwise`` or zero.
+    """``tree`` where ``condition`` is true along the leading axes, else ``otherwise`` or zero.
 
-    Unlike multiplying by a mask, this stops a NaN in values and gradients alike.
+    Unlike multiplying by a mask, selecting keeps a NaN out of both values and gradients.
     """
     if otherwise is None:
         otherwise = jax.tree.map(jnp.zeros_like, tree)
@@ -90,7 +90,7 @@ def select(condition: Array, tree: PyTree, otherwise: PyTree = None) -> PyTree:
 
 
 def as_int32(numbers: ArrayLike) -> Array:
-    """Integers of any dtype as int32. One that does not fit stays far out, and does not wrap."""
+    """Casts integers to int32. Values that do not fit saturate instead of wrapping around."""
     numbers = jnp.asarray(numbers)
     if numbers.size and jnp.iinfo(numbers.dtype).max > _INT32.max:
         numbers = numbers.clip(max(jnp.iinfo(numbers.dtype).min, _INT32.min), _INT32.max)
@@ -98,17 +98,17 @@ def as_int32(numbers: ArrayLike) -> Array:
 
 
 def is_symbolic(*sizes: int) -> bool:
-    """Whether any size is left open for ``jax.export``."""
+    """Whether any size is a symbolic dimension of ``jax.export``."""
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def at_most(size: int, limit: int) -> bool:
-    """Whether a size is known to be within a limit. One that is symbolic never is."""
+    """Whether ``size <= limit`` is known to hold. False for a symbolic size."""
     return not is_symbolic(size) and size <= limit
 
 
 def as_index(ids: Array, size: int) -> tuple[Array, Array]:
-    """Ids of any integer dtype as int32, with -1 outside ``range(size)``, and where that is."""
+    """The ids as int32, with -1 for those outside ``range(size)``, and a mask of those."""
     ids = jnp.asarray(ids, jnp.int32) if ids.dtype.itemsize < 4 or ids.size == 0 else ids
     bad = (ids < 0) | (ids >= size)
     return jnp.where(bad, -1, ids.astype(jnp.int32)), bad
@@ -118,7 +118,7 @@ def as_index(ids: Array, size: int) -> tuple[Array, Array]:
 def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
     """``leaf[index]`` for each leaf, with zeros where the index is negative or too large.
 
-    ``distinct`` promises that no index in range repeats, which spares the gradient its atomics.
+    ``distinct`` promises that no index in range repeats, so the gradient needs no atomic adds.
     """
 
     def gather(leaf: Array) -> Array:
@@ -150,7 +150,7 @@ def take_with_repeats(tree: PyTree, index: Array) -> PyTree:
 
 
 def put(tree: PyTree, index: Array, updates: PyTree, *, add: bool = False) -> PyTree:
-    """Sets or adds to ``leaf[index]``, skipping indices out of range. The others are distinct."""
+    """Sets or adds to ``leaf[index]``. Indices out of range are skipped, and none may repeat."""
 
     def scatter(leaf: Array, update: Array) -> Array:
         if leaf.size == 0:
@@ -174,10 +174,10 @@ def varying_axes(tree: PyTree) -> tuple[Hashable, ...]:
 
 
 def varying_as(tree: PyTree, like: PyTree) -> PyTree:
-    """Marks a tree as varying over the same axes as ``like``.
+    """Marks a tree as varying over the same ``shard_map`` axes as ``like``.
 
-    JAX sums a shared value's gradient over devices at the place where it starts to vary. Marking
-    it before a loop makes that one sum, and not one in every turn.
+    JAX all-reduces the gradient of a replicated value at the place where that value starts to vary.
+    Marking it before a loop gives one all-reduce instead of one in every iteration.
     """
 
     def mark(leaf: Array) -> Array:
@@ -198,7 +198,7 @@ def flatten_slots(tree: PyTree) -> PyTree:
 
 
 def poison_value(dtype: DTypeLike) -> ArrayLike:
-    """What marks bad data under ``jit``: NaN, or the integer that is furthest out."""
+    """The marker of invalid data: NaN, the lowest signed integer or the highest unsigned one."""
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
         return np.asarray(limits.min or limits.max, dtype)
@@ -207,25 +207,32 @@ def poison_value(dtype: DTypeLike) -> ArrayLike:
 
 @compiling.jit
 def poison(bad: Array, tree: PyTree) -> PyTree:
-    """Overwrites each leaf with its poison value where ``bad`` holds along the leading axes."""
+    """Sets each leaf to NaN, or to its integer marker, where ``bad`` is true on the first axes.
 
-    def poisoned(leaf: Array) -> Array:
+    This is how a function reports bad input under ``jit``, where it cannot raise an error.
+    """
+
+    def marked(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
             return leaf
-        if is_floating(leaf):  # A sum, unlike a selection, costs the backward pass nothing.
+        if is_floating(leaf):  # Adding, unlike selecting, costs nothing in the backward pass.
             return leaf + align(jnp.where(bad, jnp.nan, -0.0).astype(leaf.dtype), leaf)
         return jnp.where(align(bad, leaf), poison_value(leaf.dtype), leaf)
 
-    return jax.tree.map(poisoned, tree)
+    return jax.tree.map(marked, tree)
 
 
 def is_poisoned(integers: Array) -> Array:
-    """Where integers hold their poison value, if they have one to spare."""
+    """Where integers hold the marker of invalid data. Never true for a dtype that has none."""
     return (integers == poison_value(integers.dtype)) & can_be_poisoned(integers)
 
 
 def can_be_poisoned(tree: PyTree) -> bool:
-    """Whether every leaf has a value to spare. A pixel or a hash may be any unsigned one."""
+    """Whether every leaf has a marker of invalid data that real data will not hold.
+
+    Floats and signed integers of 32 bits or more do. Real data can take any value of a narrower or
+    unsigned dtype, as pixels and hashes do.
+    """
     return all(
         is_floating(leaf)
         or (leaf.dtype.itemsize >= 4 and not jnp.issubdtype(leaf.dtype, jnp.unsignedinteger))

@@ -34,6 +34,7 @@ def integer(name: str, value: int, *, minimum: int | None = 1) -> int:
 
 
 def rate(name: str, value: float) -> None:
+    """Checks a dropout rate."""
     if not 0 <= value < 1:
         raise ValueError(f"{name} is {value}. Pass the share to drop: at least 0 and below 1.")
 
@@ -61,7 +62,7 @@ def array(name: str, value: object, step_axes: int | None = None, *, narrow: boo
 def arrays(name: str, tree: PyTree, step_axes: int | None = None, *, narrow: bool = True) -> PyTree:
     """Applies ``array`` across a pytree, in which a list of numbers counts as one array.
 
-    A lone Python number stays weakly typed, so that it follows the dtype of what it meets.
+    A Python scalar stays weakly typed, so that it takes the dtype of the arrays it is used with.
     """
 
     def is_numbers(node: object) -> bool:
@@ -121,12 +122,13 @@ def nan_for_invalid_flags(results: Array, *given: Any) -> Array:
 
 
 def shape(name: str, value: AnyArray, expected: tuple[int, ...], axes: str) -> None:
+    """Checks a shape. ``axes`` describes the expected one in the error message."""
     if value.shape != expected:
         raise ValueError(f"{name} has shape {value.shape}. Pass {axes}, which is {expected}.")
 
 
 def one_or_each(name: str, value: AnyArray, count: int, axis: str = "num_segments") -> Any:
-    """Returns ``[count]``, from that or from one value for all. Concrete data stays concrete."""
+    """Broadcasts a scalar or ``[count]`` to ``[count]``. Concrete data stays concrete."""
     if value.ndim:
         shape(name, value, (count,), f"one for all, or [{axis}]")
     on_host = isinstance(value, np.ndarray) and not is_symbolic(count)
@@ -161,6 +163,7 @@ def refuse(name: str, data: np.ndarray, bad: np.ndarray, remedy: str) -> None:
 
 
 def floats(name: str, tree: PyTree) -> None:
+    """Checks that every leaf is real or complex floating point."""
     for leaf in jax.tree.leaves(tree):
         if not jnp.issubdtype(leaf.dtype, jnp.inexact):
             raise TypeError(
@@ -172,12 +175,12 @@ def floats(name: str, tree: PyTree) -> None:
 def state(name: str, value: PyTree, like: PyTree, axes: str = "[num_segments, ...]") -> PyTree:
     """Returns a state with the structure, shapes and dtypes of ``like``.
 
-    A scalar stands for the same number throughout, or throughout its own leaf. A None in ``like``
-    stands for a part that its owner will check.
+    A scalar is broadcast, either to the whole state or to one leaf. A None in ``like`` leaves that
+    part unchecked, for the layer that owns it to check.
     """
-    twins, structure = flatten(like, lambda node: node is None)
+    leaves, structure = flatten(like, lambda node: node is None)
     if isinstance(value, numbers.Number | np.generic) or getattr(value, "ndim", None) == 0:
-        value = structure.unflatten([value] * len(twins))
+        value = structure.unflatten([value] * len(leaves))
     if type(like) is tuple and type(value) is list:
         value = tuple(value)
     try:
@@ -188,19 +191,19 @@ def state(name: str, value: PyTree, like: PyTree, axes: str = "[num_segments, ..
             f"{name} is a {type(value).__name__}{count}. Pass {_described(like)}, or a scalar."
         ) from None
 
-    def conformed(path: jax.tree_util.KeyPath, twin: Array | None, part: PyTree) -> PyTree:
-        if twin is None:
+    def conformed(path: jax.tree_util.KeyPath, expected: Array | None, part: PyTree) -> PyTree:
+        if expected is None:
             return part
-        own = name + jax.tree_util.keystr(path)
-        leaf = arrays(own, part)
+        label = name + jax.tree_util.keystr(path)
+        leaf = arrays(label, part)
         if not hasattr(leaf, "shape"):
-            raise TypeError(f"{own} is a {type(part).__name__}. Pass a scalar, or one array.")
+            raise TypeError(f"{label} is a {type(part).__name__}. Pass a scalar, or one array.")
         if leaf.ndim:
-            shape(own, leaf, twin.shape, axes)
-        if leaf.dtype != twin.dtype or not getattr(twin, "weak_type", True):
-            castable(own, leaf, twin.dtype, exact=leaf.dtype != twin.dtype)
-            leaf = jnp.asarray(leaf, twin.dtype)
-        return jnp.broadcast_to(leaf, twin.shape)
+            shape(label, leaf, expected.shape, axes)
+        if leaf.dtype != expected.dtype or not getattr(expected, "weak_type", True):
+            castable(label, leaf, expected.dtype, exact=leaf.dtype != expected.dtype)
+            leaf = jnp.asarray(leaf, expected.dtype)
+        return jnp.broadcast_to(leaf, expected.shape)
 
     return jax.tree.map_with_path(
         conformed, like, structure.unflatten(parts), is_leaf=lambda node: node is None
@@ -210,7 +213,7 @@ def state(name: str, value: PyTree, like: PyTree, axes: str = "[num_segments, ..
 def _described(like: PyTree) -> str:
     if type(like) is tuple:
         return f"a tuple of {len(like)} states"
-    if type(like).__module__.startswith("seqkit."):
+    if type(like).__module__.partition(".")[0] == "seqkit":
         return f"sk.{type(like).__name__}, as zero_state returns"
     return "one array" if hasattr(like, "shape") else f"a state like {flatten(like)[1]}"
 
@@ -228,7 +231,7 @@ def table(name: str, tree: PyTree, axis: str) -> tuple[PyTree, int]:
 def filler(
     name: str, value: Any, values: Array | jax.ShapeDtypeStruct, *, exact: bool = True
 ) -> None:
-    """Checks that ``value`` can stand in for one step of ``values``, without being rounded."""
+    """Checks that ``value`` can replace one step of ``values`` without being rounded."""
     value, step = array(name, value), values.shape[2:]
     sizes = zip(value.shape[::-1], step[::-1], strict=False)
     if value.ndim > len(step) or any(size not in (1, full) for size, full in sizes):

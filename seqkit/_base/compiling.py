@@ -16,19 +16,20 @@ def jit(
     static_argnums: int | None = None,
     static_argnames: str | Sequence[str] | None = None,
 ) -> Callable[P, R]:
-    """``jax.jit``, which never runs one class's program for another.
+    """``jax.jit``, without a cache collision between dataclasses that look alike.
 
-    The structures of two dataclasses with as many fields compare equal, and JAX 0.10's caches
-    then mix up about one pair in a hundred. Their hashes do differ, so there each gets its own
-    cache. From JAX 0.11.2 on, this is ``jax.jit`` itself.
+    The tree structures of two dataclasses with the same number of fields compare equal, so JAX 0.10
+    runs one class's compiled program for the other in about one pair in a hundred. Their hashes do
+    differ, so on that JAX each structure gets a separate ``jax.jit``. From JAX 0.11.2 on, this is
+    ``jax.jit`` itself.
     """
     if jax.__version_info__ >= (0, 11, 2):
         return jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames)
 
     @functools.cache
     def compiled(structure: int) -> Callable[P, R]:
-        own = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
-        return jax.jit(own, static_argnums=static_argnums, static_argnames=static_argnames)
+        copy = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+        return jax.jit(copy, static_argnums=static_argnums, static_argnames=static_argnames)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -1,4 +1,4 @@
-"""What must hold of a folder that is written to: it is local, and has one writer at a time."""
+"""Checks that an output folder is local, and locks it against other writers."""
 
 import contextlib
 import errno
@@ -9,18 +9,18 @@ from pathlib import Path
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
-    """``Path`` would take ``gs://bucket`` for a local folder named ``gs:``."""
+    """Whether the path is a URL. ``Path`` would take ``gs://bucket`` for a folder named ``gs:``."""
     return bool(re.match(r"\w\w+:/", Path(path).as_posix()))
 
 
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool) -> Iterator[None]:
-    """Makes a folder, and keeps other writers out of it. The system frees a killed process's lock.
+    """Creates a folder and holds its write lock. The system frees the lock of a killed process.
 
     Raises:
-        filelock.Timeout: If another has it, and ``wait`` is false.
+        filelock.Timeout: If another process holds the lock, and ``wait`` is false.
     """
-    import filelock  # It brings in asyncio, which would slow down importing seqkit.
+    import filelock  # It imports asyncio, which would slow down importing seqkit.
 
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as held:

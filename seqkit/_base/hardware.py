@@ -9,7 +9,7 @@ from seqkit._base import checks
 
 
 def on_cpu() -> bool:
-    """Judges by the mesh being traced under, then the default device, then the default backend."""
+    """Whether the current mesh, else the default device, else the default backend is a CPU."""
     if (device := jax.sharding.get_abstract_mesh().abstract_device) is not None:
         return device.device_kind == "cpu"
     default = jax.default_device.value
@@ -17,11 +17,11 @@ def on_cpu() -> bool:
 
 
 def compiler_options(platform: str | None = None) -> dict[str, str | int]:
-    """Options for the outermost ``jax.jit`` around a recurrent model.
+    """Compiler options for the outermost ``jax.jit`` around a recurrent model.
 
-    On a GPU they put whole loops into CUDA graphs, where XLA by default launches a graph for each
-    turn of a loop. JAX accepts options only on the outermost ``jit``, so seqkit cannot set them.
-    One that you have set in ``XLA_FLAGS`` is left out, so that yours holds.
+    On a GPU they capture whole loops in CUDA graphs, where XLA by default launches a graph for each
+    iteration. JAX accepts options only on the outermost ``jit``, so seqkit cannot set them for you.
+    Any option that you have set in ``XLA_FLAGS`` is left out, so that your value applies.
 
     Args:
         platform: "cpu", "gpu" or "tpu". By default, that of the default backend.
@@ -41,5 +41,5 @@ def compiler_options(platform: str | None = None) -> dict[str, str | int]:
         "xla_gpu_command_buffer_unroll_loops": True,
         "xla_gpu_graph_min_graph_size": 1,
     }
-    own = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
-    return {name: value for name, value in options.items() if name not in own}
+    already_set = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
+    return {name: value for name, value in options.items() if name not in already_set}

@@ -1,4 +1,4 @@
-"""Loops that JAX lacks: one that stops early but has a gradient, and a scan of any length."""
+"""Loops that JAX lacks: a differentiable early exit, and a prefix scan of symbolic length."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,37 +16,37 @@ def until(
     is_over: Callable[[Carry, Array], Array],
     advance: Callable[[Carry, Array], Carry],
     carry: Carry,
-    turns: int,
+    iterations: int,
 ) -> Carry:
-    """Applies ``advance(carry, turn)`` up to ``turns`` times, until ``is_over(carry, turn)``.
+    """Applies ``advance(carry, i)`` up to ``iterations`` times, until ``is_over(carry, i)``.
 
-    JAX cannot transpose a ``while_loop``, so a derivative takes all the turns, in a scan. Turns
-    after it is over must therefore change nothing that matters.
+    JAX cannot transpose a ``while_loop``, so under differentiation every iteration runs, in a scan.
+    Once ``is_over`` is true, further iterations must therefore leave the results unchanged.
     """
     closed = jax.make_jaxpr(lambda *given: advance(*given))(carry, jnp.int32(0))
     structure = flatten(carry)[1]
 
-    def step(consts: list[Array], carry: Carry, turn: Array) -> Carry:
-        leaves = jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(carry), turn)
+    def step(consts: list[Array], carry: Carry, i: Array) -> Carry:
+        leaves = jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(carry), i)
         return structure.unflatten(leaves)
 
-    def goes_on(state: tuple[Carry, Array]) -> Array:
+    def should_continue(state: tuple[Carry, Array]) -> Array:
         more = (~is_over(*state)).astype(jnp.int32)
         # A step may exchange data between devices, so they all stop together.
         axes = jax.sharding.get_abstract_mesh().manual_axes
-        return (state[1] < turns) & ((lax.pmax(more, axes) if axes else more) > 0)
+        return (state[1] < iterations) & ((lax.pmax(more, axes) if axes else more) > 0)
 
     @jax.custom_jvp
-    def early(consts: list[Array], carry: Carry) -> Carry:
+    def with_early_exit(consts: list[Array], carry: Carry) -> Carry:
         start = carry, jnp.int32(0)
-        return lax.while_loop(goes_on, lambda s: (step(consts, *s), s[1] + 1), start)[0]
+        return lax.while_loop(should_continue, lambda s: (step(consts, *s), s[1] + 1), start)[0]
 
-    def whole(consts: list[Array], carry: Carry) -> Carry:
-        each = jnp.arange(turns, dtype=jnp.int32)
-        return lax.scan(lambda carry, turn: (step(consts, carry, turn), None), carry, each)[0]
+    def all_iterations(consts: list[Array], carry: Carry) -> Carry:
+        each = jnp.arange(iterations, dtype=jnp.int32)
+        return lax.scan(lambda carry, i: (step(consts, carry, i), None), carry, each)[0]
 
-    early.defjvp(lambda primals, tangents: jax.jvp(whole, primals, tangents))
-    return early(list(closed.consts), carry)
+    with_early_exit.defjvp(lambda primals, tangents: jax.jvp(all_iterations, primals, tangents))
+    return with_early_exit(list(closed.consts), carry)
 
 
 def associative_scan(join: Callable[[PyTree, PyTree], PyTree], tree: PyTree) -> PyTree:

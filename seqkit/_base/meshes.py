@@ -1,4 +1,7 @@
-"""What an array's type says about a mesh with explicit axes. Other meshes leave no trace in it."""
+"""Reads and sets the sharding of arrays on a mesh with explicit axes.
+
+Only explicit axes show in an array's type, so on any other mesh an array counts as unsharded.
+"""
 
 import math
 from collections.abc import Callable, Hashable
@@ -9,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 
 def sharding_of(array: object) -> NamedSharding | None:
-    """None unless some axis of the array is divided among devices."""
+    """The array's sharding, or None if none of its axes is sharded."""
     if not isinstance(array, jax.Array):
         return None
     sharding = jax.typeof(array).sharding
@@ -21,21 +24,21 @@ def first_sharding(tree: object) -> NamedSharding | None:
 
 
 def placed(array: jax.Array, like: NamedSharding, *parts: Hashable) -> jax.Array:
-    """The array on the mesh of ``like``, with its first axes divided as ``parts`` say."""
+    """Reshards the array on the mesh of ``like``, with ``parts`` as its ``PartitionSpec``."""
     sharding = getattr(array, "sharding", None) if not isinstance(array, jax.core.Tracer) else None
     mesh = sharding.mesh if isinstance(sharding, NamedSharding) else like.mesh
     return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*parts)))
 
 
 def after_gather(table: jax.Array, index: jax.Array) -> NamedSharding | None:
-    """How to divide ``table[index]``: like the index, and then like the table's other axes."""
+    """The sharding of ``table[index]``: that of the index, then of the table's other axes."""
     if (sharding := first_sharding((index, table))) is None:
         return None
 
     def parts(array: jax.Array) -> tuple[Hashable, ...]:
-        return tuple(own.spec) if (own := sharding_of(array)) else (None,) * array.ndim
+        return tuple(found.spec) if (found := sharding_of(array)) else (None,) * array.ndim
 
-    # An axis of the mesh can divide only one axis of an array.
+    # An axis of the mesh can shard only one axis of an array.
     trailing = (None if part in parts(index) else part for part in parts(table)[1:])
     return NamedSharding(sharding.mesh, PartitionSpec(*parts(index), *trailing))
 
@@ -43,7 +46,7 @@ def after_gather(table: jax.Array, index: jax.Array) -> NamedSharding | None:
 def per_device(
     function: Callable[..., Any], like: NamedSharding, in_specs: Any, out_specs: Any
 ) -> Callable[..., Any]:
-    """``shard_map`` over the explicit axes of a mesh, for arguments that lie on it in any way."""
+    """``shard_map`` over the explicit axes of a mesh. It reshards the arguments to ``in_specs``."""
     mesh, axes = like.mesh, set(like.mesh.explicit_axes)
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes
@@ -61,5 +64,5 @@ def per_device(
 
 
 def device_count(like: NamedSharding) -> int:
-    """Among how many devices the first axis is divided."""
+    """The number of devices over which the first axis is sharded."""
     return math.prod(like.mesh.shape[axis] for axis in jax.tree.leaves(like.spec[0]))

@@ -17,11 +17,11 @@ def logsumexp(scores: Array, axis: int) -> Array:
 
 
 def logsumexp_by(largest: Array, total: Callable[[Array], Array]) -> Array:
-    """The same for any groups of scores.
+    """``logsumexp`` over arbitrary groups of scores.
 
     Args:
         largest: Each group's largest score, with no gradient.
-        total: From a shift for each group to its sum of ``exp(score - shift)``.
+        total: Takes a shift for each group, and returns its sum of ``exp(score - shift)``.
     """
     shift = jnp.where(jnp.isfinite(largest), largest, 0)
     summed = total(shift)
@@ -30,12 +30,13 @@ def logsumexp_by(largest: Array, total: Callable[[Array], Array]) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def rms_norm(z: Array, epsilon: float) -> Array:
-    """``z`` over its root mean square along the last axis, with a sane derivative at zero.
+    """RMS normalisation along the last axis, with a bounded derivative at zero.
 
-    There the true slope is ``epsilon ** -0.5``, and it compounds over every step of a silence. So
-    where the result is below a thousandth, the slope is taken as 1, as at an ordinary scale.
+    The true derivative at zero is ``epsilon ** -0.5``, which a recurrence compounds over every step
+    of an all-zero input. So where the result's root mean square is below a thousandth, the
+    derivative is taken as 1, as it is for inputs of ordinary size.
     """
-    return z * lax.rsqrt(_power(z) + epsilon)
+    return z * lax.rsqrt(_mean_square(z) + epsilon)
 
 
 @rms_norm.defjvp
@@ -43,11 +44,13 @@ def _rms_norm_jvp(
     epsilon: float, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
     (z,), (dz,) = primals, tangents
-    power = _power(z)
-    gentle, factor = power < 1e-6 * epsilon, lax.rsqrt(power + epsilon)
-    along = (z * dz).mean(axis=-1, keepdims=True) * factor * factor * jnp.where(gentle, 0, factor)
-    return z * factor, jnp.where(gentle, 1, factor) * dz - z * along
+    mean_square = _mean_square(z)
+    near_zero, factor = mean_square < 1e-6 * epsilon, lax.rsqrt(mean_square + epsilon)
+    along = (
+        (z * dz).mean(axis=-1, keepdims=True) * factor * factor * jnp.where(near_zero, 0, factor)
+    )
+    return z * factor, jnp.where(near_zero, 1, factor) * dz - z * along
 
 
-def _power(z: Array) -> Array:
+def _mean_square(z: Array) -> Array:
     return jnp.square(z).mean(axis=-1, keepdims=True)

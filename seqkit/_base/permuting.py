@@ -1,4 +1,4 @@
-"""A gather whose gradient is a gather too, for entries that each go to at most one place."""
+"""A gather in which no entry is read twice, so that its gradient is a gather, not a scatter."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +11,7 @@ def permute(array: Array, sources: Array, targets: Array) -> Array:
     """``array[sources]``, and zeros where that is negative.
 
     Args:
-        array: ``[*targets.shape, features]``, whose leading axes ``sources`` counts flat.
+        array: ``[*targets.shape, features]``. ``sources`` indexes its flattened leading axes.
         sources: Where each entry of the result comes from.
         targets: The inverse: where each entry of ``array`` goes, or a negative number.
     """

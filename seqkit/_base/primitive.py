@@ -1,4 +1,8 @@
-"""One JAX primitive whose rules are the methods of its parameter, so that a class defines one."""
+"""Defines a JAX primitive by writing a class.
+
+Only one primitive is registered with JAX. It takes a ``Primitive`` instance as its parameter, and
+each of its rules (lowering, JVP, transpose and batching) calls a method of that instance.
+"""
 
 import abc
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -17,9 +21,9 @@ Axes: TypeAlias = Sequence[int | None]
 
 
 class Primitive(abc.ABC):
-    """A function of pytrees that JAX sees as one operation. An instance is bound once.
+    """A function of pytrees that JAX sees as one operation. Use a new instance for each call.
 
-    Unless a subclass says otherwise, it is transformed as ``value`` would be.
+    By default, each transform gives what it would give for ``value``.
     """
 
     effects: Set[object] = frozenset()
@@ -28,25 +32,26 @@ class Primitive(abc.ABC):
     def value(self, *arguments: PyTree) -> PyTree: ...
 
     def bind(self, like: PyTree, *arguments: PyTree) -> PyTree:
-        """Applies it. ``like`` holds the ``jax.typeof`` of each array of the result."""
+        """Applies the primitive. ``like`` holds the ``jax.typeof`` of each array of the result."""
         leaves, self.arguments = flatten(arguments)
         self.types, self.result = flatten(like)
         return self.result.unflatten(_primitive.bind(*leaves, rules=self))
 
     def bind_like(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-        """The same, for one with the result and the effects that ``function`` has."""
+        """Applies the primitive, with the result types and the effects that ``function`` has."""
         like, self.effects = _traced(function, *arguments)
         return self.bind(like, *arguments)
 
     def flat(self, function: Callable[..., PyTree]) -> Callable[..., Leaves]:
-        """A function of the same arguments, as one from their leaves to its result's."""
+        """Wraps a function of this call's arguments so that it takes and returns flat leaves."""
         return lambda *leaves: jax.tree.leaves(function(*self.arguments.unflatten(leaves)))
 
     def compiled_as(self, context: mlir.LoweringRuleContext) -> Callable[..., PyTree]:
+        """The function to lower for the context's platform."""
         return self.value
 
     def jvp(self, leaves: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
-        """A tangent of zero is None, here and in ``transpose``."""
+        """The JVP rule. A zero tangent is None, here and in ``transpose``."""
         return jvp(self.flat(self.value), leaves, tangents)
 
     def transpose(self, cotangents: Leaves, leaves: Leaves) -> Leaves:
@@ -55,7 +60,7 @@ class Primitive(abc.ABC):
         )
 
     def batch(self, size: int, leaves: Leaves, axes: Axes) -> PyTree:
-        """The result, with the mapped axis first."""
+        """The ``vmap`` rule. It returns the result with the mapped axis first."""
         return jax.vmap(self.flat(self.value), tuple(axes))(*leaves)
 
     def __repr__(self) -> str:
@@ -73,22 +78,23 @@ def _traced(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[PyTree
 
 
 def jvp(function: Callable[..., Leaves], leaves: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+    """``jax.jvp`` with respect to the leaves whose tangent is not None."""
     moving = [tangent is not None for tangent in tangents]
     return jax.jvp(
-        lambda *own: function(*merge(moving, own, leaves)),
+        lambda *picked: function(*merge(moving, picked, leaves)),
         pick(moving, leaves),
         pick(moving, tangents),
     )
 
 
 def pick(chosen: Sequence[bool], leaves: Leaves) -> Leaves:
-    return [leaf for leaf, own in zip(leaves, chosen, strict=True) if own]
+    return [leaf for leaf, keep in zip(leaves, chosen, strict=True) if keep]
 
 
 def merge(chosen: Sequence[bool], picked: Iterable[Any], rest: Leaves | None = None) -> list[Any]:
     """Undoes ``pick``. The other places are filled from ``rest``, or with None."""
     picked, rest = iter(picked), rest or [None] * len(chosen)
-    return [next(picked) if own else other for own, other in zip(chosen, rest, strict=True)]
+    return [next(picked) if keep else other for keep, other in zip(chosen, rest, strict=True)]
 
 
 def _without_zeros(tangents: Leaves) -> Leaves:

@@ -1,9 +1,10 @@
-"""Lets a user's function run where there is no data, without harm to any gradient.
+"""Runs a user's function on padding without turning any gradient into NaN.
 
-A result that is thrown away still sends a cotangent of zero back through the function. Where that
-has no finite derivative, as ``log`` and a norm have none at zero, the product is NaN. So there the
-function is given a copy of real data, which is as safe as the batch itself. If the batch has none,
-it gets arbitrary numbers, and the gradients are cut off.
+A result that is discarded still sends a cotangent of zero back through the function. If the
+function has no finite derivative at that input, as ``log`` and a norm have none at zero, the
+product is NaN. The usual cure is the "double where": replace the input as well as the output. The
+replacement here, called a stand-in, is a copy of a real step, which is as safe as the batch itself.
+If the batch has no steps, the stand-in is arbitrary and the gradients are stopped.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,7 @@ _NONE = 2**31 - 1
 
 
 def stand_in(tree: PyTree, exists: Array) -> PyTree:
-    """A constant copy of one example, or if none ``exists``, distinct numbers between 0 and 1."""
+    """A copy of one step with no gradient. Unless ``exists``, distinct numbers from 0.3 to 0.8."""
 
     def copied(leaf: Array) -> Array:
         if not is_floating(leaf):
@@ -35,12 +36,12 @@ def stand_in(tree: PyTree, exists: Array) -> PyTree:
 
 
 def filled(real: Array, tree: PyTree, example: PyTree) -> PyTree:
-    """``tree`` where ``real`` holds along its leading axes, and ``example`` elsewhere."""
+    """``tree`` where ``real`` is true along its leading axes, and ``example`` elsewhere."""
     return select(real, tree, jax.tree.map(lambda leaf: lax.broadcast(leaf, real.shape), example))
 
 
 def first_true(flags: Array) -> Array:
-    """The first flat index at which ``flags`` holds, or -1."""
+    """The first flat index at which ``flags`` is true, or -1."""
     first = jnp.where(flags, _numbered(flags), _NONE).min(initial=_NONE)
     return jnp.where(first == _NONE, -1, first)
 
@@ -50,11 +51,11 @@ def _numbered(array: Array) -> Array:
 
 
 def stop_gradient_unless(learning: Array, tree: PyTree) -> PyTree:
-    """The same tree, whose gradient is zero, whatever comes back, unless ``learning`` holds."""
+    """The identity, with a gradient of zero if ``learning`` is false, even for a NaN cotangent."""
 
     def gated(leaf: Any) -> Any:
         traced = isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Array)
-        # A weight that devices share has one gradient, which a single device cannot cut off.
+        # A replicated weight has one gradient for all devices, which one device cannot stop.
         if traced and is_floating(leaf) and {*varying_axes(learning)} <= {*varying_axes(leaf)}:
             return jnp.where(learning, leaf, lax.stop_gradient(leaf))
         return leaf
@@ -72,13 +73,13 @@ def stop_closure_gradient_unless(learning: Array, function: Callable[[], T]) -> 
 
 
 def with_stand_ins(real: Array, tree: PyTree) -> PyTree:
-    """``tree`` where ``real`` holds along its leading axes, and a ``stand_in`` elsewhere."""
+    """``tree`` where ``real`` is true along its leading axes, and a ``stand_in`` elsewhere."""
     first = first_true(real)
 
     def example(leaf: Array) -> Array:
         if meshes.sharding_of(leaf) is None:
             return take(leaf.reshape(real.size, *leaf.shape[real.ndim :]), first)
-        # A sum brings the one example from its device, where a gather would bring them all.
+        # A sum transfers one step between devices, where indexing would all-gather them all.
         return (
             select(_numbered(real) == first, leaf).sum(tuple(range(real.ndim))).astype(leaf.dtype)
         )

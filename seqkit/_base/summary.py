@@ -42,7 +42,7 @@ def _record(value: object, fields: Mapping[str, object]) -> str:
 
 
 def _group(opening: str, parts: list[str], closing: str) -> str:
-    """On one line if that fits, and otherwise a part to a line."""
+    """The parts on one line if they fit, and otherwise one part on each line."""
     line = opening + ", ".join(parts) + closing
     if len(line) <= _LINE and "\n" not in line:
         return line

@@ -9,17 +9,17 @@ from seqkit._base.arrays import align, as_index, is_floating, poison_value
 from seqkit.ragged import Ragged, layout, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
-_MARKED = "A constructor under jit marks impossible lengths, masks, ids or offsets this way."
+_MARKED = "A constructor under jit marks invalid lengths, masks, ids or offsets this way."
 _CONTIGUOUS = "Keep it contiguous in one row, and put batches together with sk.join."
 
 
 @on_every_device
 def check(x: Ragged, *, num_classes: int | None = None) -> None:
-    """Names the first thing that is wrong with a batch, even a traced one.
+    """Reports the first fault in a batch, even a traced one.
 
     It finds segment ids that are out of range, unused or not contiguous, steps that hold NaN,
-    and the marks that a constructor leaves under ``jit``. Inside ``jit``, wrap the function in
-    ``checkify.checkify``. Outside, it raises a ``ValueError`` at once.
+    and the markers of invalid input that a constructor leaves under ``jit``. Inside ``jit``, wrap
+    the function in ``checkify.checkify``. Outside, it raises a ``ValueError`` at once.
 
     Args:
         x: The batch.
@@ -64,7 +64,7 @@ def _faults(leaf: Array, num_classes: int | None) -> list[tuple[Array, str, str]
 
 
 def _never(bad: Array, message: str, *details: Array) -> None:
-    """Fails if anything is bad, with each detail taken from the first such place."""
+    """Fails if any entry of ``bad`` is true. The message gets the details at the first one."""
     if bad.size:
         first = jnp.argmax(bad)
         checkify.check(~bad.any(), message, *(detail.ravel()[first] for detail in details))

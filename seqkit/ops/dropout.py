@@ -34,8 +34,8 @@ def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
 def _dropout(x: Ragged, rate: float, key: Array) -> Ragged:
     def drop(leaf: Array, key: Array) -> Array:
         def draw(segment: Array, position: Array) -> Array:
-            own = jax.random.fold_in(jax.random.fold_in(key, segment), position)
-            return jax.random.bernoulli(own, jnp.float32(1 - rate), leaf.shape[2:])
+            step_key = jax.random.fold_in(jax.random.fold_in(key, segment), position)
+            return jax.random.bernoulli(step_key, jnp.float32(1 - rate), leaf.shape[2:])
 
         kept = jax.vmap(jax.vmap(draw))(x.segment_ids, x.positions)
         return jnp.where(kept, leaf / (1 - rate), 0)

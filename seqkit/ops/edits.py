@@ -19,7 +19,7 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
 
     Args:
         a: Integers ``[rows, time]``.
-        b: Likewise, with the same ids, and lengths and a layout of their own.
+        b: Integers with the same ids. The lengths and the layout may differ from those of ``a``.
 
     Returns:
         int32 ``[num_segments]``.
@@ -37,26 +37,28 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
 
 @compiling.jit
 def _distance(a: Ragged, b: Ragged) -> Array:
-    """Fills in the usual table a row at a time, each laid out like ``b``."""
+    """Fills in the dynamic programming table one row at a time, each row laid out like ``b``."""
     dtype, segments = common_dtype(a.values, b.values), a.num_segments
     lengths = layout.lengths(a.segment_ids, segments)
-    first, own_lengths = take((layout.bounds(a.segment_ids, segments)[0], lengths), b.segment_ids)
-    done, opens = b.positions + 1, b.positions == 0
+    first, a_lengths = take((layout.bounds(a.segment_ids, segments)[0], lengths), b.segment_ids)
+    column, is_first = b.positions + 1, b.positions == 0
 
-    def least(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+    def segmented_min(
+        earlier: tuple[Array, Array], later: tuple[Array, Array]
+    ) -> tuple[Array, Array]:
         return earlier[0] | later[0], jnp.where(
             later[0], later[1], jnp.minimum(earlier[1], later[1])
         )
 
     def step(t: Array, above: Array) -> Array:
         differs = take(a.values.ravel(), first + t).astype(dtype) != b.values.astype(dtype)
-        diagonal = jnp.where(opens, t, jnp.roll(above, 1, axis=1))
+        diagonal = jnp.where(is_first, t, jnp.roll(above, 1, axis=1))
         row = jnp.minimum(above + 1, diagonal + differs.astype(jnp.int32))
         # Each entry may also come from any earlier one in its row, by insertions.
-        row = loops.associative_scan(least, (opens.T, (row - done).T))[1].T + done
-        return jnp.where(t < own_lengths, row, above)
+        row = loops.associative_scan(segmented_min, (is_first.T, (row - column).T))[1].T + column
+        return jnp.where(t < a_lengths, row, above)
 
-    table = lax.fori_loop(jnp.int32(0), lengths.max(initial=0), step, varying_as(done, (a, b)))
+    table = lax.fori_loop(jnp.int32(0), lengths.max(initial=0), step, varying_as(column, (a, b)))
     last = layout.bounds(b.segment_ids, segments)[1]
     faulty = [pool(x.with_values(is_poisoned(x.values)), "max") for x in (a, b)]
     return poison(faulty[0] | faulty[1], jnp.where(last < 0, lengths, take(table.ravel(), last)))

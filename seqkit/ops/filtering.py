@@ -17,7 +17,8 @@ def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
 
     Args:
         x: The sequences.
-        keep: Booleans or 0/1, as a ``Ragged`` in any layout or as ``[rows, time]``.
+        keep: Booleans or 0/1, as a ``Ragged`` in any layout or as ``[rows, time]``. Any other
+            value is an error, or under ``jit`` makes that sequence NaN.
 
     Examples:
         >>> x = sk.pack([[1, 2, 3], [4]])
@@ -28,7 +29,7 @@ def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
     keep = flags_like("keep", keep, x)
     kept = keep.values
     if (broken := broken_in(x, keep)) is not None:
-        kept |= layout.slots_of(broken, x.segment_ids)  # Or there would be nothing to mark.
+        kept |= layout.slots_of(broken, x.segment_ids)  # Keep slots to set to NaN.
     return poison_broken(keep_steps(x, kept), x, keep)
 
 

@@ -1,4 +1,4 @@
-"""From ids to the rows of a table, and back."""
+"""Embedding lookup, and passing results between the levels of a nested batch."""
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,13 @@ from seqkit.ragged.sharding import on_every_device
 
 
 def lookup(table: PyTree, ids: Ragged) -> Ragged:
-    """Replaces each id with its row of ``table``: an embedding, or a step up a nested batch.
+    """Replaces each id with its row of ``table``.
 
-    An id outside the table, negative ones included, is an error. Under ``jit`` it gives NaN
-    (or, from a table of integers, a value that no table holds). Padding may hold any id.
+    Use it for embeddings, or to pass one result per sequence up a level of a nested batch.
+
+    An id outside the table, including a negative one, is an error. Under ``jit`` it gives NaN or,
+    from a table of integers, a marker that a further ``lookup`` turns into NaN. Padding may hold
+    any id.
 
     Args:
         table: ``[size, ...]``, or a pytree of such arrays.
@@ -68,9 +71,9 @@ def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
 
 @on_every_device
 def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
-    """Passes an outer level's results down: the way back from ``lookup(table, outer)``.
+    """Passes an outer level's results down a level, the reverse of ``lookup(table, outer)``.
 
-    Use what it returns as the inner level's ``initial_state``, or ``expand`` it over ``inner``.
+    Use the result as the inner level's ``initial_state``, or ``expand`` it over ``inner``.
 
     Args:
         results: One value for each step of ``outer``, laid out like it.

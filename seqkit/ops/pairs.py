@@ -1,8 +1,9 @@
-"""A sum over some pairs of blocks, whose time follows how many there are.
+"""A block-sparse sum over pairs of blocks, whose time is proportional to the number of pairs.
 
-That number is data, so the loop is a ``while_loop``, which JAX cannot transpose. But the derivative
-of such a sum, and the transpose of that, are again such sums. So it is a primitive, which has every
-transform, and keeps nothing for the backward pass but its arguments.
+That number depends on the data, so the loop is a ``while_loop``, which JAX cannot transpose. But
+the JVP of such a sum, and the transpose of that JVP, are again sums over the same pairs. So the sum
+is defined as a primitive. It supports every transform, and saves only its arguments for the
+backward pass.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ LEFT, RIGHT = 0, 1
 
 
 class Pairs(NamedTuple):
-    """Left block ``i`` meets the ``counts[i]`` right blocks from ``first[i]`` on."""
+    """Left block ``i`` is paired with ``counts[i]`` right blocks, starting at ``first[i]``."""
 
     first: Array
     counts: Array
@@ -34,10 +35,11 @@ class PairSum:
     """Applies a function to each pair, and adds each of its results to one of the two blocks.
 
     Attributes:
-        function: From entries of the tables to a list of results, all for ``group`` pairs.
-        reads: For each table, ``[blocks, ...]``, whether the left or the right block picks from it.
-        writes: The same for each result.
+        function: Takes each table's entries for ``group`` pairs, and returns a list of results.
+        reads: For each table, ``[blocks, ...]``, whether the LEFT or the RIGHT block indexes it.
+        writes: For each result, whether it is added to the LEFT or the RIGHT block.
         sizes: How many left and right blocks there are.
+        group: How many pairs one iteration handles.
         depth: How many axes ``vmap`` has put in front of every array.
     """
 
@@ -53,11 +55,11 @@ class PairSum:
         return rules.bind_like(rules.value, *varying_as((pairs, *tables), (pairs, tables)))
 
     def loop(self, pairs: Pairs, *tables: Array, maximum: bool = False) -> list[Array]:
-        """With ``maximum``, it takes that in place of the sum. There is then no gradient."""
+        """Runs the loop directly, with no gradient. ``maximum`` reduces by max instead of sum."""
         ends = jnp.cumsum(pairs.counts, dtype=jnp.int32)
 
-        def results(turn: Array) -> tuple[Sequence[Array], list[Array]]:
-            numbers = turn * self.group + jnp.arange(self.group, dtype=jnp.int32)
+        def results(iteration: Array) -> tuple[Sequence[Array], list[Array]]:
+            numbers = iteration * self.group + jnp.arange(self.group, dtype=jnp.int32)
             left = owners(ends, numbers)
             right = jnp.where(left < 0, -1, numbers + take(pairs.first - ends + pairs.counts, left))
             entries = map(take, tables, [(left, right)[side] for side in self.reads])
@@ -75,7 +77,7 @@ class PairSum:
         return lax.fori_loop(
             jnp.zeros_like(ends[-1]),
             (ends[-1] + self.group - 1) // self.group,
-            lambda turn, totals: list(map(written, totals, *results(turn))),
+            lambda iteration, totals: list(map(written, totals, *results(iteration))),
             varying_as(totals, (pairs, tables)),
         )
 
@@ -110,7 +112,7 @@ class _Rules(Primitive):
     def transpose(self, cotangents: Leaves, leaves: Leaves) -> Leaves:
         total, (pairs, *tables) = self.total, self.arguments.unflatten(leaves)
         linear = list(map(ad.is_undefined_primal, tables))
-        known, used = [not own for own in linear], [d is not None for d in cotangents]
+        known, used = [not is_linear for is_linear in linear], [d is not None for d in cotangents]
         if not any(used):
             return [None] * len(leaves)
         types = [table.aval for table in pick(linear, tables)]
@@ -119,7 +121,7 @@ class _Rules(Primitive):
             fixed = merge(known, entries[: sum(known)])
             zeros = [jnp.zeros((total.group, *a.shape[total.depth + 1 :]), a.dtype) for a in types]
             _, pull_back = jax.vjp(
-                lambda *own: pick(used, total.function(*merge(linear, own, fixed))),
+                lambda *unknown: pick(used, total.function(*merge(linear, unknown, fixed))),
                 *varying_as(zeros, entries),
             )
             return pull_back(list(entries[sum(known) :]))

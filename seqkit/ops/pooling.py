@@ -1,4 +1,4 @@
-"""One result for each sequence."""
+"""Pooling: reduces each sequence to one result."""
 
 import functools
 from typing import Literal, get_args
@@ -9,7 +9,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, align, flatten_slots, is_floating, select, take, widen
+from seqkit._base.arrays import (
+    PyTree,
+    align,
+    flatten_slots,
+    is_floating,
+    is_poisoned,
+    poison,
+    select,
+    take,
+    widen,
+)
 from seqkit._base.numerics import logsumexp_by
 from seqkit.ops.filtering import keep_steps
 from seqkit.ops.segments import segment_argmax, segment_spread, segment_sum
@@ -29,18 +39,19 @@ def pool(
 ) -> PyTree:
     """Reduces each sequence over its steps.
 
-    Half-precision values are summed in float32. The result has the dtype of the values, except
-    that means and the like of integers are floats, sums of booleans and narrow integers are 32 bits
-    wide, and "argmax" is int32.
+    Half-precision values are summed in float32. The result has the dtype of the values, with three
+    exceptions. For integers, "mean", "sqrt", "var", "std" and "logsumexp" give floats. Sums of
+    booleans and of narrow integers are 32 bits wide. "argmax" gives int32.
 
     Args:
         x: Values ``[rows, time, ...]``, or a pytree of them.
-        mode: "sum", "mean", "sqrt" (the sum over the root of the length), "max", "min", "first",
-            "last", "var" or "std" (over the length, not one less), "logsumexp", or "argmax" (a
-            step's position). On a tie the earliest step wins, and takes the whole gradient.
+        mode: "sum", "mean", "sqrt" (the sum divided by the square root of the length), "max",
+            "min", "first", "last", "var" or "std" (with ``ddof=0``), "logsumexp", or "argmax" (a
+            step's position). On a tie the earliest step wins, and gets the whole gradient.
         empty: The result for an empty sequence or an unused id: a scalar, or one step's shape.
         where: Counts only the flagged steps: booleans or 0/1, as a ``Ragged`` in any layout or as
-            ``[rows, time]``. Positions are still those of the whole sequence.
+            ``[rows, time]``. Any other value is an error, or under ``jit`` makes that result NaN.
+            "argmax" still gives positions in the whole sequence.
 
     Returns:
         ``[num_segments, ...]``.
@@ -68,13 +79,19 @@ def pool(
 def reduced(x: Ragged, mode: Mode, empty: Array, positions: Array | None = None) -> PyTree:
     """``pool``, without its checks. ``positions`` are what "argmax" reports for each slot."""
 
-    def one(leaf: Array) -> Array:
+    def reduce_leaf(leaf: Array) -> Array:
+        is_added = mode == "sum" or mode in _FRACTIONAL
+        marked = (
+            is_poisoned(leaf)
+            if is_added and jnp.issubdtype(leaf.dtype, jnp.signedinteger)
+            else None
+        )
         if mode in _FRACTIONAL and not is_floating(leaf):
             leaf = leaf.astype(float)
         if mode in ("sum", "mean", "sqrt"):
             result = _summed(x, leaf, mode)
         elif mode in ("var", "std"):
-            result = _spread(x, leaf, mode)
+            result = _dispersion(x, leaf, mode)
         elif mode == "logsumexp":
             result = _logsumexp(x, leaf)
         elif mode == "argmax":
@@ -82,20 +99,22 @@ def reduced(x: Ragged, mode: Mode, empty: Array, positions: Array | None = None)
             result = take(steps.ravel(), _best_slots(x, leaf))
         else:
             result = _picked(x, leaf, mode)
+        if marked is not None:  # Unlike NaN, markers could add up to a plausible number.
+            result = poison(_summed(x, marked, "sum") > 0, result)
         otherwise = jnp.broadcast_to(empty.astype(result.dtype), result.shape)
         has_steps = layout.lengths(x.segment_ids, x.num_segments) > 0
         return jnp.where(align(has_steps, result), result, otherwise)
 
-    return jax.tree.map(one, x.values)
+    return jax.tree.map(reduce_leaf, x.values)
 
 
-def _spread(x: Ragged, leaf: Array, mode: Mode) -> Array:
-    """Subtracts the first step and then the mean, so that a large offset costs no precision."""
+def _dispersion(x: Ragged, leaf: Array, mode: Mode) -> Array:
+    """Variance or standard deviation. Subtracting the first step keeps precision at an offset."""
     centred = select(x.mask, widen(leaf))
     centred -= segment_spread(lax.stop_gradient(_picked(x, centred, "first")), x.segment_ids)
     centred -= segment_spread(_summed(x, centred, "mean"), x.segment_ids)
     result = _summed(x, (centred * centred.conj()).real, "mean")
-    if mode == "std":  # The root has no finite slope at zero, where a constant sequence is.
+    if mode == "std":  # A constant sequence has variance 0, where sqrt has no finite slope.
         result = jnp.where(result == 0, 0, jnp.sqrt(jnp.where(result == 0, 1, result)))
     return result.astype(leaf.real.dtype)
 

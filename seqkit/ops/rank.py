@@ -44,8 +44,8 @@ class RankTable(NamedTuple):
     def shrink(self, states: PyTree, step: ArrayLike) -> PyTree:
         """Keeps the states, in rank order, of the sequences that are longer than ``step``.
 
-        Shapes are static, so the others become zeros, or in a ``Ragged`` unused ids, and get no
-        gradient. ``step`` may be traced.
+        Shapes are static, so the other states become zeros (in a ``Ragged``, unused ids) and get
+        no gradient. ``step`` may be traced.
         """
         step = checks.integers("step", step)
         checks.shape("step", step, (), "one step")
@@ -124,8 +124,8 @@ def _permuted(states: PyTree, index: Array) -> PyTree:
     def permute(node: Ragged | Array) -> Ragged | Array:
         if not isinstance(node, Ragged):
             return take(node, index)
-        own, fault = node.segment_ids & ~layout.FAULT, node.segment_ids & layout.FAULT
-        ids = jnp.where(node.mask, take(_inverse(index), own) | fault, -1)
+        unmarked, fault = node.segment_ids & ~layout.FAULT, node.segment_ids & layout.FAULT
+        ids = jnp.where(node.mask, take(_inverse(index), unmarked) | fault, -1)
         return assemble(select(node.mask, node.values), ids, take(node.segment_mask, index))
 
     return _for_each_state(permute, states, index.shape[0])

@@ -37,14 +37,14 @@ from seqkit.ragged.sharding import on_every_device
 
 
 def slice(x: Ragged, start: ArrayLike, length: ArrayLike | None = None) -> Ragged:
-    """Keeps ``length[i]`` steps of sequence ``i``, from step ``start[i]``. Nothing moves.
+    """Keeps ``length[i]`` steps of sequence ``i``, from step ``start[i]``, in their same slots.
 
-    A slice that leaves its sequence is an error. Under ``jit`` that sequence becomes NaN.
+    A slice that extends outside its sequence is an error. Under ``jit`` that sequence becomes NaN.
 
     Args:
         x: The sequences.
         start: ``[num_segments]``, or one number for all. It is ignored for unused ids.
-        length: Likewise. By default, the rest of each sequence.
+        length: In the same form. By default, the rest of each sequence.
 
     Examples:
         >>> [s.tolist() for s in sk.unpack(sk.slice(sk.pack([[1, 2, 3], [4, 5]]), 1, [1, 0]))]
@@ -73,11 +73,11 @@ def _slice(x: Ragged, first: Array, count: Array, bad: Array) -> Ragged:
 
 @on_every_device
 def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
-    """Joins batches sequence by sequence: result ``i`` is each part's sequence ``i`` in turn.
+    """Concatenates along time: result ``i`` is sequence ``i`` of each part, in order.
 
-    Shapes cannot depend on lengths, so the result has room for any. If a part has a row for each
-    id, so does the result, with the parts' widths added up. Otherwise it has as many rows as the
-    tallest part, and twice that width.
+    Shapes cannot depend on lengths, so the result is large enough for any. If some part has a row
+    for each id, so does the result, and its width is the sum of the parts' widths. Otherwise the
+    result has as many rows as the tallest part, and twice that summed width.
 
     Args:
         parts: Batches with the same ``num_segments``, in any layouts.
@@ -107,12 +107,12 @@ def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
     if time is None and rows != 0 and not at_most(lengths.shape[0] - rows, 0):
         ids = _shared_rows(lengths, rows, width)
     else:
-        ids = _own_rows(lengths, width if time is None else time)
+        ids = _one_row_each(lengths, width if time is None else time)
     in_use = jnp.stack([part.segment_mask for part in parts]).any(axis=0)
     positions, values = layout.positions(ids), None
     for part in parts:
-        own = steps_at(part, ids, positions)
-        values = own if values is None else select(positions >= 0, own, values)
+        from_part = steps_at(part, ids, positions)
+        values = from_part if values is None else select(positions >= 0, from_part, values)
         positions -= take(_total_lengths([part]), ids)
     return poison_slots(assemble(values, ids, in_use), take(lengths > ids.shape[1], ids))
 
@@ -123,9 +123,9 @@ def _total_lengths(parts: Sequence[Ragged]) -> Array:
 
 @on_every_device
 def join(batches: Sequence[Ragged]) -> Ragged:
-    """The rows of several batches as one batch. Each one's ids are moved up past those before it.
+    """Stacks the rows of several batches into one, and offsets each batch's ids to follow on.
 
-    Results for each sequence then come out as the batches' own would, end to end, unused ids
+    Per-sequence results then come out as those of the separate batches concatenated, unused ids
     included. Narrower batches are padded to the widest.
 
     Examples:
@@ -163,8 +163,9 @@ def repeat(
     Args:
         x: The sequences.
         counts: ``[num_segments]``, or one number for all. Zero drops a sequence.
-        num_segments: Room for the copies. It is needed if ``counts`` is traced. Too little room,
-            or a negative count, is an error, or under ``jit`` makes every copy NaN.
+        num_segments: The result's capacity in sequences, required if ``counts`` is traced. Too
+            small a capacity, or a negative count, is an error, or under ``jit`` makes every copy
+            NaN.
         time: The width of the result, by default that of ``x``. A longer sequence is an error,
             or under ``jit`` becomes NaN.
 
@@ -175,7 +176,7 @@ def repeat(
     require_ragged("x", x)
     each = jnp.where(x.segment_mask, _for_each("counts", counts, x), 0)
     checks.in_range("counts", each, 2**31, "Pass counts of 0 or more.")
-    size = _room_for(each, counts, num_segments, x)
+    size = _capacity_for(each, counts, num_segments, x)
     time = x.segment_ids.shape[1] if time is None else time
     return _repeat(x.to_padded(time), each, size, time)
 
@@ -185,16 +186,16 @@ def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ra
     ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
     in_use = copies < ends.max(initial=0)
     padded, lengths = take_with_repeats(rows, owners(ends, copies))
-    ids = _own_rows(jnp.abs(lengths), time)
+    ids = _one_row_each(jnp.abs(lengths), time)
     bad = (each < 0).any() | (ends.max(initial=0) > size) | (lengths < 0) | (lengths > time)
     return poison_slots(assemble(padded, ids, in_use), take(bad, ids))
 
 
-def _room_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragged) -> int:
+def _capacity_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragged) -> int:
     if num_segments is not None:
         size = checks.integer("num_segments", num_segments, minimum=0)
         if is_concrete(each) and each.sum() > size:
-            raise ValueError(f"num_segments is {size}. Pass {each.sum()} or more, one a copy.")
+            raise ValueError(f"num_segments is {size}. Pass {each.sum()} or more, one per copy.")
         return size
     if not is_concrete(counts):
         raise TypeError("counts is traced, so the result's shape is unknown. Pass num_segments.")
@@ -207,7 +208,7 @@ def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
     return as_int32(checks.one_or_each(name, checks.integers(name, value), x.num_segments))
 
 
-def _own_rows(lengths: Array, time: int) -> Array:
+def _one_row_each(lengths: Array, time: int) -> Array:
     """Segment ids with sequence ``i`` at the start of row ``i``."""
     ids, positions = grid(lengths.shape[0], time)
     return jnp.where(positions < lengths[:, None], ids, -1)
@@ -217,7 +218,7 @@ def _shared_rows(lengths: Array, rows: int, width: int) -> Array:
     """Segment ids for at most ``rows * width`` steps, in sequences no longer than ``width``.
 
     Laid end to end, each sequence starts within some stretch of ``width`` slots. That stretch is
-    its row, and a row twice as wide has room for the overhang.
+    its row, and a row twice as wide can hold the overhang.
     """
     starts = jnp.cumsum(lengths, dtype=jnp.int32) - lengths
     slots = jnp.where(lengths > 0, starts + starts // jax.core.max_dim(width, 1) * width, -1)

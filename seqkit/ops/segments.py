@@ -1,8 +1,8 @@
 """Reductions over each sequence, from ``[rows, time, ...]`` to ``[num_segments, ...]``.
 
-Padding is left out, whatever it holds. An empty sequence sums to zero, and has no valid argmax.
-A CPU scatters. On an accelerator, a scatter whose indices collide is slow and not reproducible,
-so there each sequence gathers its own slots.
+Padding is left out, whatever it holds. An empty sequence sums to zero, and has no valid argmax. On
+a CPU the reductions are scatters. On an accelerator, a scatter with colliding indices is slow and
+nondeterministic, so there each sequence gathers its slots instead.
 """
 
 import functools
@@ -31,10 +31,10 @@ def segment_sum(values: Array, ids: Array, num_segments: int) -> Array:
 
 def segment_spread(values: Array, ids: Array) -> Array:
     """``values[ids]``, and zero at padding. Its gradient is ``_scattered_sum``, and as accurate."""
-    routes = _routes(ids, values.shape[0])
-    spread = take(values, routes.pop())
-    for route in reversed(routes):
-        spread = take(jnp.concatenate([values, spread]), route)
+    levels = _scatter_indices(ids, values.shape[0])
+    spread = take(values, levels.pop())
+    for indices in reversed(levels):
+        spread = take(jnp.concatenate([values, spread]), indices)
     return spread.reshape(*ids.shape, *values.shape[1:])
 
 
@@ -56,28 +56,28 @@ def _scatters(ids: Array) -> bool:
 
 
 def _scattered_sum(values: Array, ids: Array, num_segments: int) -> Array:
-    routes, values, totals = _routes(ids, num_segments), flatten_slots(values), []
-    for route, blocks in itertools.pairwise(routes):
-        sums = jax.ops.segment_sum(values, route, num_segments + blocks.shape[0])
+    levels, values, totals = _scatter_indices(ids, num_segments), flatten_slots(values), []
+    for indices, blocks in itertools.pairwise(levels):
+        sums = jax.ops.segment_sum(values, indices, num_segments + blocks.shape[0])
         totals.append(sums[:num_segments])
         values = sums[num_segments:]
-    return sum(totals, jax.ops.segment_sum(values, routes[-1], num_segments))
+    return sum(totals, jax.ops.segment_sum(values, levels[-1], num_segments))
 
 
-def _routes(ids: Array, num_segments: int) -> list[Array]:
-    """Where to add each slot, then each block of slots, and so on, so that no sum is long.
+def _scatter_indices(ids: Array, num_segments: int) -> list[Array]:
+    """The scatter indices of a hierarchical sum: for the slots, then for their blocks, and so on.
 
-    A scatter adds its terms one by one, and after a million of them is wrong by one part in a
-    hundred. So the sequence that a block begins with is first summed on its own, in entry
-    ``num_segments + block``.
+    A scatter adds its terms one by one, so after a million terms its error is about 1%. To keep
+    every sum short, the steps of each block's first sequence are first added into a separate
+    partial sum, at entry ``num_segments + block``.
     """
-    routes: list[Array] = []
+    levels: list[Array] = []
     longest, ids = ids.shape[1], jnp.where(ids < num_segments, ids, -1).ravel()
-    while not at_most(longest, _RUN) and len(routes) < _LEVELS:
+    while not at_most(longest, _RUN) and len(levels) < _LEVELS:
         block, leaders = jnp.arange(ids.size, dtype=jnp.int32) // _RUN, ids[::_RUN]
-        routes.append(jnp.where((ids >= 0) & (ids == leaders[block]), num_segments + block, ids))
+        levels.append(jnp.where((ids >= 0) & (ids == leaders[block]), num_segments + block, ids))
         longest, ids = longest // _RUN, leaders
-    return [*routes, ids]
+    return [*levels, ids]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -85,7 +85,7 @@ def _sum_by_blocks(values: Array, ids: Array, num_segments: int) -> Array:
     values = flatten_slots(values)
     if not _scatters(ids):
         return _reduce_ranges(jnp.add, jnp.zeros((), values.dtype), values, ids, num_segments)
-    # A scatter has one core, so it gets only the blocks in which a sequence begins or ends.
+    # A scatter is single-threaded, so it gets only the blocks in which a sequence begins or ends.
     blocks = ids.reshape(1, ids.size // _SHORT_BLOCK, _SHORT_BLOCK)
     whole = (blocks == blocks[..., :1]).all(axis=2)
     owners = jnp.where(whole, blocks[..., 0], -1)
@@ -106,7 +106,7 @@ def _sum_by_blocks_jvp(
 
 
 def _larger(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The better of two values with their slots, in whichever order they come."""
+    """The larger of two ``(value, slot)`` pairs. NaN wins, and a tie goes to the earlier slot."""
     (a, i), (b, j) = first, second
     beats = (a > b) | ((a != a) & (b == b))
     ties = (a == b) | ((a != a) & (b != b))
@@ -119,7 +119,7 @@ def _reduce_ranges(
 ) -> PyTree:
     """Reduces each sequence's range of the flat slots, as a query of a segment tree does.
 
-    A level holds the reductions of blocks of the level below. A range takes its two ragged ends
+    A level holds the reductions of blocks of the level below. A range takes its two partial blocks
     from one level, and leaves the whole blocks between them to the next. So two levels serve rows
     of 8,192 steps, and nothing is summed that belongs to another sequence.
     """

@@ -1,4 +1,4 @@
-"""Operations that give each step a new value."""
+"""Operations that compute a new value for each step of a sequence."""
 
 import functools
 
@@ -56,9 +56,9 @@ def _expand(values: PyTree, ids: Array) -> PyTree:
 
 @by_rows()
 def softmax(x: Ragged) -> Ragged:
-    """A softmax over the steps of each sequence, for each feature on its own.
+    """A softmax over the steps of each sequence, separately for each feature.
 
-    A step that holds ``-inf`` gets 0, even if all of its sequence does.
+    A step that holds ``-inf`` gets 0, even if every step of its sequence does.
 
     Examples:
         >>> sk.softmax(sk.pack([[1000.0, 1000.0], [], [-5.0]])).values.tolist()
@@ -96,12 +96,12 @@ def reverse(x: Ragged) -> Ragged:
 
 @by_rows()
 def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
-    """Delays every sequence, as teacher forcing needs. Its last steps fall away.
+    """Delays every sequence, as teacher forcing needs. Its last steps are dropped.
 
     Args:
         x: Values ``[rows, time, ...]``, or a pytree of them.
-        steps: By how much. A negative number looks ahead, and the first steps fall away.
-        fill: For the steps that come from outside the sequence: a scalar, or one step's shape.
+        steps: The delay. A negative number looks ahead, and drops the first steps instead.
+        fill: The value of the vacated steps: a scalar, or one step's shape.
 
     Examples:
         >>> x = sk.pack([[5, 6, 7], [], [8]])
@@ -133,7 +133,7 @@ def context_conv(
 
     Args:
         x: Values ``[rows, time, inputs]``.
-        kernel: ``[window, inputs, outputs]``, or ``[window, inputs]`` for each input by itself.
+        kernel: ``[window, inputs, outputs]``, or ``[window, inputs]`` for a depthwise convolution.
         start: The offset of the window's first step. The default, ``-(window // 2)``, centres
             it, and ``1 - window`` makes it causal.
         stride: Computes only the steps 0, ``stride`` and so on, laid out as by ``downsample``.

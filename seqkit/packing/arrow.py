@@ -1,4 +1,4 @@
-"""Examples from Arrow's columns, as NumPy views."""
+"""Reads examples from Arrow columns, as zero-copy NumPy views."""
 
 import bisect
 import functools
@@ -12,7 +12,7 @@ from seqkit.packing.containers import as_array, decoded
 from seqkit.packing.sequences import Example
 
 _Reader = Callable[[int, int], Any]
-"""From a range of a column's entries to an array of them, or a list if their lengths differ."""
+"""Reads a range of a column's entries as an array, or as a list if their lengths differ."""
 
 
 class ArrowExamples(Sequence[Example]):
@@ -59,7 +59,7 @@ def _reader(label: str, array: Any) -> _Reader:
                 "ids, and leave other columns out."
             )
         if array.null_count:
-            # Only what lacks a number becomes floats, however the column is cut into chunks.
+            # Only entries with a null become floats, however the column is cut into chunks.
             return lambda start, stop: as_array(array[start:stop])
         return lambda start, stop: values[start:stop]
     inner = _reader(label, array.flatten())

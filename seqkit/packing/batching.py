@@ -1,4 +1,4 @@
-"""From a data set to an epoch of batches that all have one shape."""
+"""``sk.batches``: packs a data set of known size into an epoch of batches of one shape."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 
 class Epoch(Iterator[T], Generic[T]):
-    """What ``batches`` and ``chunks`` return: an iterator whose ``len`` is how many are left.
+    """An iterator whose ``len`` is the number of batches left.
 
-    It makes each batch on demand.
+    ``batches`` and ``chunks`` return one. It builds each batch on demand.
     """
 
     def __init__(self, count: int, make: Callable[[int], T]) -> None:
@@ -53,16 +53,16 @@ def batches(
     the same ids, and a field that is one number becomes an array ``[num_segments]``.
 
     Args:
-        sequences: The examples. Of a data set from Hugging Face, Arrow, Grain or PyTorch, or of
-            memory-mapped arrays, it keeps only the lengths, and reads each batch when it is due.
+        sequences: The examples. For a data set from Hugging Face, Arrow, Grain or PyTorch, or for
+            memory-mapped arrays, only the lengths are kept, and each batch is read on demand.
         rows: The rows of a batch. A dict or tuple gives each field its own. A list makes a field
             nested, with a size for each level, outermost first.
         time: The slots in a row, in the same form as ``rows``.
-        num_segments: The most examples in a batch. The default leaves room for nearly any
+        num_segments: The most examples in a batch. The default is enough for nearly any
             shuffled batch, and depends on the lengths but not on the seed.
-        seed: Shuffles the examples. Without it they come in about their own order.
+        seed: Shuffles the examples. Without it they keep roughly their original order.
         too_long: "error", or "truncate" to keep the first ``time`` steps of a longer sequence.
-            ``stream`` can also split one.
+            ``stream`` can also split it across batches.
         num_shards: Divides each batch's rows among this many devices, counted over all processes.
             Every array gets a leading axis over this process's shards. An example lies wholly in
             one shard, and its id is unused in the others.
@@ -114,8 +114,8 @@ class _Stored:
         if source.size >= 2**31:
             raise ValueError(f"sequences has {source.size:,} examples. Use sk.stream for so many.")
         places, lanes, dtypes = [np.zeros(0, np.int64)], [], []
-        for start in range(0, source.size, sources.AT_ONCE):
-            chosen = list(range(start, min(start + sources.AT_ONCE, source.size)))
+        for start in range(0, source.size, sources.READ_SIZE):
+            chosen = list(range(start, min(start + sources.READ_SIZE, source.size)))
             if found := source.take(chosen):
                 places.append(np.array(list(found)))
                 fields = Fields(Numbered("sequences", places[-1]), [*found.values()], sizes)
@@ -132,14 +132,14 @@ class _Stored:
         examples = [*self._source.take(places.tolist()).values()]
         fields = Fields(Numbered("sequences", places), examples, self._sizes)
         fields.widen(self._dtypes)
-        for lane, again, placed in zip(self.lanes, fields.lanes, plan.rows, strict=True):
-            own = ranges(lane.offsets[group], lane.offsets[group + 1] - lane.offsets[group])
-            if not np.array_equal(lane.lengths[own], again.lengths):
+        for lane, reread, placed in zip(self.lanes, fields.lanes, plan.rows, strict=True):
+            members = ranges(lane.offsets[group], lane.offsets[group + 1] - lane.offsets[group])
+            if not np.array_equal(lane.lengths[members], reread.lengths):
                 raise ValueError(
                     "An example of sequences had another length when it was read again, as with a "
                     "random crop. Use sk.stream, which reads each once."
                 )
-            rows.append(placed[own])
+            rows.append(placed[members])
         local = Plan([], rows, plan.parts[group])
         data, index = fields.batch(np.arange(len(group)), ids, local, capacity, shards)
         return self._template.conformed(data), np.where(index < 0, -1, group[index]).astype(

@@ -1,4 +1,7 @@
-"""Cuts one long sequence into chunks, for truncated backpropagation."""
+"""``sk.chunks``: cuts one long sequence into chunks, for truncated backpropagation through time.
+
+For many separate examples that arrive from an iterable, see ``streaming``.
+"""
 
 import functools
 
@@ -22,16 +25,16 @@ def chunks(
     process_index: int = 0,
     process_count: int = 1,
 ) -> Epoch[Ragged]:
-    """Cuts a stream into ``rows`` even stretches, and yields them ``time`` steps at a time.
+    """Cuts one long sequence into ``rows`` even parts, and yields them ``time`` steps at a time.
 
-    Row ``r`` of each chunk is sequence ``r``, and continues row ``r`` of the chunk before, so one
-    chunk's final state is the next one's initial state. Nothing is dropped: the last chunk is
-    padded to the same shape.
+    This is the usual batching for truncated backpropagation through time. Row ``r`` of each chunk
+    is sequence ``r``, and continues row ``r`` of the previous chunk, so one chunk's final state is
+    the next one's initial state. Nothing is dropped: the last chunk is padded to the same shape.
 
     Args:
-        stream: ``[steps, ...]``, or a pytree of such arrays. For next-token prediction, pass the
-            pair ``(tokens[:-1], tokens[1:])``.
-        rows: How many stretches to read side by side.
+        stream: The sequence, ``[steps, ...]``, or a pytree of such arrays. For next-token
+            prediction, pass the pair ``(tokens[:-1], tokens[1:])``.
+        rows: How many parts to read in parallel.
         time: The steps in a chunk.
         num_shards: Divides the rows among devices, as in ``batches``.
         process_index: As in ``batches``.
@@ -59,8 +62,8 @@ def chunks(
     def make(chunk: int, shard: int) -> Ragged:
         lengths = np.clip(whole.lengths - chunk * time, 0, time)
         part = Sequences(whole.values, whole.starts + chunk * time, lengths)
-        own = each[each // height == shard]
-        return part.lay_out(own, own % height, (height, time), rows, own)
+        shard_rows = each[each // height == shard]
+        return part.lay_out(shard_rows, shard_rows % height, (height, time), rows, shard_rows)
 
     count = -(-int(whole.lengths[0]) // time)
     return Epoch(count, lambda chunk: shards.collect(functools.partial(make, chunk)))

@@ -1,4 +1,4 @@
-"""From whatever holds a user's numbers to lists and NumPy arrays. A missing number becomes NaN."""
+"""Converts Arrow, pandas and other containers to lists and NumPy. Missing numbers become NaN."""
 
 import copy
 import decimal
@@ -11,7 +11,7 @@ import numpy as np
 from seqkit._base.arrays import PyTree
 from seqkit._base.narrowing import unmasked
 
-_EXACT = 2**53  # The integers that a float64 holds.
+_EXACT = 2**53  # A float64 holds every integer up to this size.
 
 
 def is_arrow(data: object) -> bool:
@@ -27,8 +27,8 @@ def is_missing(value: object) -> bool:
 
 
 def decoded(column: Any) -> Any:
-    """An Arrow array in its plain encoding. Of a dictionary, ``to_numpy`` can lose the nulls."""
-    import pyarrow.compute  # Whoever has such an array has imported this.
+    """An Arrow array in plain encoding. ``to_numpy`` can lose the nulls of a dictionary array."""
+    import pyarrow.compute  # The caller has an Arrow array, so pyarrow is installed.
 
     if isinstance(column.type, pyarrow.RunEndEncodedType):
         return decoded(pyarrow.compute.run_end_decode(column))
@@ -38,19 +38,19 @@ def decoded(column: Any) -> Any:
 
 
 def as_array(column: Any) -> np.ndarray:
-    """What are not numbers stay as they are, with None or the like where one is missing."""
+    """The column as a NumPy array. Values that are not numbers stay as they are, gaps included."""
     if is_arrow(column):
         parts = [_from_arrow(decoded(chunk)) for chunk in getattr(column, "chunks", [column])]
         column = np.concatenate([part for part in parts if len(part)] or parts or [np.zeros(0)])
     elif isinstance(column, list | tuple):
-        # NumPy would spell out the numbers beside a text, and round large integers.
+        # NumPy would turn numbers mixed with strings into strings, and round large integers.
         column = np.fromiter(column, object, len(column))
     array = np.asarray(column.to_numpy() if hasattr(column, "to_numpy") else unmasked(column))
     return as_numbers(array) if array.dtype == object else array
 
 
 def as_numbers(objects: np.ndarray) -> np.ndarray:
-    """The array in a dtype of NumPy's, if that changes no value. Otherwise the same array."""
+    """Casts an array of objects to a numeric dtype if that changes no value."""
     values = objects.ravel().tolist()
     kinds = set(map(type, values))
     if any(issubclass(kind, str | bytes) for kind in kinds):
@@ -82,8 +82,8 @@ def _from_arrow(array: Any) -> np.ndarray:
     return getattr(array, "storage", array).to_numpy(zero_copy_only=False)
 
 
-class Taker:
-    """Takes examples from one source. What it returns no longer depends on that source."""
+class ExampleCopier:
+    """Copies examples out of one source, so that the source may reuse its buffers."""
 
     def __init__(self) -> None:
         self._columns: dict[tuple[Hashable, ...], list[Hashable]] = {}

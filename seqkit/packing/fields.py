@@ -1,4 +1,4 @@
-"""The fields of some examples on the host, and the batches that a plan makes of them."""
+"""Stores examples field by field on the host, and builds batches from a placement plan."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
 
     @property
     def slots(self) -> int:
-        """About how many a batch has in its largest lane."""
+        """An estimate of the number of slots in the largest array of a batch."""
         rows, time = (
             max(checks.integer(name, size) for size in jax.tree.leaves(sizes) or [sizes])
             for name, sizes in (("rows", self.rows), ("time", self.time))
@@ -40,14 +40,14 @@ class Sizes(NamedTuple):
 
 
 class Fields:
-    """Examples, stored field by field. Each level of each field that is a sequence is a lane."""
+    """Examples, stored field by field. Each level of each sequence field has one ``Lane``."""
 
     def __init__(self, name: Name, examples: Sequence[Example], sizes: Sizes) -> None:
         self._fields, self._structure = _fields(name, examples, *sizes)
         self.lanes = [lane for field in self._fields for lane in field.lanes]
 
     def dtypes(self) -> list[np.dtype]:
-        """Of each array of numbers. One with none has the dtype that gives way to any other."""
+        """The dtype of each array. An empty array reports bool, which promotes to any other."""
         arrays = jax.tree.leaves([field.values for field in self._fields])
         return [array.dtype if array.size else np.dtype(bool) for array in arrays]
 
@@ -70,8 +70,10 @@ class Fields:
         """Gives example ``group[k]`` the id ``ids[k]``. Returns the data, and each id's example."""
 
         def make(shard: int) -> tuple[PyTree, np.ndarray]:
-            own = plan.parts[group] == shard
-            share = _Share(group[own], ids[own], capacity, iter(plan.rows), shards)
+            in_shard = plan.parts[group] == shard
+            share = _ShardExamples(
+                group[in_shard], ids[in_shard], capacity, iter(plan.rows), shards
+            )
             index = np.full(capacity, -1, np.int32)
             index[share.ids] = share.examples
             return self._structure.unflatten([field.make(share) for field in self._fields]), index
@@ -121,7 +123,7 @@ class Template:
 
 
 def plan_for(lanes: Sequence[Lane], order: np.ndarray, capacity: int, shards: Shards) -> Plan:
-    """A plan whose parts are shards, and whose rows count within a shard."""
+    """A plan in which each part is a shard, and rows are numbered within their shard."""
     if len(lanes) != 1:
         divided = [lane._replace(rows=shards.rows_each(lane.rows)) for lane in lanes]
         return into_batches(divided, order, capacity, shards.total)
@@ -131,19 +133,19 @@ def plan_for(lanes: Sequence[Lane], order: np.ndarray, capacity: int, shards: Sh
     return Plan(plan.batches, [rows], parts)
 
 
-class _Share(NamedTuple):
+class _ShardExamples(NamedTuple):
     """The examples of one shard of one batch."""
 
     examples: np.ndarray
     ids: np.ndarray
     capacity: int
     rows: Iterator[np.ndarray]
-    """The plan's rows, for each lane in turn."""
+    """The plan's rows, one array for each lane."""
     shards: Shards
 
 
-class _Numbers:
-    """A field that is one number in each example."""
+class _ScalarField:
+    """A field that is one scalar in each example."""
 
     lanes: Sequence[Lane] = ()
 
@@ -151,13 +153,13 @@ class _Numbers:
         self.name = name.format(":")
         self.values = checks.array(self.name, as_array(column))
 
-    def make(self, share: _Share) -> PyTree:
+    def make(self, share: _ShardExamples) -> PyTree:
         result = np.zeros(share.capacity, self.values.dtype)
         result[share.ids] = self.values[share.examples]
         return result
 
 
-class _Levels:
+class _SequenceField:
     """A field that is a sequence in each example, nested or not. Each level is a lane."""
 
     def __init__(
@@ -173,7 +175,7 @@ class _Levels:
             self.lanes.append(Lane(name, count, width, level.lengths, offsets))
             offsets = np.append(0, np.cumsum(level.lengths))[offsets]
 
-    def make(self, share: _Share) -> PyTree:
+    def make(self, share: _ShardExamples) -> PyTree:
         result, chosen, ids, capacity = [], share.examples, share.ids, share.capacity
         for level, lane in zip(self._levels, self.lanes, strict=True):
             shape, rows = (share.shards.rows_each(lane.rows), lane.time), next(share.rows)[chosen]
@@ -190,25 +192,25 @@ class _Levels:
 
 def _fields(
     name: Name, examples: Sequence[Example], rows: PyTree, time: PyTree, too_long: str
-) -> tuple[list[_Numbers | _Levels], Structure]:
+) -> tuple[list[_ScalarField | _SequenceField], Structure]:
     if not examples:
         return [], None
     if not has_fields(examples):
-        return [_Levels(name, examples, rows, time, too_long)], jax.tree.structure(0)
+        return [_SequenceField(name, examples, rows, time, too_long)], jax.tree.structure(0)
     names, columns, structure = split_fields(name, examples)
-    fields: list[_Numbers | _Levels] = []
+    fields: list[_ScalarField | _SequenceField] = []
     for field, column in zip(names, columns, strict=True):
         first = next((item for item in column if item is not None), None)
         if not is_sequence(first) and not isinstance(first, Mapping):
-            fields.append(_Numbers(field, column))
+            fields.append(_ScalarField(field, column))
             continue
-        own_rows = _own("rows", rows, field.key, len(columns))
-        own_time = _own("time", time, field.key, len(columns))
-        fields.append(_Levels(field, column, own_rows, own_time, too_long))
+        field_rows = _size_for_field("rows", rows, field.key, len(columns))
+        field_time = _size_for_field("time", time, field.key, len(columns))
+        fields.append(_SequenceField(field, column, field_rows, field_time, too_long))
     return fields, structure
 
 
-def _own(name: str, sizes: PyTree, key: Hashable, count: int) -> PyTree:
+def _size_for_field(name: str, sizes: PyTree, key: Hashable, count: int) -> PyTree:
     """One field's entry in ``rows`` or ``time``."""
     if isinstance(sizes, Mapping) and key in sizes:
         return sizes[key]

@@ -12,7 +12,7 @@ from seqkit.packing.sequences import Example, Name, Sequences, lengths_of, range
 
 
 class Level(NamedTuple):
-    """The sequences at one depth. An outer level's values number those of the next."""
+    """The sequences at one depth. An outer level's values index the next level's sequences."""
 
     name: Name
     data: Sequences
@@ -51,7 +51,7 @@ def read_levels(
 
 
 def members(level: Sequences, chosen: np.ndarray) -> np.ndarray:
-    """The sequences one level down that belong to the chosen ones, in order."""
+    """The indices, one level down, of the sequences that belong to the chosen ones, in order."""
     return ranges(level.starts[chosen], level.lengths[chosen])
 
 

@@ -1,4 +1,4 @@
-"""From a list of sequences to one batch, and back."""
+"""``sk.pack`` and ``sk.unpack``: from a list of sequences to one batch, and back."""
 
 from collections.abc import Iterable
 
@@ -25,9 +25,11 @@ def pack(
 
     Args:
         sequences: Lists or arrays ``[steps, ...]``, or dicts or tuples of equally long ones.
-        rows: By default, as few as can be found. Given a row each, sequence ``i`` is in row ``i``.
-        time: By default the longest length or, given ``rows``, what it takes to fit them.
-        num_segments: Room for more ids than there are sequences, to keep a shape fixed.
+        rows: By default, as few as best-fit packing finds. With at least one row per sequence,
+            sequence ``i`` is in row ``i``.
+        time: The width of a row. By default the longest length or, given ``rows``, enough to fit
+            all the sequences.
+        num_segments: The capacity in sequences. Spare ids keep the shape fixed across batches.
         too_long: "error", or "truncate" to keep the first ``time`` steps of a longer sequence.
 
     Examples:
@@ -51,7 +53,7 @@ def pack_sequences(
     if num_segments is None:
         num_segments = count
     elif checks.integer("num_segments", num_segments, minimum=0) < count:
-        raise ValueError(f"num_segments is {num_segments}. Pass {count} or more, one a sequence.")
+        raise ValueError(f"num_segments is {num_segments}. Pass {count} or more, one per sequence.")
     longest = int(data.lengths.max(initial=0))
     width = longest if time is None else checks.integer("time", time, minimum=0)
     data = data.limited(name, width, too_long)

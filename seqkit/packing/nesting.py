@@ -35,10 +35,11 @@ def pack_nested(
 
     Args:
         sequences: For example documents, each a list of sentences, each a list of token ids.
-        depth: How many levels to make. By default lists are levels, down to numbers or arrays.
+        depth: How many levels to make. By default, one for each depth of lists, down to numbers
+            or arrays.
         rows: A size or None for each level, outermost first.
-        time: Likewise.
-        num_segments: Likewise.
+        time: In the same form as ``rows``.
+        num_segments: In the same form as ``rows``.
         too_long: "error", or "truncate" to keep the first ``time`` members at each level.
 
     Examples:
@@ -126,7 +127,7 @@ def nested_to_offsets(levels: Sequence[Ragged]) -> tuple[PyTree, list[np.ndarray
 
 
 def _with_all_ids(levels: Sequence[Ragged]) -> list[Ragged]:
-    """Checks the levels, and marks every id as in use, so that list places are ids."""
+    """Checks the levels, and marks every id as in use, so that list indices are ids."""
     if not isinstance(levels, list | tuple) or not levels:
         raise TypeError(f"levels is a {type(levels).__name__}. Pass a tuple of Ragged levels.")
     for depth, level in enumerate(levels):

@@ -1,4 +1,4 @@
-"""Decides which row each sequence goes into. Lengths in, row numbers out."""
+"""Bin packing: decides from the lengths which row each sequence goes into."""
 
 import bisect
 import collections
@@ -12,39 +12,39 @@ from seqkit.packing.sequences import Name
 
 
 class Rows:
-    """Rows being filled by best fit: each sequence goes where it leaves the least room."""
+    """Rows being filled by best fit: each sequence goes where it leaves the fewest free slots."""
 
     def __init__(self, rows: int, time: int) -> None:
-        # Rows are grouped by their free room, so a placement costs the same however many there are.
-        self._rooms = [time] if rows else []
+        # Rows are grouped by their free slots, so the cost of placing does not grow with rows.
+        self._free_sizes = [time] if rows else []
         self._rows_with = collections.defaultdict(list, {time: list(range(rows))[::-1]})
         self._moves: list[tuple[int, int]] = []
 
     def place(self, lengths: Iterable[int]) -> list[int] | None:
-        """Returns a row for each sequence, or places none if one finds no room."""
+        """Returns a row for each sequence. If any does not fit, places none and returns None."""
         self._moves, rows = [], []
         for length in lengths:
             if length == 0:
                 rows.append(0)
                 continue
-            at = bisect.bisect_left(self._rooms, length)
-            if at == len(self._rooms):
+            at = bisect.bisect_left(self._free_sizes, length)
+            if at == len(self._free_sizes):
                 self.undo()
                 return None
-            move = self._rooms[at], self._rooms[at] - length
+            move = self._free_sizes[at], self._free_sizes[at] - length
             self._moves.append(move)
             rows.append(self._move(*move))
         return rows
 
     @property
-    def most_room(self) -> int:
-        return self._rooms[-1]
+    def most_free(self) -> int:
+        return self._free_sizes[-1]
 
     def open(self, row: int, length: int) -> None:
         """Puts a sequence at the start of a certain row, which must be empty."""
-        empty = self._rows_with[self.most_room]
+        empty = self._rows_with[self.most_free]
         empty.append(empty.pop(empty.index(row)))
-        self._move(self.most_room, self.most_room - length)
+        self._move(self.most_free, self.most_free - length)
 
     def undo(self) -> None:
         """Takes back the last ``place``."""
@@ -55,15 +55,15 @@ class Rows:
     def _move(self, before: int, after: int) -> int:
         source, target = self._rows_with[before], self._rows_with[after]
         if not target:
-            bisect.insort(self._rooms, after)
+            bisect.insort(self._free_sizes, after)
         target.append(source.pop())
         if not source:
-            del self._rooms[bisect.bisect_left(self._rooms, before)]
+            del self._free_sizes[bisect.bisect_left(self._free_sizes, before)]
         return target[-1]
 
 
 def best_fit(lengths: np.ndarray, time: int) -> np.ndarray:
-    """Rows of ``time`` slots, as few as best fit finds, longest first or in input order."""
+    """A row for each sequence: best fit in input order or longest first, if that saves rows."""
     attempts = []
     for order in (np.arange(len(lengths)), np.argsort(-lengths, kind="stable")):
         rows = np.zeros(len(lengths), np.int64)
@@ -85,7 +85,10 @@ def least_loaded(lengths: np.ndarray, count: int) -> np.ndarray:
 
 
 class Lane(NamedTuple):
-    """One ``[rows, time]`` array of a batch, and what every example puts into it."""
+    """One ``[rows, time]`` array of a batch, and the lengths that each example puts into it.
+
+    A batch has one lane for each level of each field that is a sequence.
+    """
 
     name: Name
     rows: int
@@ -109,12 +112,12 @@ class Plan(NamedTuple):
 
 
 def into_batches(lanes: Sequence[Lane], order: np.ndarray, capacity: int, parts: int = 1) -> Plan:
-    """Groups examples into batches that fit every lane, in about the order given.
+    """Groups examples into batches that fit every lane, in roughly the order given.
 
-    An example with no room is set aside, and opens the next batch. A batch is closed once
-    ``MOST_DEFERRED`` examples have been set aside, which fills its gaps with short examples and
-    still takes linear time. A batch has ``parts`` copies of every lane, and an example lies
-    wholly within one copy.
+    An example that does not fit is deferred, and starts the next batch. A batch is closed once
+    ``MOST_DEFERRED`` examples have been deferred, which fills its gaps with short examples and
+    still takes linear time. A batch has ``parts`` copies of every lane, and an example lies wholly
+    within one copy.
     """
     tables = [(k.lengths.tolist(), k.offsets.tolist(), [0] * len(k.lengths)) for k in lanes]
     part_of = np.zeros(len(order), np.int64)

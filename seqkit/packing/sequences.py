@@ -1,4 +1,4 @@
-"""Many sequences on the host, stored end to end, and their way into a ``Ragged``."""
+"""Stores many sequences end to end on the host, and lays them out as a ``Ragged``."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ TOO_LONG = ("error", "truncate")
 
 
 class Name(Protocol):
-    """What errors call each sequence. A template such as ``"sequences[{}]"`` is one."""
+    """Formats a sequence's name for error messages, as the string ``"sequences[{}]"`` does."""
 
     def format(self, i: int | str, /) -> str: ...
 
@@ -41,7 +41,7 @@ class Field:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Numbered:
-    """Names some examples by their places in a larger data set."""
+    """Names a subset of the examples by their indices in the whole data set."""
 
     name: str
     places: np.ndarray
@@ -93,7 +93,7 @@ class Sequences(NamedTuple):
         return self._replace(lengths=np.minimum(self.lengths, time))
 
     def renumbered(self, chosen: np.ndarray) -> Sequences:
-        """The chosen sequences' lengths, holding 0, 1, 2 and so on: an outer level."""
+        """An outer level: the chosen sequences' lengths, with the values 0, 1, 2 and so on."""
         lengths = self.lengths[chosen]
         return Sequences.end_to_end(np.arange(lengths.sum(), dtype=np.int32), lengths)
 
@@ -151,7 +151,7 @@ def map_fields(function: Callable[[Example], Example], example: Example) -> Exam
 
 
 def count_steps(example: Example) -> int:
-    """The length of its longest field."""
+    """The length of the example's longest field."""
     if has_fields([example]):
         return max(
             map(count_steps, example.values() if isinstance(example, Mapping) else example),
@@ -191,7 +191,7 @@ def lengths_of(name: Name, sequences: Sequence[Example]) -> np.ndarray:
 
 
 def _joined(name: Name, sequences: Sequence[Example], lengths: np.ndarray) -> np.ndarray:
-    """One array of all steps. Empty sequences have a say in its type only if all are empty."""
+    """One array of all steps. Empty sequences affect its dtype only if all are empty."""
     full = list(itertools.compress(sequences, lengths.tolist()))
     if not full:
         typed = (np.asarray(s) for s in sequences if hasattr(s, "dtype"))
@@ -210,7 +210,7 @@ def _joined(name: Name, sequences: Sequence[Example], lengths: np.ndarray) -> np
 
 
 def _fault(name: Name, sequences: Sequence[Example]) -> Exception:
-    """Finds the sequence that could not be joined to the others."""
+    """The error for the first sequence that cannot be joined to the others."""
     step = None
     for i, sequence in enumerate(sequences):
         if not is_concrete(sequence):

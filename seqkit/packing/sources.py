@@ -1,4 +1,4 @@
-"""Reads the data sets of other libraries a few examples at a time, without importing any."""
+"""Reads other libraries' data sets a few examples at a time, without importing those libraries."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from seqkit.packing.arrow import ArrowExamples
-from seqkit.packing.containers import Taker, is_arrow
+from seqkit.packing.containers import ExampleCopier, is_arrow
 from seqkit.packing.sequences import Example
 from seqkit.ragged import Ragged
 
-AT_ONCE = 256
+READ_SIZE = 256
 
 
 class Indexed(NamedTuple):
@@ -19,7 +19,7 @@ class Indexed(NamedTuple):
 
     size: int
     take: Callable[[list[int]], dict[int, Example]]
-    """The examples at those places, but for any that Grain has filtered out."""
+    """Reads the examples at those indices, except any that Grain has filtered out."""
 
 
 def require_examples(name: str, data: object) -> None:
@@ -33,21 +33,21 @@ def require_examples(name: str, data: object) -> None:
         if isinstance(data, Mapping):
             remedy = "Of several splits, pick one. " + remedy
         raise TypeError(
-            f"{name} is a {type(data).__name__}. Pass a list or a data set, one item an example. "
+            f"{name} is a {type(data).__name__}. Pass a list or a data set, one item per example. "
             + remedy
         )
 
 
 def indexed(data: Any) -> Indexed | None:
-    """None for what can only be read from start to end."""
+    """Random access to a data set, or None if it can only be iterated."""
     if comes_from(data, "polars") and hasattr(data, "to_arrow"):
         data = data.to_arrow()
-    taken, filters = Taker(), comes_from(data, "grain")
+    copied, filters = ExampleCopier(), comes_from(data, "grain")
 
     def reading(read: Callable[[list[int]], Iterable[Example]]) -> Indexed:
         def take(chosen: list[int]) -> dict[int, Example]:
             pairs = zip(chosen, read(chosen), strict=True)
-            return {i: taken(item) for i, item in pairs if item is not None or not filters}
+            return {i: copied(item) for i, item in pairs if item is not None or not filters}
 
         return Indexed(len(data), take)
 
@@ -76,42 +76,42 @@ def is_stored(data: Any) -> bool:
     return known or isinstance(data, np.memmap) or not isinstance(data, Iterable)
 
 
-def in_turn(data: Any) -> Iterator[Example]:
-    """Every example of what is not ``indexed``. Arrow's record batches count as their rows."""
+def iterated(data: Any) -> Iterator[Example]:
+    """Iterates over a data set with no random access. An Arrow record batch yields its rows."""
     if _is_plain_hugging_face(data):
         view = data.with_format("arrow")
         view.set_epoch(data.epoch)
-        data = view.iter(AT_ONCE)
-    taken = Taker()
+        data = view.iter(READ_SIZE)
+    copied = ExampleCopier()
     for item in data:
         rows = is_arrow(item) and hasattr(item, "column_names")
-        yield from map(taken, ArrowExamples(item) if rows else [item])
+        yield from map(copied, ArrowExamples(item) if rows else [item])
 
 
 def listed(name: str, data: Any) -> list[Example]:
     """Every example, in order."""
     require_examples(name, data)
     if isinstance(data, list | tuple):
-        return list(map(Taker(), data))
+        return list(map(ExampleCopier(), data))
     return [example for _, example in numbered(data, None)]
 
 
 def numbered(data: Any, seed: int | None) -> Iterator[tuple[int, Example]]:
-    """Each example with its place in the data set, shuffled if it is ``indexed``."""
+    """Each example with its index in the data set, shuffled if the data set has random access."""
     if (source := indexed(data)) is None:
-        yield from enumerate(in_turn(data))
+        yield from enumerate(iterated(data))
         return
-    for start in range(0, source.size, AT_ONCE):
-        places = np.arange(start, min(start + AT_ONCE, source.size), dtype=np.uint64)
+    for start in range(0, source.size, READ_SIZE):
+        places = np.arange(start, min(start + READ_SIZE, source.size), dtype=np.uint64)
         chosen = (places if seed is None else _shuffled(places, source.size, seed)).tolist()
         yield from source.take(chosen).items()
 
 
 def _shuffled(places: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """Where a permutation of ``range(size)`` sends each place, with no table of that size.
+    """Where a random permutation of ``range(size)`` sends each index, in constant memory.
 
-    A Feistel network permutes the numbers of twice ``bits`` bits. It is applied again to any that
-    lands out of range.
+    A Feistel network permutes the numbers of ``2 * bits`` bits. It is applied again to any result
+    that lands out of range (cycle walking).
     """
     bits = max(-(-size.bit_length() // 2), 3)
     keys = np.random.default_rng(seed).integers(2**63, size=6, dtype=np.uint64)
@@ -132,7 +132,7 @@ def comes_from(data: object, *packages: str) -> bool:
 
 
 def _is_plain_hugging_face(data: Any) -> bool:
-    """A data set with a transform of its own gives what that makes, and not its columns."""
+    """Whether it is a Hugging Face data set with no transform, whose columns can be read."""
     if not comes_from(data, "datasets") or not hasattr(data, "with_format"):
         return False
     return getattr(data, "format", {}).get("type") != "custom"

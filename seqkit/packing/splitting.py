@@ -1,4 +1,4 @@
-"""Plans batches in which a sequence longer than a row carries on in the next."""
+"""Plans the batches of ``sk.stream(too_long="split")``, where long sequences span batches."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from seqkit.packing.sequences import Example, is_sequence, map_fields
 
 
 class Piece(NamedTuple):
-    """The steps of an example from ``offset`` on that one batch holds."""
+    """The part of an example that one batch holds: ``length`` steps from ``offset``."""
 
     index: int  # type: ignore[assignment]  # The name shadows tuple.index.
     example: Example
@@ -52,9 +52,9 @@ def length_of(index: int, example: Example) -> int:
 def into_batches(
     items: Iterator[tuple[int, Example]], rows: int, time: int, capacity: int
 ) -> Iterator[list[Piece]]:
-    """As ``placement.into_batches``. A long sequence takes the rest of the emptiest row.
+    """Like ``placement.into_batches``, but a long sequence takes the rest of the emptiest row.
 
-    So each row has at most one that goes on, and it opens that row of the next batch.
+    Each row therefore has at most one unfinished sequence, which starts that row in the next batch.
     """
     waiting: collections.deque[tuple[int, Example, int]] = collections.deque()
     measured = ((i, example, length_of(i, example)) for i, example in items)
@@ -68,7 +68,7 @@ def into_batches(
             while len(deferred) < MOST_DEFERRED and (
                 item := waiting.popleft() if waiting else next(measured, None)
             ):
-                length = item[2] if item[2] <= time else state.most_room or time
+                length = item[2] if item[2] <= time else state.most_free or time
                 if placed := state.place([length]):
                     pieces.append(Piece(*item, free, placed[0], 0, length))
                     break

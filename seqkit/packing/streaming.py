@@ -1,4 +1,7 @@
-"""From any iterable to batches of one shape, in bounded memory."""
+"""``sk.stream``: packs many examples from any iterable into batches, in bounded memory.
+
+For one long sequence, such as a whole corpus of tokens, see ``chunking``.
+"""
 
 import functools
 import itertools
@@ -19,13 +22,13 @@ _Items = list[tuple[int, Example]]
 
 
 class Batch(NamedTuple):
-    """What ``stream`` yields. All but ``data`` are ``[num_segments]``.
+    """What ``stream`` yields. Every field except ``data`` has the shape ``[num_segments]``.
 
     Attributes:
-        data: As in ``batches``.
-        index: The place in the data set of the example that has each id, or -1 if none has.
-        offset: How many of its steps were in earlier batches.
-        last: Whether it ends in this one. False for an unused id.
+        data: The batch, in the form that ``batches`` yields.
+        index: For each id, its example's index in the data set, or -1 if the id is unused.
+        offset: How many of the example's steps were in earlier batches.
+        last: Whether the example ends in this batch. False for an unused id.
     """
 
     data: PyTree
@@ -54,14 +57,14 @@ def stream(
 
     Args:
         examples: Any iterable, an endless one too, or a data set that has ``__getitem__``.
-        num_segments: By default it suits the examples of the first buffer.
-        seed: Shuffles a list or a data set wholly, and an iterator within each buffer. The same
+        num_segments: The default is estimated from the examples of the first buffer.
+        seed: Shuffles a list or a data set globally, and an iterator within each buffer. The same
             seed gives the same batches.
-        too_long: "error", "truncate", or "split" to carry a longer sequence on in the next batch,
+        too_long: "error", "truncate", or "split" to continue a longer sequence in the next batch,
             under the same id and in the same shard. Its fields must then have one length, and
-            those that are numbers come with every piece.
+            scalar fields are repeated with every piece.
         buffer: How many batches' worth of examples to hold at once.
-        skip: Starts after this many batches, to go on with a run. Their examples are read again.
+        skip: Skips this many batches, to resume a run. Their examples are still read.
 
     Examples:
         >>> shape = {"rows": 1, "time": 3, "num_segments": 2}
@@ -79,14 +82,14 @@ def stream(
     if too_long == "split":
         splitting.require_one_size(rows, time)
     limit = checks.integer("buffer", buffer) * sizes.slots
-    planner = _in_pieces if too_long == "split" else _whole
-    return _made(planner(_buffers(examples, limit, seed), sizes, capacity, shards), skip)
+    planner = _plan_split_examples if too_long == "split" else _plan_whole_examples
+    return _build_batches(planner(_buffers(examples, limit, seed), sizes, capacity, shards), skip)
 
 
-def _made(planned: Iterator[Callable[[], Batch]], skip: int) -> Iterator[Batch]:
+def _build_batches(planned: Iterator[Callable[[], Batch]], skip: int) -> Iterator[Batch]:
     template = Template("examples")
     for number, make in enumerate(planned):
-        if number == 0 or number >= skip:  # The first batch settles the dtypes.
+        if number == 0 or number >= skip:  # The first batch fixes the dtypes.
             batch = make()
             batch = batch._replace(data=template.conformed(batch.data))
             yield from [batch] * (number >= skip)
@@ -106,10 +109,10 @@ def _buffers(examples: Iterable[Example], limit: int, seed: int | None) -> Itera
         yield group if seed is None else [group[i] for i in rng.permutation(len(group))]
 
 
-def _whole(
+def _plan_whole_examples(
     buffers: Iterator[_Items], sizes: Sizes, capacity: int | None, shards: Shards
 ) -> Iterator[Callable[[], Batch]]:
-    """Plans each buffer as an epoch, and hands the examples of its last batch on to the next."""
+    """Plans each buffer like an epoch. Its last, partial batch is carried into the next buffer."""
 
     def make(fields: Fields, plan: Plan, group: list[int], index: np.ndarray, size: int) -> Batch:
         data, local = fields.batch(np.array(group), np.arange(len(group)), plan, size, shards)
@@ -130,9 +133,11 @@ def _whole(
             yield functools.partial(make, fields, plan, group, index, capacity)
 
 
-def _in_pieces(
+def _plan_split_examples(
     buffers: Iterator[_Items], sizes: Sizes, capacity: int | None, shards: Shards
 ) -> Iterator[Callable[[], Batch]]:
+    """Plans batches in which a sequence that is longer than a row is split across batches."""
+
     def make(pieces: list[splitting.Piece], size: int) -> Batch:
         ids, rows, index, offset, last = (
             np.array([getattr(piece, name) for piece in pieces])

@@ -1,4 +1,4 @@
-"""From a long table, with a row for each step, to sequences."""
+"""``sk.from_table``: from a long-format table, with a row for each step, to sequences."""
 
 import contextlib
 import datetime
@@ -33,10 +33,10 @@ def from_table(
             or ordered categories. Ties, and all steps if there is none, keep the table's order.
 
     Returns:
-        The keys, sorted, as tuples if ``by`` is a list. And for each, a dict of every column but
-        ``by``. Dates in ``order_by`` become seconds since the sequence's earliest, and durations
-        become seconds. A missing number becomes NaN. Any other missing value, text or date is an
-        error that names its column.
+        The sorted keys, as tuples if ``by`` is a list, and for each key a dict of every column
+        except ``by``. Dates in ``order_by`` become seconds since the sequence's earliest date, and
+        durations become seconds. A missing number becomes NaN. A missing key or order, and text
+        or dates in any other column, are errors that name the column.
 
     Examples:
         >>> table = {"sensor": ["b", "a", "b"], "hour": [9, 1, 2], "heat": [0.5, 1.0, 2.0]}
@@ -79,7 +79,7 @@ def _listed(names: Names | None) -> list[str]:
 
 
 def _given(table: Any) -> Mapping[str, Any]:
-    """Each column, as its own library has it."""
+    """The table's columns by name, each in the type of the table's library."""
     if comes_from(table, "datasets") and hasattr(table, "num_columns") and hasattr(table, "format"):
         table = table.with_format("arrow", columns=table.format["columns"])[:]
     if isinstance(table, Mapping):
@@ -112,11 +112,11 @@ def _columns(table: Any, given: Mapping[str, Any], needed: list[str]) -> dict[st
 
 
 def _ranks(name: str, column: Any, values: np.ndarray) -> np.ndarray | None:
-    """Each row's place among the categories, if they are ordered."""
+    """Each row's category rank if the column has ordered categories, and otherwise None."""
     kind = column.type if is_arrow(column) else getattr(column, "dtype", None)
     if not (getattr(kind, "ordered", False) or type(kind).__name__ == "Enum"):
         return None
-    _require_whole(name, values)
+    _require_no_missing(name, values)
     if is_arrow(column):
         codes = (column.combine_chunks() if hasattr(column, "chunks") else column).indices
     else:
@@ -128,7 +128,7 @@ def _ranks(name: str, column: Any, values: np.ndarray) -> np.ndarray | None:
     return np.asarray(codes, np.int64)
 
 
-def _require_whole(name: str, column: np.ndarray) -> None:
+def _require_no_missing(name: str, column: np.ndarray) -> None:
     missing = (
         np.fromiter(map(is_missing, column), bool) if column.dtype == object else column != column
     )
@@ -151,14 +151,14 @@ def _coded(name: str, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         codes = (column - low).astype(f"u{column.itemsize}").astype(np.int64)
         return codes, np.arange(codes.max() + 1).astype(column.dtype) + low
     if column.dtype != object:
-        _require_whole(name, column)
+        _require_no_missing(name, column)
         keys, codes = np.unique(column, return_inverse=True)
         # Nanoseconds would come out of tolist as integers.
         return codes, np.fromiter(keys, object) if keys.dtype.kind in "mM" else keys
     try:
         distinct = set(column)
         if any(map(is_missing, distinct)):
-            _require_whole(name, column)
+            _require_no_missing(name, column)
         places = {key: i for i, key in enumerate(sorted(distinct))}
     except TypeError:
         raise TypeError(
@@ -170,14 +170,14 @@ def _coded(name: str, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _numbers(name: str, column: np.ndarray, orders: bool) -> np.ndarray:
     """The column as numbers or durations, or as dates if it ``orders`` the steps."""
     if orders:
-        _require_whole(name, column)
+        _require_no_missing(name, column)
     if column.dtype.kind in "OU" and column.ndim == 1:
         column = _times(name, column.tolist(), orders)
     if column.dtype.kind not in "biufcm" + "M" * orders or (orders and column.ndim != 1):
         kind = "dates" if column.dtype.kind == "M" else f"values such as {column[:1].tolist()}"
         raise TypeError(f"Column {name!r} holds {kind}. Turn it into {_wanted(orders)}.")
     if orders:
-        _require_whole(name, column)
+        _require_no_missing(name, column)
     return column
 
 
@@ -186,9 +186,9 @@ def _wanted(orders: bool) -> str:
 
 
 def _times(name: str, values: list[Any], orders: bool) -> np.ndarray:
-    """Python's objects as dates or as durations. The first value says which they all must be."""
+    """Python objects as dates or durations. All must be of the same kind as the first."""
 
-    def moment(value: Any) -> Any:
+    def parsed(value: Any) -> Any:
         if isinstance(value, str) and orders and "-" in value[1:]:
             with contextlib.suppress(ValueError):
                 value = datetime.datetime.fromisoformat(value)
@@ -196,7 +196,7 @@ def _times(name: str, values: list[Any], orders: bool) -> np.ndarray:
             return value.astimezone(datetime.UTC).replace(tzinfo=None)
         return None if is_missing(value) else value
 
-    found = list(map(moment, values))
+    found = list(map(parsed, values))
     first = next((value for value in found if value is not None), None)
     kinds, dtype = next((k for k in _KINDS if isinstance(first, k[0])), _KINDS[-1])
     for row, value in enumerate(found):
@@ -209,14 +209,14 @@ def _times(name: str, values: list[Any], orders: bool) -> np.ndarray:
 
 
 def _sorted_by(column: np.ndarray, order: np.ndarray | None) -> np.ndarray:
-    """Sorts an order of the rows again, stably."""
+    """Stably sorts an existing order of the rows by this column."""
     values, places = column if order is None else column[order], np.arange(len(column))
     if not (values[1:] < values[:-1]).any():
         return places if order is None else order
     whole = values.view(np.int64) if values.dtype.kind in "mM" else values
     bits = len(values).bit_length()
     if whole.dtype.kind == "i" and int(whole.max()) - int(whole.min()) < 2 ** (63 - bits):
-        # NumPy sorts numbers several times as fast as it finds their order.
+        # NumPy sorts numbers several times as fast as it computes an argsort.
         places = np.sort((whole.astype(np.int64) - whole.min()) << bits | places) & (2**bits - 1)
     else:
         places = np.argsort(values, kind="stable")

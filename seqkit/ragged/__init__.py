@@ -1,4 +1,4 @@
-"""The batch of sequences: its type, its constructors, what its ids imply, and how it prints."""
+"""The ``Ragged`` batch: its constructors, layout queries, validation, sharding and display."""
 
 from seqkit.ragged.alignment import flags_like, laid_out_like, steps_at
 from seqkit.ragged.core import Ragged, assemble

@@ -1,4 +1,4 @@
-"""Moves the steps of one batch to where another keeps its own."""
+"""Moves the steps of one batch into another batch's layout."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +12,10 @@ from seqkit.ragged.base import RaggedBase, RaggedT
 
 
 def laid_out_like(name: str, x: RaggedT, other_name: str, other: RaggedT) -> RaggedT:
-    """Moves the steps of ``x`` to where ``other``, which has the same lengths, keeps its own.
+    """Moves the steps of ``x`` into the layout of ``other``, which must have the same lengths.
 
-    A sequence whose lengths differ is an error. Under ``jit`` it is broken in the result, which
-    should therefore be among the sources of ``poison_broken``.
+    A sequence whose lengths differ is an error. Under ``jit`` that sequence is marked as broken in
+    the result, which the caller must therefore pass to ``poison_broken``.
     """
     guards.require_same_ids(name, x, other_name, other)
     if x.segment_ids is other.segment_ids:

@@ -1,4 +1,4 @@
-"""The operators of a ``Ragged``, each of which is a ``map``."""
+"""The arithmetic operators of a ``Ragged``, each of which calls ``Ragged.map``."""
 
 import numbers
 import operator
@@ -16,7 +16,7 @@ Method: TypeAlias = Callable[[Any, Any], Any]
 
 
 def both_ways(function: Callable[[Array, Array], Array]) -> tuple[Method, Method]:
-    """An operator's method, and the reflected one."""
+    """An operator's method and its reflected method, such as ``__add__`` and ``__radd__``."""
 
     def method(apply: Callable[[Array, Array], Array]) -> Method:
         def run(x: Any, other: Any) -> Any:
@@ -38,5 +38,6 @@ def _require_one_step(other: Array, values: Array, *, is_product: bool) -> None:
     if other.ndim > max(values.ndim - 2, 2 * is_product):
         raise ValueError(
             f"The operand has shape {other.shape}, but a step has {values.shape[2:]}. For a value "
-            "at each slot, pass x.with_values(array), and for one a sequence, sk.expand(array, x)."
+            "at each slot, pass x.with_values(array). For one value per sequence, pass "
+            "sk.expand(array, x)."
         )

@@ -1,6 +1,7 @@
-"""The three fields of a ``Ragged``, and what follows from them alone.
+"""The three fields of a ``Ragged``, and the properties that are computed from them.
 
-Guards, alignment and sharding build on this much, and the rest of ``Ragged`` builds on them.
+This base class avoids an import cycle: ``guards``, ``alignment`` and ``sharding`` import it, and
+``core`` imports those to define the rest of ``Ragged``.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ class RaggedBase:
 
     @property
     def num_segments(self) -> int:
-        """How many ids the batch has room for, used or not."""
+        """The batch's capacity in sequences: the number of ids, used or not."""
         return self.segment_mask.shape[-1]
 
     @property
@@ -52,7 +53,7 @@ class RaggedBase:
         return layout.positions(self.segment_ids)
 
     def with_values(self, values: PyTree) -> Self:
-        """The same layout around other values, ``[rows, time, ...]``."""
+        """A batch with the same layout and other values, ``[rows, time, ...]``."""
         return self._replace(values=checked_values("values", values, self.segment_ids))
 
     def _replace(self, **fields: PyTree) -> Self:
@@ -83,13 +84,13 @@ def _is_readable(array: AnyArray) -> bool:
     return is_concrete(array) and getattr(array, "is_fully_addressable", True)
 
 
-def is_at_hand(x: RaggedBase) -> bool:
+def has_concrete_layout(x: RaggedBase) -> bool:
     """Whether this process can read the batch's layout now, and so raise an error for it."""
     return _is_readable(x.segment_ids) and _is_readable(x.segment_mask)
 
 
 def uncut(x: RaggedT) -> RaggedT:
-    """The same batch, or an error if ``shard_map`` has cut it out of one whose ids go further."""
+    """The same batch, or an error if ``shard_map`` split it without ``num_shards``."""
     if not x._cut:
         return x
     ids = cuts.checked_ids(x._cut, x.segment_ids, x.segment_mask)
@@ -97,7 +98,13 @@ def uncut(x: RaggedT) -> RaggedT:
 
 
 def broken_in(*batches: RaggedBase) -> Array | None:
-    """``[num_segments]``: broken in any batch that ``require_ragged`` cannot read. None if none."""
-    unread = {(id(x.segment_ids), id(x.segment_mask)): x for x in batches if not is_at_hand(x)}
-    flags = [layout.broken(x.segment_ids, x.segment_mask) for x in map(uncut, unread.values())]
+    """``[num_segments]``: which sequences have a broken layout in any of the batches.
+
+    Concrete batches are skipped, since ``require_ragged`` raises for those. If all are concrete,
+    the result is None.
+    """
+    traced = {
+        (id(x.segment_ids), id(x.segment_mask)): x for x in batches if not has_concrete_layout(x)
+    }
+    flags = [layout.broken(x.segment_ids, x.segment_mask) for x in map(uncut, traced.values())]
     return functools.reduce(jnp.logical_or, flags) if flags else None

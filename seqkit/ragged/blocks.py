@@ -1,7 +1,7 @@
-"""Cuts sequences into blocks of one size, none of which holds steps of two sequences.
+"""Cuts sequences into blocks of one size, each of which holds steps of only one sequence.
 
-A matrix product over steps cannot be masked, since zero times NaN is NaN. Within such a block it
-needs no mask between sequences, and each sequence starts at the start of one.
+Masking cannot isolate sequences inside a matmul over steps, since zero times NaN is NaN. These
+blocks need no mask between sequences, and every sequence starts at the start of a block.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from seqkit.ragged.core import Ragged
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """The blocks of sequence 0, then those of sequence 1 and so on, and then idle ones.
+    """The blocks of sequence 0, then those of sequence 1 and so on, and then unused blocks.
 
     Attributes:
         owner: ``[blocks]``, the id of each block's sequence, or -1.
@@ -38,7 +38,7 @@ class Blocks:
 
     @staticmethod
     def of(x: Ragged, size: int, *, reverse: bool = False) -> "Blocks":
-        """With ``reverse``, positions count from each sequence's end."""
+        """The blocks of ``x``. With ``reverse``, positions count from each sequence's end."""
         ids, segments = x.segment_ids, x.num_segments
         start, end = layout.bounds(ids, segments)
         lengths = layout.lengths(ids, segments)
@@ -51,14 +51,18 @@ class Blocks:
         most = jax.core.max_dim(jax.core.min_dim(most, ids.size), 1)
         each = jnp.arange(most, dtype=jnp.int32)
         owner = owners(ends, each)
-        first, own_start, own_end, length = take((ends - counts, start, end, lengths), owner)
+        first, sequence_start, sequence_end, length = take(
+            (ends - counts, start, end, lengths), owner
+        )
         positions = (each - first)[:, None] * size + jnp.arange(size, dtype=jnp.int32)[None]
-        slots = own_end[:, None] - positions if reverse else own_start[:, None] + positions
+        slots = (
+            sequence_end[:, None] - positions if reverse else sequence_start[:, None] + positions
+        )
 
-        first, own_start, own_end = take((ends - counts, start, end), ids)
+        first, sequence_start, sequence_end = take((ends - counts, start, end), ids)
         here = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
-        places = first * size + (own_end - here if reverse else here - own_start)
-        inside = (ids >= 0) & (ids < segments) & (here >= own_start) & (here <= own_end)
+        places = first * size + (sequence_end - here if reverse else here - sequence_start)
+        inside = (ids >= 0) & (ids < segments) & (here >= sequence_start) & (here <= sequence_end)
         slots, places = (
             jnp.where(positions < length[:, None], slots, -1),
             jnp.where(inside, places, -1),
@@ -70,7 +74,7 @@ class Blocks:
         return self.slots.shape[1]
 
     def gather(self, tree: PyTree) -> PyTree:
-        """From ``[rows, time, heads, width]`` to ``[blocks, heads, size, width]``, zero if idle."""
+        """From ``[rows, time, heads, width]`` to zero-padded ``[blocks, heads, size, width]``."""
         return jax.tree.map(lambda leaf: permute(leaf, *self._indices(leaf.shape[2])), tree)
 
     def scatter(self, blocked: Array) -> Array:
@@ -86,13 +90,16 @@ class Blocks:
 
 
 def owners(ends: Array, items: Array) -> Array:
-    """Which of the ranges that lie end to end, up to ``ends``, holds each item. -1 if none does."""
+    """For each item, the index of the range that holds it, or -1.
+
+    The ranges are consecutive, start at 0, and end at ``ends``.
+    """
     if ends.size == 0:
         return jnp.full_like(items, -1)
-    if is_symbolic(ends.size):  # searchsorted must know how many halvings there are.
+    if is_symbolic(ends.size):  # searchsorted needs a static size, so bisect in a loop.
 
-        def halve(turn: Array, found: Array) -> Array:
-            further = found + (jnp.int32(2**30) >> turn)
+        def halve(iteration: Array, found: Array) -> Array:
+            further = found + (jnp.int32(2**30) >> iteration)
             return jnp.where(
                 (further <= ends.size) & (take(ends, further - 1) <= items), further, found
             )
@@ -106,7 +113,7 @@ def owners(ends: Array, items: Array) -> Array:
 
 
 def block_size(x: Ragged, largest: int) -> int:
-    """A power of two, small enough that sequences waste at most about half as much as they use."""
+    """A power of two, small enough that padding to whole blocks adds at most about half."""
     slots, time, segments = x.segment_ids.size, x.segment_ids.shape[1], x.num_segments
     if is_symbolic(slots, time, segments):
         return largest

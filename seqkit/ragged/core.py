@@ -40,8 +40,8 @@ class Ragged(RaggedBase):
     Result ``i`` of any operation belongs to sequence ``i``, whatever the layout. A layout
     that breaks these rules is an error. Under ``jit``, the sequences that it breaks become NaN.
 
-    ``+``, ``-``, ``*``, ``/`` and ``@`` work on every step, as ``map`` does. The other side is a
-    batch with the same lengths, a number, or an array that fits one step.
+    ``+``, ``-``, ``*``, ``/`` and ``@`` work on every step, as ``map`` does. The other operand is
+    a batch with the same lengths, a number, or an array that broadcasts against one step.
 
     Attributes:
         values: An array ``[rows, time, ...]``, or a pytree of such arrays.
@@ -90,12 +90,13 @@ class Ragged(RaggedBase):
     ) -> Ragged:
         """Wraps a batch with one sequence in each row.
 
-        Under ``jit``, a row with an impossible length or a gap in its mask becomes NaN.
+        Under ``jit``, a row becomes NaN if its length is out of range, or if its mask has a gap or
+        a value other than 0 or 1.
 
         Args:
             values: ``[rows, time, ...]``. With no lengths or mask, every slot is a step.
             lengths: ``[rows]``, for padding on the right.
-            mask: ``[rows, time]``, true at the steps, for padding on either side.
+            mask: ``[rows, time]``, true at real steps, for padding on either side.
 
         Examples:
             >>> x = sk.Ragged.from_padded([[0, 1, 2], [3, 4, 5]], mask=[[0, 1, 1], [1, 1, 1]])
@@ -118,7 +119,7 @@ class Ragged(RaggedBase):
         """Wraps rows packed by Grain or MaxText, which number from 1 within each row.
 
         Sequence ``k`` of row ``r`` gets the id ``r * max_per_row + k - 1``. Ids with no steps
-        are unused. Under ``jit``, a row with impossible ids becomes NaN.
+        are unused. Under ``jit``, a row with invalid ids becomes NaN.
 
         Args:
             values: ``[rows, time, ...]``.
@@ -140,9 +141,9 @@ class Ragged(RaggedBase):
     def from_offsets(flat_values: PyTree, offsets: ArrayLike | Sequence[int]) -> Ragged:
         """Wraps sequences that lie end to end, as in a Paddle LoD tensor.
 
-        The result is one long row, which suits pooling. The scan is faster on many short rows:
-        for it, use ``Ragged.from_padded(*x.to_padded())`` or ``sk.pack(sk.unpack(x))`` first.
-        Under ``jit``, impossible offsets make every step NaN.
+        The result is one long row, which suits pooling. A recurrence on the scan back end is
+        faster on many short rows, so for that, use ``Ragged.from_padded(*x.to_padded())`` or
+        ``sk.pack(sk.unpack(x))`` first. Under ``jit``, invalid offsets make every step NaN.
 
         Args:
             flat_values: ``[steps, ...]``.
@@ -168,8 +169,8 @@ class Ragged(RaggedBase):
         and padding reaches no value and no gradient, not even that of the function's own weights.
 
         Args:
-            function: Of one step of each batch. Steps and the result may be pytrees.
-            *others: Batches with the same lengths. Another length is an error, or under ``jit``
+            function: Takes one step of each batch. Steps and the result may be pytrees.
+            *others: Batches with the same lengths. A different length is an error, or under ``jit``
                 makes that sequence NaN.
 
         Returns:
@@ -195,7 +196,7 @@ class Ragged(RaggedBase):
             ) from error
         return guards.poison_broken(self.with_values(values), self, *parts)
 
-    __array_ufunc__ = None  # So that a NumPy array leaves ``array + x`` to these.
+    __array_ufunc__ = None  # Makes NumPy defer ``array + x`` to the reflected operators.
     __add__, __radd__ = arithmetic.both_ways(operator.add)
     __sub__, __rsub__ = arithmetic.both_ways(operator.sub)
     __mul__, __rmul__ = arithmetic.both_ways(operator.mul)
@@ -241,7 +242,8 @@ class Ragged(RaggedBase):
     def to_packed(self) -> tuple[PyTree, Array]:
         """The values, zero at padding, and ids that count from 1 within each row.
 
-        That form numbers sequences by where they lie, so it keeps neither ids nor empty ones.
+        This is the format of Grain and MaxText. It numbers sequences by position, so the original
+        ids and any empty sequences are lost.
         """
         guards.require_ragged("x", self)
         count = jnp.cumsum(layout.starts(self.segment_ids), axis=1, dtype=jnp.int32)

@@ -1,8 +1,10 @@
-"""Notices when ``shard_map`` cuts a batch whose ids count across all of its rows.
+"""Detects a batch that ``shard_map`` has split although it was not made with ``num_shards``.
 
-Such a batch reaches each device as a tree that is put together in a smaller shape than it was taken
-apart in. That only leaves a note on it, which operations read where they check its layout. A batch
-made with ``num_shards`` has an axis more, and so never pays for the check.
+The segment ids of such a batch count across all of its rows, so each device would take the other
+devices' sequences for empty ones. The sign is that JAX unflattens the pytree with a smaller shape
+than it was flattened with. Unflattening must not raise, so it only records a ``Cut`` on the batch,
+and the next operation raises when it checks the layout. A batch made with ``num_shards`` has an
+extra leading axis, so it never pays for this check.
 """
 
 import enum
@@ -24,13 +26,13 @@ _MESSAGE = (
 class Cut(enum.IntEnum):
     NONE = 0
     ROWS = 1
-    """The rows were divided and ``segment_mask`` was not, which is always wrong."""
+    """The rows were split and ``segment_mask`` was not, which is always wrong."""
     ROWS_AND_MASK = 2
-    """This is right for batches with ids of their own, laid end to end. Only the data can show."""
+    """Both were split. That is valid for separate batches concatenated, so the data decides."""
 
 
 class Origin:
-    """The static part of a batch's tree: the shapes that it was taken apart in, and its note."""
+    """A batch's static pytree data: the shapes that it was flattened with, and its ``Cut``."""
 
     cut = Cut.NONE
 
@@ -40,7 +42,7 @@ class Origin:
         self.cut = cut
 
     def cut_into(self, ids: object, mask: object) -> Cut:
-        """The note for a batch that is put together from these, which may be placeholders."""
+        """The ``Cut`` of a batch unflattened from these leaves, which may be placeholders."""
         mesh = jax.sharding.get_abstract_mesh()
         if not mesh.manual_axes:
             return Cut.NONE
@@ -54,7 +56,7 @@ class Origin:
         return Cut.ROWS if mask.shape == self.mask else Cut.ROWS_AND_MASK
 
     def __eq__(self, other: object) -> bool:
-        """Only a batch that is sure to be wrong is another type of tree, which jit traces anew."""
+        """Only ``Cut.ROWS`` changes the tree structure, so that ``jit`` retraces and raises."""
         return isinstance(other, Origin) and (self.cut == Cut.ROWS) == (other.cut == Cut.ROWS)
 
     def __hash__(self) -> int:
@@ -65,7 +67,7 @@ class Origin:
 
 
 def checked_ids(cut: Cut, ids: Array, mask: Array) -> Array:
-    """The same ids. If they are one device's cut of a batch, they must make sense alone."""
+    """Returns the ids, after checking that a shard of a batch is a valid batch by itself."""
     if cut == Cut.ROWS:
         raise ValueError(_MESSAGE)
     if not cut or not (axes := jax.sharding.get_abstract_mesh().manual_axes):

@@ -1,4 +1,4 @@
-"""How a ``Ragged`` looks: its sequences as text, and its rows as a picture in Jupyter."""
+"""Displays a ``Ragged``: its sequences as text, and its rows as a picture in Jupyter."""
 
 import html
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from seqkit.ragged.base import RaggedBase
 
 _PRINTED_SEQUENCES = 10
 _DRAWN_ROWS = 24
-_DRAWN_RUNS = 64  # In a row.
+_DRAWN_RUNS = 64  # The most sequences drawn in one row.
 # In pixels: a row's greatest width, a slot's greatest width, and a row's height.
 _WIDTH, _SLOT, _ROW = 760, 38, 24
 
@@ -42,10 +42,10 @@ def as_html(x: RaggedBase) -> str | None:
     ids = np.asarray(x.segment_ids)
     (rows, time), shown = ids.shape, ids[:_DRAWN_ROWS]
     slot = min(_SLOT, _WIDTH / max(time, 1))
-    spelled = slot >= 28 and getattr(x.values, "ndim", None) == 2
+    shows_values = slot >= 28 and getattr(x.values, "ndim", None) == 2
     shapes = "".join(
         f'<g transform="translate(0 {r * _ROW})">'
-        + "".join(_row(row, np.asarray(x.values)[r] if spelled else None, slot))
+        + "".join(_row(row, np.asarray(x.values)[r] if shows_values else None, slot))
         + "</g>"
         for r, row in enumerate(shown)
     )
@@ -60,9 +60,9 @@ def as_html(x: RaggedBase) -> str | None:
 
 
 def _readable(x: RaggedBase) -> bool:
-    """False for tracers, JAX's placeholders, stacks of batches, and arrays that are not at hand."""
+    """False for tracers, JAX's placeholders, stacked batches, and deleted or remote arrays."""
 
-    def at_hand(leaf: object) -> bool:
+    def is_local(leaf: object) -> bool:
         if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
             return isinstance(leaf, np.ndarray)
         plain = not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
@@ -70,7 +70,7 @@ def _readable(x: RaggedBase) -> bool:
 
     leaves = jax.tree.leaves(x.values)
     return (
-        all(map(at_hand, [x.segment_ids, x.segment_mask, *leaves]))
+        all(map(is_local, [x.segment_ids, x.segment_mask, *leaves]))
         and (x.segment_ids.ndim, x.segment_ids.dtype, x.segment_mask.dtype) == (2, "int32", bool)
         and all(leaf.shape[:2] == x.segment_ids.shape for leaf in leaves)
     )

@@ -1,4 +1,4 @@
-"""The flags between episodes, which every recurrence takes."""
+"""The ``reset`` and ``done`` flags, which divide a sequence into episodes."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -17,9 +17,15 @@ Flags: TypeAlias = Ragged | ArrayLike | None
 def read_flags(
     x: Ragged, reverse: bool, reset: Flags, done: Flags
 ) -> tuple[Array | None, Array | None, list[Ragged]]:
-    """``reset`` and ``done`` as booleans laid out like ``x``, and the batches that they rest on."""
+    """Checks ``reset`` and ``done``, and returns them as booleans laid out like ``x``.
+
+    The third result lists the batches that the caller must pass to ``poison_broken``. That is what
+    gives NaN, under ``jit``, to a sequence with a flag other than 0 or 1.
+    """
     if not is_concrete(reverse):
-        raise TypeError("reverse is traced, but it shapes the loop. Pass True or False.")
+        raise TypeError(
+            "reverse is traced, but it decides the direction of the loop. Pass True or False."
+        )
     if reset is not None and done is not None:
         raise ValueError(
             "Both reset and done were given, but they mark the same boundaries, one step apart. "
@@ -38,8 +44,8 @@ class Episodes(NamedTuple):
     """How flags divide each sequence, for a layer that looks back at its last steps.
 
     Attributes:
-        positions: ``[rows, time]``, how many steps of its episode precede each one in this batch.
-        continuing: ``[rows, time]``, whether that episode goes on from the initial state.
+        positions: ``[rows, time]``, each step's index within its episode, in this batch.
+        continuing: ``[rows, time]``, whether that episode continues from the initial state.
         tail: ``[num_segments]``, the steps since each sequence's last flag.
         unbroken: ``[num_segments]``, whether it has no flag, so its initial state still counts.
     """

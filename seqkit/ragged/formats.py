@@ -1,7 +1,7 @@
-"""Segment ids from the other ways of describing sequences.
+"""Computes segment ids from lengths, masks, per-row ids and offsets.
 
-Each function raises if its concrete input is wrong. A traced input cannot raise, so each also
-returns which rows are bad, and gives those rows steps, for the caller to poison.
+Each function raises if its input is concrete and invalid. A traced input cannot raise, so each also
+returns which rows are bad. It gives those rows steps, so that the caller can set them to NaN.
 """
 
 import functools
@@ -114,9 +114,9 @@ def _from_offsets(offsets: Array, total: int) -> tuple[Array, Array]:
     offsets = as_int32(offsets)
     bad = (offsets[0] != 0) | (offsets[-1] != total) | (jnp.diff(offsets) < 0).any()
     passed = jnp.zeros(total, jnp.int32).at[offsets[1:]].add(1, mode="drop")
-    # Bad offsets deal the steps out in turn, so that the poison reaches every sequence it can.
-    dealt = jnp.minimum(jnp.arange(total, dtype=jnp.int32), offsets.shape[0] - 2)
-    return jnp.where(bad, dealt, jnp.cumsum(passed, dtype=jnp.int32))[None], bad[None]
+    # With bad offsets, each sequence gets a step, so that NaN reaches as many as possible.
+    one_each = jnp.minimum(jnp.arange(total, dtype=jnp.int32), offsets.shape[0] - 2)
+    return jnp.where(bad, one_each, jnp.cumsum(passed, dtype=jnp.int32))[None], bad[None]
 
 
 def _check_offsets(name: str, offsets: np.ndarray, total: int) -> None:

@@ -1,4 +1,4 @@
-"""How an operation refuses a broken batch or, under ``jit``, marks what that breaks."""
+"""Raises for a batch with a broken layout or, under ``jit``, sets its results to NaN."""
 
 from typing import TypeVar
 
@@ -9,14 +9,23 @@ from jax import Array
 from seqkit._base import checks
 from seqkit._base.arrays import can_be_poisoned, poison
 from seqkit.ragged import layout
-from seqkit.ragged.base import RaggedBase, RaggedT, broken_in, is_at_hand
+from seqkit.ragged.base import RaggedBase, RaggedT, broken_in, has_concrete_layout
 
 T = TypeVar("T")
 
 
 def require_ragged(name: str, x: object) -> None:
-    """Checks a batch's shapes and, if it is concrete, its layout: JAX rebuilds trees unchecked."""
+    """Checks a batch's type, its shapes and, if it is concrete, its layout.
+
+    The constructor's checks are not enough, since JAX unflattens pytrees without calling it.
+    """
     if not isinstance(x, RaggedBase):
+        if hasattr(x, "zero_state"):
+            raise TypeError(
+                f"{name} is a {type(x).__name__}, not a Ragged: a layer was called on a layer. "
+                "Optax does that to labels or masks that are shaped like a layer, since they are "
+                "callable. Pass `lambda _: labels` in place of `labels`."
+            )
         raise TypeError(
             f"{name} is a {type(x).__name__}, not a Ragged. "
             "Make one with sk.pack or sk.Ragged.from_padded."
@@ -27,28 +36,29 @@ def require_ragged(name: str, x: object) -> None:
             "Use jax.vmap over a stack of batches."
         )
     checks.leading(f"{name}.values", x.values, x.segment_ids.shape, "rows, time")
-    if is_at_hand(x):
+    if has_concrete_layout(x):
         layout.validate(np.asarray(x.segment_ids), np.asarray(x.segment_mask))
 
 
 def poison_broken(results: T, *sources: RaggedBase) -> T:
-    """Poisons what belongs to a sequence whose layout is broken in any of the sources.
+    """Sets to NaN the results of each sequence whose layout is broken in any of the sources.
 
-    Every operation ends with this. Results are batches, or arrays ``[num_segments, ...]``.
+    Every public operation ends with this call. Results are batches, or arrays ``[num_segments,
+    ...]``.
     """
     if (broken := broken_in(*sources)) is None:
         return results
 
-    def poisoned(node: RaggedBase | Array) -> RaggedBase | Array:
+    def marked(node: RaggedBase | Array) -> RaggedBase | Array:
         if not isinstance(node, RaggedBase):
             return poison(broken, node)
         return poison_slots(node, layout.slots_of(broken, node.segment_ids))
 
-    return jax.tree.map(poisoned, results, is_leaf=lambda node: isinstance(node, RaggedBase))
+    return jax.tree.map(marked, results, is_leaf=lambda node: isinstance(node, RaggedBase))
 
 
 def poison_slots(x: RaggedT, bad: Array) -> RaggedT:
-    """Marks the ``bad`` slots, in their values or, where those have none to spare, in their ids."""
+    """Marks the ``bad`` slots as invalid: in the values, and in the ids if they have no marker."""
     ids = x.segment_ids if can_be_poisoned(x.values) else layout.with_fault(x.segment_ids, bad)
     return x._replace(values=poison(bad, x.values), segment_ids=ids)
 

@@ -1,4 +1,8 @@
-"""What segment ids say about where each sequence lies."""
+"""Computes from segment ids where each sequence lies, and whether the layout is valid.
+
+A sequence's layout is *broken* if it is in several places, if it has steps but its id is not in
+use, or if its id carries ``FAULT``.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -13,7 +17,7 @@ from seqkit._base import checks, compiling, meshes
 from seqkit._base.arrays import take
 
 FAULT = 2**30
-"""Added to the id of a sequence that went wrong under ``jit``, if its values cannot show that."""
+"""A bit set in the id of a sequence that had invalid input under ``jit``, to mark it as broken."""
 
 
 def starts(ids: Any) -> Any:
@@ -43,14 +47,14 @@ class _Extents(NamedTuple):
 
 @functools.partial(compiling.jit, static_argnums=1)
 def _extents(ids: Array, num_segments: int) -> _Extents:
-    """All that one scatter can tell, which spares a GPU kernels."""
+    """Every sequence's bounds and validity from one scatter, which saves GPU kernel launches."""
     if (rows := meshes.sharding_of(ids)) is None:
         found = _scatter_bounds(ids, num_segments, 0, ids.size)
     else:
 
-        def on_device(own: Array) -> Array:
-            before = lax.axis_index(axes) * own.size
-            return lax.pmax(_scatter_bounds(own, num_segments, before, ids.size), axes)
+        def on_device(shard: Array) -> Array:
+            before = lax.axis_index(axes) * shard.size
+            return lax.pmax(_scatter_bounds(shard, num_segments, before, ids.size), axes)
 
         axes = next(part for part in rows.spec if part is not None)
         found = meshes.per_device(on_device, rows, PartitionSpec(axes), PartitionSpec())(ids)
@@ -60,15 +64,16 @@ def _extents(ids: Array, num_segments: int) -> _Extents:
 
 
 def _scatter_bounds(ids: Array, num_segments: int, before: Array | int, total: int) -> Array:
-    """For each id: its latest start, its latest end and, counted from the back, its earliest start.
+    """For each id: its latest start, its latest end, and its earliest start counted from the back.
 
-    These are ``before`` slots into a batch of ``total``. Only broken ids collide in the scatter.
+    ``ids`` may be one shard, which begins ``before`` slots into a batch of ``total`` slots. Only
+    broken ids collide in the scatter.
     """
     slots = before + jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
-    begins, own = starts(ids), ids & ~FAULT
-    # Ids out of range have entry 0. Were it the last, XLA would scatter twice to trim it off.
-    stray = (ids < -1) | (own >= num_segments)
-    places = jnp.where(stray, 0, jnp.where(begins | ends(ids), own + 1, -1))
+    begins, unmarked = starts(ids), ids & ~FAULT
+    # Ids out of range go to entry 0. If that were the last, XLA would scatter twice to trim it.
+    stray = (ids < -1) | (unmarked >= num_segments)
+    places = jnp.where(stray, 0, jnp.where(begins | ends(ids), unmarked + 1, -1))
     from_back = jnp.where(ids >= FAULT, total, jnp.where(begins, total - 1 - slots, -1))
     marks = jnp.stack([jnp.where(begins, slots, -1), slots, from_back], axis=-1)
     found = jnp.full((num_segments + 1, 3), -1, jnp.int32)
@@ -78,16 +83,16 @@ def _scatter_bounds(ids: Array, num_segments: int, before: Array | int, total: i
 def bounds(ids: Array, num_segments: int) -> tuple[Array, Array]:
     """Each sequence's first and last slot, counted along the flattened rows.
 
-    Both are -1 for a sequence with no steps. Of one in several places, they are the last piece's.
+    Both are -1 for an empty sequence. For a sequence in several places, they bound the last piece.
     """
     return _extents(ids, num_segments)[:2]
 
 
 @compiling.jit
 def broken(ids: Array, in_use: Array) -> Array:
-    """``[num_segments]``: the sequences that ``validate`` would object to.
+    """``[num_segments]``: the sequences for which ``validate`` would raise.
 
-    An id out of range has taken steps from no one knows which sequence, so it breaks them all.
+    The steps of an id out of range could belong to any sequence, so such an id breaks them all.
     """
     extents = _extents(ids, in_use.shape[0])
     return extents.broken | ((extents.first >= 0) & ~in_use)
@@ -100,16 +105,16 @@ def slots_of(chosen: Array, ids: Array) -> Array:
 
 
 def offset_ids(ids: Array, num_segments: int, offset: Array | int) -> Array:
-    """A batch's ids, moved up to make room for ``offset`` others before them.
+    """Adds ``offset`` to a batch's ids, for joining it after another batch.
 
-    One that is out of range stays so, or it would name a sequence of another batch.
+    An id that is out of range stays out of range. Otherwise it could name another batch's sequence.
     """
     known = (ids >= 0) & (ids & ~FAULT < num_segments)
     return jnp.where(known, ids + offset, jnp.where(ids == -1, ids, -2))
 
 
 def with_fault(ids: Array, bad: Array) -> Array:
-    """Ids that break every sequence that has a ``bad`` slot."""
+    """The ids with ``FAULT`` at the ``bad`` slots, which marks their sequences as broken."""
     return jnp.where(bad & (ids >= 0), ids | FAULT, ids)
 
 
@@ -129,8 +134,8 @@ def validate(ids: np.ndarray, in_use: np.ndarray) -> None:
     """Raises unless every id is in range, in use and contiguous within one row."""
     if (faulty := (ids >= FAULT) & (ids < FAULT + len(in_use))).any():
         raise ValueError(
-            f"Sequence {ids[faulty][0] - FAULT} went wrong under jit, where an impossible length, "
-            "offset or id cannot raise. Make the batch outside jit to see the cause."
+            f"Sequence {ids[faulty][0] - FAULT} went wrong under jit, where an invalid length, "
+            "flag, offset or id cannot raise. Make the batch outside jit to see the cause."
         )
     checks.refuse(
         "segment_ids",

@@ -1,7 +1,7 @@
-"""Runs operations on batches whose rows are divided over the explicit axes of a mesh.
+"""Runs operations on batches whose rows are sharded over the explicit axes of a mesh.
 
-A sequence lies in one row, so each device can run an operation on its own rows. Only the results
-for each sequence are then exchanged.
+A sequence lies in one row, so each device can run an operation on its local rows. Only the
+per-sequence results are then exchanged between devices.
 """
 
 import functools
@@ -24,12 +24,13 @@ T = TypeVar("T")
 
 
 def by_rows(*, flags: Collection[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Has each device run an operation on its own rows of the first batch among the arguments.
+    """A decorator that runs an operation on each device's rows of its first batch argument.
 
-    Its results must be arrays ``[num_segments, ...]``, or batches whose sequences keep their rows.
+    The operation must return arrays ``[num_segments, ...]``, or batches whose sequences stay in
+    their rows.
 
     Args:
-        flags: The arguments that may be bare arrays ``[rows, time]``, and so are divided too.
+        flags: The arguments that may be bare arrays ``[rows, time]``, and so are sharded too.
     """
     return functools.partial(_by_rows, flags)
 
@@ -62,28 +63,28 @@ def _by_rows(flags: Collection[str], operation: Callable[P, T]) -> Callable[P, T
         positional = tuple(map(as_batch, signature.parameters, given.args))
         named = {name: as_batch(name, value) for name, value in given.kwargs.items()}
         nodes, structure = flatten((positional, named), _is_opaque)
-        return _divided(functools.partial(_call, operation, structure), nodes, x, rows)
+        return _run_sharded(functools.partial(_call, operation, structure), nodes, x, rows)
 
     return wrapped
 
 
 def on_every_device(operation: Callable[P, T]) -> Callable[P, T]:
-    """For an operation that moves sequences between rows. It gathers its arguments first."""
+    """A decorator that replicates the arguments, for an operation that moves steps across rows."""
 
     @functools.wraps(operation)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        def is_divided(node: object) -> bool:
+        def is_sharded(node: object) -> bool:
             return isinstance(node, RaggedBase | Array) and bool(meshes.first_sharding(node))
 
-        def whole(leaf: Array) -> Array:
-            return meshes.placed(leaf, own) if (own := meshes.sharding_of(leaf)) else leaf
+        def replicated(leaf: Array) -> Array:
+            return meshes.placed(leaf, sharding) if (sharding := meshes.sharding_of(leaf)) else leaf
 
         nodes, structure = flatten((args, kwargs), _is_opaque)
         if any(map(_is_cut, nodes)):
             return _with_uncut(wrapped, args, kwargs)
-        if not any(map(is_divided, nodes)):
+        if not any(map(is_sharded, nodes)):
             return operation(*args, **kwargs)
-        nodes = [jax.tree.map(whole, node) if is_divided(node) else node for node in nodes]
+        nodes = [jax.tree.map(replicated, node) if is_sharded(node) else node for node in nodes]
         return _call(operation, structure, nodes)
 
     return wrapped
@@ -99,7 +100,7 @@ def _is_cut(node: object) -> bool:
 
 
 def _with_uncut(operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-    """The operation works on the ids that were checked, so not even a gradient skips the check."""
+    """Calls the operation on the checked ids, so that not even a gradient can skip the check."""
     nodes, structure = flatten((args, kwargs), _is_opaque)
     return _call(operation, structure, [uncut(node) if _is_cut(node) else node for node in nodes])
 
@@ -112,7 +113,7 @@ def _is_opaque(node: object) -> bool:
     return _is_batch(node) or is_flax(node)
 
 
-def _divided(
+def _run_sharded(
     operation: Callable[[list[Any]], T], nodes: list[Any], x: RaggedBase, rows: NamedSharding
 ) -> T:
     batches = list(filter(_is_batch, nodes))
@@ -140,6 +141,8 @@ def _has_steps(layouts: list[Array], num_segments: int) -> Array:
 
 
 def _are_together(layouts: list[Array], num_segments: int, rows: NamedSharding) -> Array:
+    """Whether each sequence is on the same device in all of the layouts."""
+
     def local(layouts: list[Array]) -> Array:
         return (lax.psum(_has_steps(layouts, num_segments).astype(int), rows.spec[0]) <= 1).all()
 
@@ -151,28 +154,34 @@ def _on_each_device(
     nodes: list[Any],
     x: RaggedBase,
     rows: NamedSharding,
-    divided: list[Array],
+    sharded_ids: list[Array],
 ) -> T:
-    """Batches whose ids are among ``divided`` are divided. Every other array is whole."""
+    """Runs the operation under ``shard_map``.
+
+    The batches whose ids are listed in ``sharded_ids`` are sharded. Every other array is
+    replicated.
+    """
     axes, found = rows.spec[0], list[Any]()
-    places = {id(ids): k for k, ids in enumerate(divided)}
-    own = {i: n.values for i, n in enumerate(nodes) if _is_batch(n) and id(n.segment_ids) in places}
-    shared = {
-        i: nodes[i].segment_mask if i in own else n
+    places = {id(ids): k for k, ids in enumerate(sharded_ids)}
+    sharded_values = {
+        i: n.values for i, n in enumerate(nodes) if _is_batch(n) and id(n.segment_ids) in places
+    }
+    replicated = {
+        i: nodes[i].segment_mask if i in sharded_values else n
         for i, n in enumerate(nodes)
         if isinstance(n, RaggedBase | Array)
     }
 
     def local(
-        split: tuple[list[Array], dict[int, PyTree]], shared: dict[int, Any]
+        split: tuple[list[Array], dict[int, PyTree]], replicated: dict[int, Any]
     ) -> tuple[list[Any], list[Array]]:
-        (layouts, values), given = split, [shared.get(i, node) for i, node in enumerate(nodes)]
+        (layouts, values), given = split, [replicated.get(i, node) for i, node in enumerate(nodes)]
         for i in values:
             ids = layouts[places[id(nodes[i].segment_ids)]]
-            given[i] = x._replace(values=values[i], segment_ids=ids, segment_mask=shared[i])
+            given[i] = x._replace(values=values[i], segment_ids=ids, segment_mask=replicated[i])
         results, structure = flatten(operation(given), _is_batch)
         found[:] = structure, list(map(_is_batch, results))
-        # An empty sequence is on no device, so the first speaks for it.
+        # An empty sequence is on no device, so the first device supplies its result.
         here = _has_steps(layouts, x.num_segments)
         mine = here | ((lax.psum(here.astype(int), axes) == 0) & (lax.axis_index(axes) == 0))
         kept = layouts[places[id(x.segment_ids)]]
@@ -186,7 +195,10 @@ def _on_each_device(
         ]
 
     specs = PartitionSpec(axes), PartitionSpec()
-    steps, merged = map(iter, meshes.per_device(local, rows, specs, specs)((divided, own), shared))
+    steps, merged = map(
+        iter,
+        meshes.per_device(local, rows, specs, specs)((sharded_ids, sharded_values), replicated),
+    )
 
     def batch(values: PyTree, ids: Array | None) -> RaggedBase:
         return x._replace(values=values, segment_ids=x.segment_ids if ids is None else ids)
@@ -195,6 +207,7 @@ def _on_each_device(
 
 
 def _merged(result: Array, mine: Array, axes: Hashable) -> Array:
+    """Each sequence's result, taken from the one device at which ``mine`` is true for it."""
     if jnp.issubdtype(result.dtype, jax.dtypes.prng_key):
         data = _merged(jax.random.key_data(result), mine, axes)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(result))

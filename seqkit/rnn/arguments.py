@@ -38,7 +38,7 @@ def checked(
     recurrent_dropout: float,
     key: Array | None,
 ) -> tuple[Call, list[Ragged]]:
-    """The call, and the batches whose layouts its result depends on."""
+    """The ``Call`` for a back end, and the batches to pass to ``poison_broken``."""
     require_ragged("x", x)
     checks.choice("kernel", kernel, KERNELS)
     *flags, sources = read_flags(x, reverse, reset, done)
@@ -46,7 +46,7 @@ def checked(
     reset_to = reset_to if flagged else None
     cell = foreign.unwrapped(cell)
     if not isinstance(cell, Cell):
-        initial_state = _spread(initial_state, x)
+        initial_state = _broadcast_state(initial_state, x)
         cell, x = foreign.as_function(cell, x, initial_state, key)
     _check_dropout(cell, recurrent_dropout)
     key = key if recurrent_dropout else None
@@ -70,7 +70,7 @@ def checked(
 
 
 def _check_direction(reverse: bool, reset: Flags, done: Flags) -> bool:
-    """Returns whether there are flags."""
+    """Checks that flags are not combined with ``reverse``, and returns whether there are flags."""
     flagged = reset is not None or done is not None
     if reverse and flagged:
         raise ValueError(
@@ -111,15 +111,15 @@ def _for_cell(
         initial = checks.state("initial_state", initial, zero(), "[num_segments, hidden]")
     if reset_to is not None:
         reset_to = checks.state("reset_to", reset_to, zero())
-    # To a back end, None means zeros, which the user's own zero_state need not be.
+    # To a back end, None means zeros, but a user's zero_state may return something else.
     if type(cell).zero_state not in _ZEROS:
         initial = zero() if initial is None else initial
         reset_to = zero() if reset_to is None and flagged else reset_to
     return assemble(cast_input(x.values, dtype), x.segment_ids, x.segment_mask), initial, reset_to
 
 
-def _spread(initial: PyTree, x: Ragged) -> PyTree:
-    """A function's initial state as arrays ``[num_segments, ...]``."""
+def _broadcast_state(initial: PyTree, x: Ragged) -> PyTree:
+    """A step function's initial state, with scalars broadcast to ``[num_segments, ...]``."""
     initial = checks.arrays("initial_state", initial)
 
     def like(leaf: Array) -> jax.ShapeDtypeStruct:

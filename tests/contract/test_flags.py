@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import seqkit as sk
+from seqkit._base.arrays import poison
 from tests.helpers import assert_close, equations, lay_out, randomised, sum_cell
 
 KEY, WIDTH, CLASSES = jax.random.key(0), 4, 5
@@ -193,6 +194,10 @@ def test_integer_results_are_marked_too():
     assert total(flags).tolist() == [1, 4, 3]
     assert total(replaced(flags, place, 7)).tolist() == [1, np.iinfo(np.int32).min, 3]
 
+    # The two markers of sequence 0 would add up to 0.
+    total = jax.jit(lambda keep: sk.pool(sk.filter(TOKENS + 1, keep), "sum"))
+    assert total(replaced(flags, (0, 0), 7)).tolist() == [np.iinfo(np.int32).min, 4, 3]
+
 
 @pytest.mark.parametrize("traced", ["flags", "batch"])
 def test_flags_at_padding_may_hold_anything(traced):
@@ -226,6 +231,6 @@ def test_booleans_are_not_checked(case):
 
     def additions_of_nan(flags):
         program = jax.make_jaxpr(lambda flags: function(**{case[1]: flags}))(flags)
-        return sum("poison" in e.params.get("name", "") for e, _ in equations(program.jaxpr))
+        return sum(poison.__name__ in e.params.get("name", "") for e, _ in equations(program.jaxpr))
 
     assert additions_of_nan(flags == 1) == 0 < additions_of_nan(flags)

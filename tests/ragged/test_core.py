@@ -101,7 +101,7 @@ def test_under_jit_a_bad_row_is_nan_even_through_a_lookup(make, bad):
     for x in (floats, embedded):
         np.testing.assert_array_equal(sk.pool(x, "sum"), [2, np.nan])
     for x in (floats, tokens):
-        with pytest.raises(ValueError, match=r"Sequence 1 holds.*impossible lengths"):
+        with pytest.raises(ValueError, match=r"Sequence 1 holds.*invalid lengths"):
             sk.check(x)
 
 

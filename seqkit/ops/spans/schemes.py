@@ -1,4 +1,4 @@
-"""What tags such as ``B-PER`` mean, and which may follow which. All of it runs on the host."""
+"""Tagging schemes such as IOB2: what each tag means, and which may follow it. Host code only."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,7 @@ class Tag(NamedTuple):
         return self.letter in "BIM" and following.letter in "IMEL" and self.type == following.type
 
     def opens(self, before: "Tag", scheme: str | None) -> bool:
-        """Whether a span may begin here: strictly in a scheme, or with None in any way."""
+        """Whether a span may begin at this tag. With no ``scheme``, the reading is lenient."""
         if scheme is None or self.letter == "O":
             return self.letter != "O"
         if scheme == "iob1":
@@ -38,7 +38,10 @@ class Tag(NamedTuple):
         return self.letter in ("B", SCHEMES[scheme][3])
 
     def closes(self, after: "Tag", scheme: str | None) -> bool:
-        """Likewise for its end. seqeval's IOB1 drops a lone B before another type's."""
+        """Whether a span may end at this tag.
+
+        As in seqeval, IOB1 drops a lone B that comes before the B of another type.
+        """
         if scheme == "iob1":
             return not (self.letter == after.letter == "B" and self.type != after.type)
         return scheme in (None, "iob2") or self.letter in SCHEMES[scheme][2:]
@@ -65,7 +68,7 @@ def scheme_of(tags: Iterable[Tag], scheme: str | None) -> str:
     letters = {tag.letter for tag in tags}
     if scheme is None:
         hints = {"bmes": "M", "bioes": "ES", "bilou": "LU"}
-        scheme = next((name for name, own in hints.items() if letters & {*own}), "iob2")
+        scheme = next((name for name, hint in hints.items() if letters & {*hint}), "iob2")
     checks.choice("scheme", scheme, SCHEMES)
     if foreign := letters - {*"BO", *SCHEMES[scheme]}:
         raise ValueError(
@@ -75,7 +78,8 @@ def scheme_of(tags: Iterable[Tag], scheme: str | None) -> str:
     return scheme
 
 
-def strictly(tags: Iterable[Tag], strict: bool, scheme: str | None) -> str | None:
+def strict_scheme(tags: Iterable[Tag], strict: bool, scheme: str | None) -> str | None:
+    """The scheme to read the tags strictly in, or None to read them leniently."""
     if scheme is not None and not strict:
         raise ValueError("scheme is for strict reading. Pass strict=True, or leave it out.")
     return scheme_of(tags, scheme) if strict else None
@@ -89,16 +93,16 @@ def find_spans(
     As in CoNLL's scorer, a tag that cannot continue a span begins one, such as ``I-`` after ``O``.
 
     Args:
-        tags: Their names.
+        tags: The tags' names, one for each step.
         strict: Keeps only the spans that are written as the scheme demands, as in seqeval.
-        scheme: For that, as in ``allowed_transitions``.
+        scheme: The scheme for strict reading, as in ``allowed_transitions``.
 
     Examples:
         >>> sk.find_spans(["B-PER", "I-PER", "O", "I-LOC"])
         [Span(type='PER', start=0, stop=2), Span(type='LOC', start=3, stop=4)]
     """
     known, spans = [*parsed(tags), OUTSIDE], list[Span]()
-    scheme = strictly(known, strict, scheme)
+    scheme = strict_scheme(known, strict, scheme)
     for t, tag in enumerate(known):
         if spans and spans[-1].stop == t and known[t - 1].joins(tag):
             spans[-1] = spans[-1]._replace(stop=t + 1)
@@ -114,7 +118,7 @@ def span_tags(
 
     Args:
         spans: Each a type, a start and a stop. They must not overlap.
-        length: The steps of the sequence.
+        length: The length of the sequence.
         scheme: "iob1", "iob2", "bioes", "bilou" or "bmes".
 
     Examples:

@@ -17,17 +17,17 @@ from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_index, poison, take
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
-from seqkit.ops.spans.schemes import OUTSIDE, Tag, find_spans, parsed, strictly
+from seqkit.ops.spans.schemes import OUTSIDE, Tag, find_spans, parsed, strict_scheme
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken
 from seqkit.ragged.sharding import by_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class SpanScores:
-    """How well spans were found. A span is right only if its type and both of its ends are.
+    """How well spans were found. A span is correct only if its type and both ends match.
 
     Attributes:
-        precision: The share of predicted spans that are right, or 0 if there are none.
+        precision: The share of predicted spans that are correct, or 0 if there are none.
         recall: The share of true spans that were found, or 0 if there are none.
         f1: Their harmonic mean.
         support: How many true spans there are.
@@ -65,9 +65,9 @@ def span_f1(
 
     Args:
         true: For each sequence, its tags' names, in any scheme that ``find_spans`` reads.
-        predicted: Likewise, with the same lengths.
+        predicted: The predicted tags, with the same lengths.
         strict: Counts only the spans that are written as the scheme demands, on both sides.
-        scheme: For that, as in ``allowed_transitions``.
+        scheme: The scheme for strict reading, as in ``allowed_transitions``.
 
     Examples:
         >>> sk.span_f1([["B-PER", "I-PER", "B-LOC"]], [["B-PER", "O", "B-LOC"]])
@@ -79,14 +79,18 @@ def span_f1(
     if len(true) != len(predicted):
         sizes = f"true has {len(true)} sequences, but predicted has {len(predicted)}"
         raise ValueError(f"{sizes}. Pass one prediction for each.")
-    scheme = strictly((tag for tags in (*true, *predicted) for tag in parsed(tags)), strict, scheme)
+    scheme = strict_scheme(
+        (tag for tags in (*true, *predicted) for tag in parsed(tags)), strict, scheme
+    )
     read = functools.partial(find_spans, strict=strict, scheme=scheme)
     counts: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
-    for i, (ours, theirs) in enumerate(zip(true, predicted, strict=True)):
-        wanted, found = set(read(ours)), set(read(theirs))
-        if len(ours) != len(theirs):
-            sizes = f"true[{i}] has {len(ours)} tags, but predicted[{i}] has {len(theirs)}"
-            raise ValueError(f"{sizes}. Pass one for each step.")
+    for i, (true_tags, predicted_tags) in enumerate(zip(true, predicted, strict=True)):
+        wanted, found = set(read(true_tags)), set(read(predicted_tags))
+        if len(true_tags) != len(predicted_tags):
+            raise ValueError(
+                f"true[{i}] has {len(true_tags)} tags, but predicted[{i}] has "
+                f"{len(predicted_tags)}. Pass one for each step."
+            )
         for column, spans in enumerate((wanted & found, wanted, found)):
             for span in spans:
                 counts[span.type][column] += 1
@@ -108,14 +112,14 @@ def span_counts(
 
     Args:
         true: Tags' ids ``[rows, time]``.
-        predicted: Likewise, with the same lengths in any layout.
+        predicted: The predicted ids, with the same lengths in any layout.
         tags: The tags' names by id, in any scheme that ``find_spans`` reads. They are static.
         strict: As in ``span_f1``.
-        scheme: Likewise.
+        scheme: As in ``span_f1``.
 
     Returns:
-        float32 ``[num_segments, types, 3]``: the right, the true and the predicted spans of each
-        type, with the types in sorted order.
+        float32 ``[num_segments, types, 3]``: the numbers of correct, true and predicted spans of
+        each type, with the types in sorted order.
 
     Examples:
         >>> true, predicted = sk.pack([[1, 2, 1]]), sk.pack([[1, 2, 0]])
@@ -127,7 +131,7 @@ def span_counts(
         require_ids(name, x, len(known), f"There are {len(known)} tags.")
         checks.shape(f"{name}.values", x.values, x.segment_ids.shape, "[rows, time]")
     predicted = laid_out_like("predicted", predicted, "true", true)
-    counts = _counts(true, predicted.values, known, strictly(known, strict, scheme))
+    counts = _counts(true, predicted.values, known, strict_scheme(known, strict, scheme))
     return poison_broken(counts, true, predicted)
 
 
@@ -144,14 +148,18 @@ def _counts(true: Ragged, predicted: Array, tags: tuple[Tag, ...], scheme: str |
     slots = lax.broadcasted_iota(jnp.int32, within.shape, 1)
 
     def ends(values: Array) -> tuple[Array, Array, Array]:
-        """At each span's last step: its type, as one flag among the types, and its first slot."""
+        """At each span's last step: its type, one-hot, and its first slot."""
         ids, bad = as_index(values, len(tags))
         before = jnp.where(within, jnp.roll(ids, 1, axis=1), len(tags)) * (len(tags) + 1) + ids
         after = ids * (len(tags) + 1) + jnp.roll(jnp.where(within, ids, len(tags)), -1, axis=1)
-        goes_on = take(joins, before) & ~jnp.roll(take(blocked, before), 1, axis=1)
-        first = lax.cummax(jnp.where(goes_on, 0, slots), axis=1)
+        continues = take(joins, before) & ~jnp.roll(take(blocked, before), 1, axis=1)
+        first = lax.cummax(jnp.where(continues, 0, slots), axis=1)
         whole = jnp.take_along_axis(take(opens, before), first, axis=1) & take(closes, after)
-        return take(of_type, ids) & (whole & ~jnp.roll(goes_on, -1, axis=1))[..., None], first, bad
+        return (
+            take(of_type, ids) & (whole & ~jnp.roll(continues, -1, axis=1))[..., None],
+            first,
+            bad,
+        )
 
     wanted, start, bad = ends(true.values)
     found, other_start, other_bad = ends(predicted)
