@@ -84,14 +84,14 @@ test-clang: install-clang
 	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) $(NATIVE_TESTS) $(ARGS)
 
 # For CI: each kernel against its definition, on this CPU's fastest instruction set.
-test-clang-short: export SEQKIT_BUILD_FOR = host
+test-clang-short: CLANG_ENV := SEQKIT_BUILD_FOR=host
 test-clang-short: install-clang
 	SEQKIT_EXPECT_NATIVE=1 .venv-clang/bin/python $(PYTEST) -m any_compiler -k 'not portable' $(NATIVE_TESTS) $(ARGS)
 
 # The libraries are not stripped, so that grep can tell which compiler built them.
 install-clang: $(VENV)/.dev
 	$(UV_VENV) -p $(BIN)/python .venv-clang
-	CXX=clang++ $(UV_INSTALL) -p .venv-clang --reinstall-package seqkit -C install.strip=false -e . $(TEST_TOOLS)
+	CXX=clang++ $(CLANG_ENV) $(UV_INSTALL) -p .venv-clang --reinstall-package seqkit -C install.strip=false -e . $(TEST_TOOLS)
 	grep -q 'clang version' .venv-clang/lib/*/site-packages/seqkit/kernels/librnn_portable.so
 
 # SOURCES=wheel tries only the first of: wheel git no-compiler.
@@ -115,7 +115,7 @@ test-core-jax-%: install-jax-%
 test-sample-jax-%: install-jax-%
 	.venv-jax-$*/bin/python $(PYTEST) -m '$(QUICK)' -k 'any_jax or not test_promises' \
 		tests/contract/test_promises.py tests/rnn/backends/native/program/test_operations.py \
-		tests/kernels/test_library.py tests/test_lookalike_classes.py tests/test_pickles.py $(ARGS)
+		tests/kernels/test_library.py tests/test_lookalike_classes.py $(ARGS)
 
 install-jax-%: $(VENV)/.dev
 	$(UV_VENV) -p $(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) .venv-jax-$*

@@ -57,7 +57,17 @@ def write(source: Path, place: Path) -> None:
     place.write_text(text, encoding="utf-8")
 
 
+def check_navigation() -> None:
+    """Zensical's strict mode accepts a menu that omits a page, or names one that does not exist."""
+    menu = (ROOT / "mkdocs.yml").read_text("utf-8").partition("\nnav:")[2]
+    listed = {PAGES / name for name in re.findall(r"\S+\.md$", menu, re.MULTILINE)}
+    if odd := listed ^ {place for place in PLACES.values() if place.suffix == ".md"}:
+        names = ", ".join(sorted(path.name for path in odd))
+        raise SystemExit(f"The nav in mkdocs.yml and the pages that exist differ in: {names}")
+
+
 if __name__ == "__main__":
+    check_navigation()
     shutil.rmtree(PAGES, ignore_errors=True)
     for source, place in PLACES.items():
         write(source, place)

@@ -10,6 +10,8 @@ The ``core`` tests of an entry share one compiled program. Besides values and gr
 layouts, padding and isolation, which costs no further compilation.
 """
 
+import re
+
 import pytest
 
 from tests.contract.variants import VARIANTS
@@ -35,5 +37,5 @@ def pytest_collection_modifyitems(items):
             item.add_marker("any_jax")
         elif name in VARIANTS:
             item.add_marker("exhaustive" if is_core else "release")
-        elif name in SLOW or "_accelerator" in name or not is_core:
+        elif name in SLOW or re.search("_accelerator|_cudnn", name) or not is_core:
             item.add_marker("exhaustive")

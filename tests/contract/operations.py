@@ -20,6 +20,7 @@ from seqkit.ops.matmul import matmul
 from tests import reference
 from tests.contract.pretending import ACCELERATOR, as_accelerator
 from tests.helpers import has_native, randomised
+from tests.ops import cudnn_stand_in
 
 WIDTH, HIDDEN, SEGMENTS = 3, 2, 6
 KEY = jax.random.key(0)
@@ -578,6 +579,8 @@ ACCELERATOR_FORMS = {
     "attend_accelerator": ACCELERATOR,
     "attend_offset_accelerator": ACCELERATOR,
     "attention_cached_accelerator": ACCELERATOR,
+    "attend_window_cudnn": cudnn_stand_in.install,
+    "attend_cudnn": cudnn_stand_in.install,
     "mamba_accelerator": ACCELERATOR,
     "mamba2_accelerator": ACCELERATOR,
     "linear_attention_reset_to_accelerator": ACCELERATOR,

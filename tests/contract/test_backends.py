@@ -47,6 +47,7 @@ def test_an_operation_is_in_the_suite_with_its_kernels_and_without(name):
     ("name", "operation", "kernel"),
     [
         ("mamba_accelerator", "selective_scan", "accelerator"),
+        ("attend_window_cudnn", "attend", "cudnn"),
     ],
 )
 def test_a_cpu_that_pretends_to_be_an_accelerator_takes_that_back_end(name, operation, kernel):

@@ -204,7 +204,7 @@ def test_6_forward_mode_and_second_derivatives_match_finite_differences(name):
     )
     want = jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
     slope = jax.jit(lambda point, direction: jax.jvp(gradient, (point,), (direction,))[1])
-    if name.endswith("native") or name in WITH_KERNELS:  # Kernels run only in float32.
+    if name.endswith(("native", "cudnn")) or name in WITH_KERNELS:  # Kernels take no float64.
         assert_close(slope(*cast((point, direction), jnp.float32)), want, 2e-5)
     else:
         assert_close(slope(point, direction), want, 1e-6)

@@ -16,6 +16,7 @@ _FAMILIES = {
     "attend_window": "attend attend_offset",
     "attend_window_xla": "attend_xla attend_offset_xla",
     "attend_window_accelerator": "attend_accelerator attend_offset_accelerator",
+    "attend_window_cudnn": "attend_cudnn",
     "causal_conv_done": "causal_conv",
     "causal_conv_done_xla": "causal_conv_xla",
     "linear_attention_channels_delta_done": "linear_attention_reverse linear_attention_reset_to",
