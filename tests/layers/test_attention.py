@@ -36,6 +36,35 @@ def test_frequencies_may_be_given():
     assert_close(attention(head_size=6, rope=[1, 0.1])(x)[1], base(x)[1])
 
 
+def test_cached_keys_are_rotated_as_in_float64_at_any_position():
+    layer, x = attention(head_size=16, window=1), np.linspace(-1, 1, WIDTH, dtype=np.float32)
+    positions = np.array([0, 1, 1000, 10**6, 2 * 10**7 + 1, 1234567891, 2**31 - 2], np.int32)
+    cache = layer.zero_state(len(positions))._replace(length=positions)
+    keys = jax.jit(jax.vmap(layer.step, (0, None)))(cache, x)[0].keys[:, :, 0]
+
+    first, second = np.split((x @ np.float64(layer.key_kernel)).reshape(2, 16), 2, axis=1)
+    angles = positions[:, None, None] * 10000.0 ** (-np.arange(8) / 8)
+    want = (first + 1j * second) * np.exp(1j * angles)
+    assert_close(keys, np.concatenate([want.real, want.imag], axis=2), 2e-6)
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_long_stream_through_a_window_gives_the_same_at_any_position():
+    layer, x = attention(head_size=8, window=4), batch([12])
+    want = jax.jit(reference.attention)(layer, x.values[0])
+    run, step = jax.jit(lambda cache: layer(x, initial_state=cache)), jax.jit(layer.step)
+    for start in (10**6, 2 * 10**7, 2**31 - 14):
+        cache, y = run(layer.zero_state(1)._replace(length=jnp.array([start])))
+        assert_close(y.values[0, 3:], want[3:])  # The first three steps see the cache's zeros.
+
+    # The last position that the cache can count, and the one after it.
+    cache, y = step(jax.tree.map(lambda a: a[0], cache), x.values[0, 0])
+    assert_close(y, jax.jit(reference.attention)(layer, x.values[0, np.r_[:12, 0]])[-1])
+    assert np.isnan(step(cache, x.values[0, 0])[1]).all()
+    with pytest.raises(ValueError, match=r"largest int32.*zero_state"):
+        layer.step(cache, x.values[0, 0])
+
+
 def test_a_nan_reaches_no_earlier_step_no_other_episode_and_nothing_past_the_window():
     x = batch([9])
     x = x.with_values(x.values.at[0, 3].set(jnp.nan))

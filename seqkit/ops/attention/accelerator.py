@@ -7,14 +7,15 @@ straight from the batch, so no blocked copy of it is made.
 """
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._base.arrays import put, take, wide
+from seqkit._base.arrays import grid, put, wide
 from seqkit.kernels import wrapper
 from seqkit.ops.attention.call import Call, between, visible_keys
-from seqkit.ops.attention.schedule import BAND, Side, over_pairs
+from seqkit.ops.attention.schedule import BAND, Side, gather, over_pairs
 from seqkit.ops.attention.tiling import Tiling, maskable, tile
 from seqkit.ragged import assemble
 
@@ -52,17 +53,17 @@ class _Operands:
 
     def query_rows(self, side: Side, writing: bool = False) -> Array:
         """``[pairs, key_heads, queries]``. The query heads of one key head make a taller block."""
-        rows = _rows(self.tiling.queries.slots, self.heads, side, writing)
+        rows = _rows(self.tiling.queries.size, self.heads, side, writing)
         return rows.reshape(len(rows), self.key_heads, -1)
 
     def key_rows(self, side: Side, writing: bool = False) -> Array:
-        return _rows(self.tiling.keys.slots, self.key_heads, side, writing)
+        return _rows(self.tiling.keys.size, self.key_heads, side, writing)
 
     def visible(self, queries: Side, keys: Side) -> Array:
         """bool ``[pairs, 1, queries, keys]``."""
-        bounds = take((self.tiling.first, self.tiling.last), queries.block)
+        bounds = (gather(bound, queries.block) for bound in (self.tiling.first, self.tiling.last))
         first, last = (jnp.tile(bound, (1, self.heads // self.key_heads)) for bound in bounds)
-        return between(first, last, take(self.tiling.keys.positions, keys.block))[:, None]
+        return between(first, last, gather(self.tiling.keys.positions, keys.block))[:, None]
 
     def exp(self, scores: Array, maximum: Array) -> Array:
         return jnp.exp(jnp.minimum(scores - maximum, 0) * self.scale)
@@ -72,36 +73,36 @@ def _table(steps: Array) -> Array:
     return steps.reshape(-1, steps.shape[-1])
 
 
-def _rows(slots: Array, heads: int, side: Side, writing: bool) -> Array:
-    """``[pairs, heads, size]``: where each block's steps lie in a table, or a negative number."""
-    block = jnp.where(side.writes, side.block, -1) if writing else side.block
-    slots = take(slots + 1, block) - 1
-    return slots[:, None] * heads + jnp.arange(heads, dtype=jnp.int32)[None, :, None]
+def _rows(size: int, heads: int, side: Side, writing: bool) -> Array:
+    """``[pairs, heads, size]``: where each block's steps lie in a table, or -1."""
+    _, head, step = grid(len(side.slot), heads, size)
+    slot, steps = (a[:, None, None] for a in (side.slot, side.written if writing else side.steps))
+    return jnp.where(step < steps, (slot + step) * heads + head, -1)
 
 
 def _forward(keep: bool, call: Call) -> tuple[Array, Array]:
     """The result, and each query's largest score and sum of weights, ``[slots * heads, 2]``."""
     x, dtype = _Operands.of(call), call.queries.values.dtype
-    lowest = jnp.finfo(wide(dtype)).min
+    lowest = float(jnp.finfo(wide(dtype)).min)
 
     def visit(queries: Side, keys: Side, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, visible = x.query_rows(queries), x.visible(queries, keys)
-        k, v = take((x.k, x.v), x.key_rows(keys))
-        scores = jnp.matmul(take(x.q, rows), k.mT, preferred_element_type=wide(dtype))
-        y, statistics = take(sums, rows)
-        old_maximum, old_total = statistics[..., :1], statistics[..., 1:]
-
+        k, v = (gather(a, x.key_rows(keys)) for a in (x.k, x.v))
+        scores = jnp.matmul(gather(x.q, rows), k.mT, preferred_element_type=wide(dtype))
+        old_maximum, old_total = jnp.split(gather(sums[1], rows), 2, axis=-1)
         maximum = jnp.where(visible, scores, lowest).max(axis=-1, keepdims=True)
-        partners = jnp.maximum(queries.partners, queries.partners[:, :1])
-        maximum = jnp.maximum(take(maximum, partners).max(axis=1), old_maximum)
+        maximum = functools.reduce(jnp.maximum, queries.of_partners(maximum, lowest), old_maximum)
         weights = jnp.where(visible, x.exp(scores, maximum), 0)
-        mixed = jnp.matmul(weights.astype(dtype), v, preferred_element_type=wide(dtype))
 
-        rescale = x.exp(old_maximum, maximum)
-        total = rescale * old_total + queries.total(weights.sum(-1, keepdims=True), wide(dtype))
-        y = rescale * y + queries.total(mixed, wide(dtype))
-        updates = y, jnp.concatenate([maximum, total], axis=-1)
-        return put(sums, x.query_rows(queries, writing=True), updates)
+        rows, rescale = x.query_rows(queries, writing=True), x.exp(old_maximum, maximum)
+        total = rescale * old_total + queries.total(weights.sum(axis=-1, keepdims=True))
+        y = (
+            sums[0]
+            .at[rows]
+            .multiply(rescale, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        )
+        y = put(y, rows, queries.total(weights.astype(dtype) @ v), add=True)
+        return y, put(sums[1], rows, jnp.concatenate([maximum, total], axis=-1))
 
     y = jnp.zeros((len(x.q), x.v.shape[1]), wide(dtype))
     statistics = jnp.tile(jnp.array([[lowest, 0]], wide(dtype)), (len(x.q), 1))
@@ -122,8 +123,8 @@ def _backward(wanted: Call, call: Call, y: Array, statistics: Array, d_y: Array)
     statistics = jnp.concatenate([statistics[:, :1], 1 / statistics[:, 1:], means], axis=1)
 
     def visit(queries: Side, keys: Side, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        q, d, per_query = take((x.q, d_y, statistics), x.query_rows(queries))
-        k, v = take((x.k, x.v), x.key_rows(keys))
+        q, d, per_query = (gather(a, x.query_rows(queries)) for a in (x.q, d_y, statistics))
+        k, v = (gather(a, x.key_rows(keys)) for a in (x.k, x.v))
         maximum, reciprocal, mean = jnp.split(per_query, 3, axis=-1)
         visible = x.visible(queries, keys)
         scores = jnp.matmul(q, k.mT, preferred_element_type=wide(dtype))
@@ -131,8 +132,8 @@ def _backward(wanted: Call, call: Call, y: Array, statistics: Array, d_y: Array)
         d_scores = jnp.where(visible, weights * ((d @ v.mT).astype(wide(dtype)) - mean), 0)
         weights, d_scores = weights.astype(dtype), d_scores.astype(dtype)
 
-        d_q = queries.total(d_scores @ k, wide(dtype))
-        d_k, d_v = (keys.total(a, wide(dtype)) for a in (d_scores.mT @ q, weights.mT @ d))
+        d_q = queries.total(d_scores @ k)
+        d_k, d_v = (keys.total(a) for a in (d_scores.mT @ q, weights.mT @ d))
         return (
             put(sums[0], x.query_rows(queries, writing=True), d_q, add=True),
             *put(sums[1:], x.key_rows(keys, writing=True), (d_k, d_v), add=True),

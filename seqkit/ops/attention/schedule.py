@@ -6,16 +6,16 @@ loop goes through the attention matrix in bands of ``BAND`` diagonals. Within a 
 at most ``BAND`` pairs. One of those gathers the results of all, and only that one writes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base.arrays import take, varying_as
+from seqkit._base.arrays import align, select, take, varying_as, widen
 from seqkit.ops.attention.call import FAR
 from seqkit.ops.attention.tiling import Tiling
-from seqkit.ragged.blocks import owners
 
 BAND = 8
 Carry = TypeVar("Carry")
@@ -25,20 +25,41 @@ class Side(NamedTuple):
     """The blocks of queries, or those of keys, in the pairs of one iteration.
 
     Attributes:
-        block: ``[pairs]``, each pair's block, or -1 for an idle pair.
-        writes: ``[pairs]``, true for the first pair that has each block.
+        block: ``[pairs]``, each pair's block. An idle pair has any block, and never writes.
+        slot: ``[pairs]``, where that block begins along the batch's flattened rows.
+        steps: ``[pairs]``, how many steps it holds.
+        written: ``[pairs]``, the same for the first pair that has each block, and 0 for the others.
         partners: ``[pairs, BAND]``, the pairs that have the same block, itself included, and then
-            -1. For keys it is complete only where ``writes`` holds.
+            -1. For keys it is complete only in a pair that writes.
+        present: ``partners >= 0``.
     """
 
     block: Array
-    writes: Array
+    slot: Array
+    steps: Array
+    written: Array
     partners: Array
+    present: Array
 
-    def total(self, results: Array, dtype: jnp.dtype) -> Array:
-        """For each pair, the sum of its partners' ``results``."""
-        parts = [take(results, self.partners[:, i]).astype(dtype) for i in range(BAND)]
-        return sum(parts[1:], parts[0])
+    def of_partners(self, results: Array, absent: float) -> list[Array]:
+        """For each pair, the ``results`` of its first partner, of its second, and so on."""
+        return [
+            jnp.where(align(self.present[:, i], results), _at(results, self.partners[:, i]), absent)
+            for i in range(BAND)
+        ]
+
+    def total(self, results: Array) -> Array:
+        """For each pair, the sum of its partners' ``results``, in float32 or wider."""
+        return functools.reduce(jnp.add, widen(self.of_partners(results, 0)))
+
+
+def gather(array: Array, index: Array) -> Array:
+    """``array[index]``, or zeros where the index is negative. Unlike ``take``, it is one kernel."""
+    return select(index >= 0, _at(array, index))
+
+
+def _at(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def over_pairs(
@@ -52,43 +73,52 @@ def over_pairs(
     diagonal = take(last, opening) + jnp.arange(len(first), dtype=jnp.int32) - opening
     highest = jnp.where(counts > 0, last - diagonal, -FAR).max()
     lowest = jnp.where(counts > 0, first - diagonal, FAR).min()
+    extents = [(side.slots[:, 0], (side.slots >= 0).sum(1, jnp.int32)) for side in tiling[:2]]
 
     def iteration(state: tuple[Array, Array, Carry]) -> tuple[Array, Array, Carry]:
-        band, done, carry = (
-            state  # The band's highest diagonal, and how many of its pairs are done.
-        )
+        # The band's highest diagonal, and how many of its pairs are done.
+        band, done, carry = state
         begin = jnp.maximum(first, diagonal + band - BAND + 1)
         sizes = jnp.maximum(jnp.minimum(last, diagonal + band) - begin + 1, 0)
         ends = jnp.cumsum(sizes, dtype=jnp.int32) - done
-        carry = visit(*_sides(begin, sizes, ends, count), carry)
-        more = ends[-1] > count
+        queries, keys = _sides(begin, sizes, ends, count, extents)
+        more, carry = ends[-1] > count, visit(queries, keys, carry)
         return jnp.where(more, band, band - BAND), jnp.where(more, done + count, 0), carry
 
     start = varying_as((highest, jnp.int32(0), carry), tiling.pairs)
     return lax.while_loop(lambda state: state[0] >= lowest, iteration, start)[2]
 
 
-def _sides(begin: Array, sizes: Array, ends: Array, count: int) -> tuple[Side, Side]:
+def _sides(
+    begin: Array, sizes: Array, ends: Array, count: int, extents: list[tuple[Array, Array]]
+) -> list[Side]:
     """Query block ``i`` has ``sizes[i]`` pairs, which begin at key block ``begin[i]``.
 
     Pairs are numbered from this iteration's first, and those of block ``i`` end at ``ends[i]``.
     """
+    starts, shift = ends - sizes, ends - sizes - begin
 
     def pair_of(query: Array, key: Array) -> Array:
         """The number of the pair that has these two blocks, or -1 if this iteration has none."""
-        first_key, size, end = take((begin, sizes, ends), query)
-        pair = end - size + key - first_key
-        exists = (first_key <= key) & (key < first_key + size) & (pair >= 0) & (pair < count)
-        return jnp.where(exists, pair, -1)
+        pair = key + _at(shift, query)
+        exists = (_at(starts, query).clip(0) <= pair) & (pair < _at(ends, query).clip(max=count))
+        return jnp.where(exists & (query >= 0) & (query < len(ends)), pair, -1)
 
     pairs, steps = jnp.arange(count, dtype=jnp.int32), jnp.arange(BAND, dtype=jnp.int32)[None]
-    query = owners(ends, pairs)
-    first_key, size, end = take((begin, sizes, ends), query)
-    key, busy = jnp.where(query < 0, -1, first_key + pairs - (end - size)), query >= 0
-    leader = jnp.maximum(end - size, 0)
+    query = (ends[None] <= pairs[:, None]).sum(1, jnp.int32)
+    key, leader = pairs - _at(shift, query), _at(starts, query).clip(0)
     same_query = pair_of(query[:, None], (key + leader - pairs)[:, None] + steps)
     same_key = pair_of(query[:, None] + steps, key[:, None])
-    return (
-        Side(query, busy & (pairs == leader), same_query),
-        Side(key, busy & (pair_of(query - 1, key) < 0), same_key),
-    )
+    leads = pairs == leader, pair_of(query - 1, key) < 0
+
+    columns = []
+    for block, (slots, lengths), writes, partners in zip(
+        (query, key), extents, leads, (same_query, same_key), strict=True
+    ):
+        length = _at(lengths, block)
+        written = jnp.where(writes & (pairs < ends[-1]), length, 0)
+        columns += [jnp.stack([block, _at(slots, block), length, written], axis=1), partners]
+    # As one table, all of this is one kernel. XLA would otherwise launch one for each use.
+    table = jnp.concatenate(columns, axis=1).reshape(count, 2, -1)
+    table, present = lax.optimization_barrier((table, table >= 0))
+    return [Side(*table[:, i, :4].T, table[:, i, 4:], present[:, i, 4:]) for i in range(2)]
