@@ -1,8 +1,8 @@
 """Keeps apart the classes of the layers that another layer holds.
 
-Before JAX 0.11.2, the pytree structures of two dataclasses with as many fields compare equal.
-Their hashes differ, but JAX's caches look at only a few bits of a hash. So for about one pair of
-classes in a hundred, ``jit`` or ``checkpoint`` runs the program of one class for the other.
+In JAX, the pytree structures of two dataclasses with as many fields compare equal, although their
+hashes differ. On JAX 0.10, ``jit`` and ``checkpoint`` therefore run the program of one class for
+the other, for about one pair of classes in a hundred.
 """
 
 import dataclasses
@@ -30,8 +30,6 @@ def register_container(cls: Class) -> Class:
 
     This protects a model under a user's own ``jit`` too.
     """
-    if jax.__version_info__ >= (0, 11, 2):
-        return jax.tree_util.register_dataclass(cls)
     fields = dataclasses.fields(cls)
     static = [field.name for field in fields if field.metadata.get("static")]
     dynamic = [field.name for field in fields if field.name not in static]
