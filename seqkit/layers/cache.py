@@ -1,1 +1,0 @@
-from seqkit.ops.attention import KVCache as KVCache
