@@ -39,7 +39,7 @@ def install(monkeypatch, attend=None):
 
 
 def _steps(x, lengths, offsets):
-    """``[sequences, slots]``: each slot's step in each sequence, and whether it lies in that one."""
+    """``[sequences, slots]``: each slot's step in each sequence, and whether it lies in it."""
     slots = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
     step = slots - offsets[0, :-1, None] // (x.shape[2] * x.shape[3])
     return step, (step >= 0) & (step < lengths[0, :, None])
