@@ -1,1 +1,0 @@
-from seqkit.layers.state_space import MatrixState  # noqa: F401
