@@ -1,8 +1,8 @@
 // One call of linear_attention, and what its two passes share.
 //
-// Steps are taken one by one: on a CPU, chunks of products save no arithmetic. No column of a state
-// depends on another, so a task takes one *strand*, a few columns of one head, through a whole
-// sequence, and its state stays in the first cache.
+// This is the recurrent form, one step at a time: on a CPU, the chunkwise form saves no arithmetic.
+// The columns of a state are independent, so a task runs one stripe (a few columns of one head)
+// through a whole sequence, and the stripe's state stays in the L1 cache.
 #pragma once
 
 #include "core/passes.h"
@@ -10,27 +10,27 @@
 
 namespace seqkit {
 
-inline constexpr Index kStrand = 32;  // In columns.
-// The steps between the states that the forward pass keeps. Those of a block fit the second cache.
+inline constexpr Index kStripe = 32;  // In columns.
+// The forward pass checkpoints the state every kBlock steps. A block's states fit the L2 cache.
 inline constexpr Index kBlock = 32;
 
 struct Shape {
   Index rows, time, segments, heads, key_heads, key_size, value_size;
-  Index decays;  // For each head: none, one, or key_size.
+  Index decays;  // Log-decays per head: 0, 1 or key_size.
   Index delta, reverse, cores;
 
   Index slots() const { return rows * time; }
-  Index shared() const { return heads / key_heads; }
-  Index strands() const { return DivideUp(value_size, kStrand); }  // Of each head.
+  Index group_size() const { return heads / key_heads; }
+  Index stripes() const { return DivideUp(value_size, kStripe); }  // Per head.
   Index padded_keys() const { return RoundUp(key_size, 2 * kLanes); }
 };
 
-struct Strand {
+struct Stripe {
   Index id, head, key_head;
   Range columns;
 };
 
-// What a strand reads in a block, with zeros past the end of each row.
+// The inputs of one stripe for one block of steps. Each row is padded with zeros.
 struct Block {
   Block(const Shape& shape, Arena& arena)
       : queries(arena.Take<float>(kBlock, shape.padded_keys())),
@@ -40,7 +40,8 @@ struct Block {
   Matrix<float> queries, keys, decays;
 };
 
-// The arguments, in the order of seqkit/rnn/linear_attention/native.py. A null array reads as zeros.
+// The arguments, in the order of seqkit/rnn/linear_attention/native.py. A null array reads as
+// zeros.
 class Call : protected Shape {
  public:
   double work() const { return 4.0 * sequences_.tokens() * heads * key_size * value_size; }
@@ -65,52 +66,53 @@ class Call : protected Shape {
     return arrays.Next<float>(count * heads * key_size * value_size, kOptional);
   }
   float* States(Arrays& arrays) const { return States(arrays, segments); }
-  // A sequence's first block needs none, so no two that are kept are within kBlock slots.
+  // A sequence's first block needs no checkpoint, so checkpoints are at least kBlock slots apart.
   float* Checkpoints(Arrays& arrays) const { return States(arrays, DivideUp(slots(), kBlock)); }
 
-  Strand StrandOf(Index id, Index i) const {
-    const Index first = i % strands() * kStrand;
-    const Index head = i / strands();
-    return {id, head, head / shared(), Range{first, first + kStrand}.Below(value_size)};
+  Stripe StripeOf(Index id, Index i) const {
+    const Index first = i % stripes() * kStripe;
+    const Index head = i / stripes();
+    return {id, head, head / group_size(), Range{first, first + kStripe}.Below(value_size)};
   }
 
-  Index Length(Strand strand) const { return sequences_[strand.id].size(); }
-  Index Slot(Strand strand, Index step) const {
-    const Range own = sequences_[strand.id];
-    return reverse ? own.end - 1 - step : own.begin + step;
+  Index Length(Stripe stripe) const { return sequences_[stripe.id].size(); }
+  Index Slot(Stripe stripe, Index step) const {
+    const Range range = sequences_[stripe.id];
+    return reverse ? range.end - 1 - step : range.begin + step;
   }
   bool IsCut(Index slot) const { return cut_ && cut_[slot]; }
 
-  // A strand's part of its sequence's state, [key_size, columns].
-  Matrix<float> StateOf(float* states, Strand strand) const {
+  // A stripe's part of its sequence's state, [key_size, columns].
+  Matrix<float> StateOf(float* states, Stripe stripe) const {
     return Matrix<float>{states, value_size}
-        .From((strand.id * heads + strand.head) * key_size)
-        .Columns(strand.columns.begin, strand.columns.size());
+        .From((stripe.id * heads + stripe.head) * key_size)
+        .Columns(stripe.columns.begin, stripe.columns.size());
   }
 
-  // The same of the state before a block, in one piece. The first block has none.
-  Matrix<float> CheckpointOf(float* states, Strand strand, Index first) const {
-    if (!states || first <= 0 || first >= Length(strand)) return {};
-    const Index head = Slot(strand, first) / kBlock * heads + strand.head;
-    return {states + (head * value_size + strand.columns.begin) * key_size, strand.columns.size()};
+  // A stripe's part of the checkpoint before a block, stored contiguously. The first block has
+  // none.
+  Matrix<float> CheckpointOf(float* states, Stripe stripe, Index first) const {
+    if (!states || first <= 0 || first >= Length(stripe)) return {};
+    const Index head = Slot(stripe, first) / kBlock * heads + stripe.head;
+    return {states + (head * value_size + stripe.columns.begin) * key_size, stripe.columns.size()};
   }
 
-  // Its part of an array that is shaped like the values, the keys or the decays.
-  Matrix<float> ByValue(Matrix<float> steps, Strand strand) const {
-    return steps.Columns(strand.head * value_size + strand.columns.begin, strand.columns.size());
+  // A stripe's part of an array that is shaped like the values, the keys or the decays.
+  Matrix<float> ByValue(Matrix<float> steps, Stripe stripe) const {
+    return steps.Columns(stripe.head * value_size + stripe.columns.begin, stripe.columns.size());
   }
-  Matrix<float> ByKey(Matrix<float> steps, Strand strand) const {
-    return steps.Columns(strand.key_head * key_size, key_size);
+  Matrix<float> ByKey(Matrix<float> steps, Stripe stripe) const {
+    return steps.Columns(stripe.key_head * key_size, key_size);
   }
-  Matrix<float> ByDecay(Matrix<float> steps, Strand strand) const {
-    return steps.Columns(strand.head * decays, decays);
+  Matrix<float> ByDecay(Matrix<float> steps, Stripe stripe) const {
+    return steps.Columns(stripe.head * decays, decays);
   }
 
-  [[gnu::noinline]] void Gather(Strand strand, Range steps, const Block& block) const {
+  [[gnu::noinline]] void Gather(Stripe stripe, Range steps, const Block& block) const {
     for (Index t = 0; t < steps.size(); ++t) {
-      const Index slot = Slot(strand, steps.begin + t);
-      const Row<float> q = ByKey(queries_, strand)[slot], k = ByKey(keys_, strand)[slot];
-      const Row<float> log_decay = ByDecay(log_decay_, strand)[slot];
+      const Index slot = Slot(stripe, steps.begin + t);
+      const Row<float> q = ByKey(queries_, stripe)[slot], k = ByKey(keys_, stripe)[slot];
+      const Row<float> log_decay = ByDecay(log_decay_, stripe)[slot];
       const Vec by_head = Exp(Splat(decays ? log_decay.data[0] : 0));
       for (Index i = 0; i < padded_keys(); i += kLanes) {
         block.queries[t].Set(Whole{i}, q[i]), block.keys[t].Set(Whole{i}, k[i]);
@@ -119,18 +121,18 @@ class Call : protected Shape {
     }
   }
 
-  // Fetches what Gather will read of a step, if there is such a step.
-  void Prefetch(Strand strand, Index step) const {
-    if (step < 0 || step >= Length(strand)) return;
-    const Index slot = Slot(strand, step);
-    ByKey(queries_, strand)[slot].Prefetch(), ByKey(keys_, strand)[slot].Prefetch();
-    ByDecay(log_decay_, strand)[slot].Prefetch(), ByValue(values_, strand)[slot].Prefetch();
+  // Prefetches the inputs that Gather will read for a step, if that step exists.
+  void Prefetch(Stripe stripe, Index step) const {
+    if (step < 0 || step >= Length(stripe)) return;
+    const Index slot = Slot(stripe, step);
+    ByKey(queries_, stripe)[slot].Prefetch(), ByKey(keys_, stripe)[slot].Prefetch();
+    ByDecay(log_decay_, stripe)[slot].Prefetch(), ByValue(values_, stripe)[slot].Prefetch();
   }
 
-  // Fetches part `t` of a checkpoint's kBlock.
+  // Prefetches part `t` of a checkpoint that is divided into kBlock parts.
   void Prefetch(Matrix<float> checkpoint, Index t) const {
-    const Range own = Range{0, key_size * checkpoint.width}.Part(t, kBlock);
-    Row<float>{checkpoint.data + own.begin, own.size()}.Prefetch();
+    const Range range = Range{0, key_size * checkpoint.width}.Part(t, kBlock);
+    Row<float>{checkpoint.data + range.begin, range.size()}.Prefetch();
   }
 
   const Sequences sequences_;

@@ -1,4 +1,4 @@
-// linear_attention, the recurrence whose state is a matrix.
+// The entry points of the linear_attention kernel.
 #include "linear_attention/backward.h"
 #include "linear_attention/forward.h"
 

@@ -1,7 +1,7 @@
-// Mamba's selective scan. Channels never meet in a state, so each core has some of its own.
+// Mamba's selective scan. Channels are independent, so they are divided among the cores.
 //
-// It goes in blocks of steps, and within a block a vector of channels at a time. The backward pass
-// makes a block's states again, from the one that the forward pass left at its start.
+// It runs in blocks of steps, and within a block one SIMD vector of channels at a time. The
+// backward pass recomputes a block's states from the checkpoint at the block's start.
 #include "core/passes.h"
 #include "core/sequences.h"
 #include "core/total.h"
@@ -41,7 +41,7 @@ class Call : protected Shape {
 
   Index parts() const { return std::min(cores, DivideUp(channels, kPanel)); }
   Index checkpoints() const { return DivideUp(slots(), kBlock) * size; }
-  Range Own(Index part) const { return Range{0, channels}.Part(part, parts(), kPanel); }
+  Range ChannelsOf(Index part) const { return Range{0, channels}.Part(part, parts(), kPanel); }
   bool IsReset(Index slot) const { return reset_ && reset_[slot]; }
   bool IsDone(Index slot) const { return done_ && done_[slot]; }
 
@@ -51,12 +51,12 @@ class Call : protected Shape {
     return Range{std::max(begin, sequence.begin), begin + kBlock}.Below(sequence.end);
   }
 
-  void CopyState(Matrix<float> to, Matrix<float> from, Range own) const {
-    for (Index n = 0; n < size; ++n) to[n].Copy(from[n], own);
+  void CopyState(Matrix<float> to, Matrix<float> from, Range range) const {
+    for (Index n = 0; n < size; ++n) to[n].Copy(from[n], range);
   }
 
-  // Takes a step for the vector of channels at `c`. It calls visit(n, old, decay, new) for each
-  // row of the state.
+  // Runs one step for the vector of channels at `c`. It calls visit(n, old, decay, updated) for
+  // each row n of the state.
   template <class At, class Visit>
   [[gnu::always_inline]] void Step(Index slot, At c, Vec* state, Visit visit) const {
     const Vec step = -steps_[slot][c], value = values_[slot][c];
@@ -64,9 +64,9 @@ class Call : protected Shape {
     const bool reset = IsReset(slot), done = IsDone(slot);
     for (Index n = 0; n < size; ++n) {
       const Vec old = reset ? Vec{} : state[n], decay = Exp(step * rates_[n][c]);
-      const Vec made = MultiplyAdd(decay, old, keys[n] * value);
-      visit(n, old, decay, made);
-      state[n] = done ? Vec{} : made;
+      const Vec updated = MultiplyAdd(decay, old, keys[n] * value);
+      visit(n, old, decay, updated);
+      state[n] = done ? Vec{} : updated;
     }
   }
 
@@ -88,29 +88,29 @@ class Forward : public Call {
     sequences_.ClearPadding(worker, y_);
     worker.ForEach(parts(), [&](Index part) {
       for (Index id = 0; id < segments; ++id)
-        Go(id, Own(part), reinterpret_cast<Vec*>(scratch_[part].data));
+        Sweep(id, ChannelsOf(part), reinterpret_cast<Vec*>(scratch_[part].data));
     });
   }
 
  private:
-  [[gnu::flatten]] void Go(Index id, Range own, Vec* state) const {
+  [[gnu::flatten]] void Sweep(Index id, Range range, Vec* state) const {
     const Range sequence = sequences_[id];
-    const Matrix<float> held = finals_.From(id * size);
-    CopyState(held, initial_.From(id * size), own);
+    const Matrix<float> carried = finals_.From(id * size);
+    CopyState(carried, initial_.From(id * size), range);
     for (Range block{0, sequence.begin}; block.end < sequence.end;) {
       block = BlockAt(sequence, block.end);
       if (block.begin % kBlock == 0) {
-        CopyState(checkpoints_.From(block.begin / kBlock * size), held, own);
+        CopyState(checkpoints_.From(block.begin / kBlock * size), carried, range);
       }
-      ForVectors(own, [&](auto c) {
-        for (Index n = 0; n < size; ++n) state[n] = held[n][c];
+      ForVectors(range, [&](auto c) {
+        for (Index n = 0; n < size; ++n) state[n] = carried[n][c];
         for (Index slot = block.begin; slot < block.end; ++slot) {
           const float* queries = queries_[slot].data;
           Vec y{};
-          Step(slot, c, state, [&](Index n, Vec, Vec, Vec made) { y += queries[n] * made; });
+          Step(slot, c, state, [&](Index n, Vec, Vec, Vec updated) { y += queries[n] * updated; });
           y_[slot].Set(c, y);
         }
-        for (Index n = 0; n < size; ++n) held[n].Set(c, state[n]);
+        for (Index n = 0; n < size; ++n) carried[n].Set(c, state[n]);
       });
     }
   }
@@ -139,12 +139,12 @@ class Backward : public Call {
     sequences_.ClearPadding(worker, d_values_), sequences_.ClearPadding(worker, d_steps_);
     d_queries_.Clear(worker), d_keys_.Clear(worker);
     worker.ForEach(parts(), [&](Index part) {
-      CopyState(d_rates_, {}, Own(part));
+      CopyState(d_rates_, {}, ChannelsOf(part));
       for (Index id = 0; id < segments; ++id) {
         const Range sequence = sequences_[id];
-        CopyState(d_initial_.From(id * size), d_finals_.From(id * size), Own(part));
+        CopyState(d_initial_.From(id * size), d_finals_.From(id * size), ChannelsOf(part));
         for (Range block{sequence.end, 0}; block.begin > sequence.begin;) {
-          GoBack(id, block = BlockAt(sequence, block.begin - 1), part);
+          BlockBackward(id, block = BlockAt(sequence, block.begin - 1), part);
         }
       }
     });
@@ -152,34 +152,34 @@ class Backward : public Call {
   }
 
  private:
-  // For a step and a row of the state. The last two add up over the channels.
+  // For one step and one row of the state. d_query and d_key are summed over the channels.
   struct Entry {
-    Vec kept, decay, d_query, d_key;
+    Vec decayed, decay, d_query, d_key;
   };
 
-  [[gnu::flatten]] void GoBack(Index id, Range block, Index part) const {
+  [[gnu::flatten]] void BlockBackward(Index id, Range block, Index part) const {
     const Matrix<Entry> entries{entries_ + part * kBlock * size, size};
-    const Matrix<float> held = d_initial_.From(id * size);
+    const Matrix<float> carried = d_initial_.From(id * size);
     const Matrix<float> start = block.begin % kBlock
                                     ? initial_.From(id * size)
                                     : checkpoints_.From(block.begin / kBlock * size);
     Vec *state = reinterpret_cast<Vec*>(scratch_[part].data), *d_rates = state + size;
     std::fill_n(entries.data, block.size() * size, Entry{});
-    ForVectors(Own(part), [&](auto c) {
+    ForVectors(ChannelsOf(part), [&](auto c) {
       for (Index n = 0; n < size; ++n) state[n] = start[n][Index{c}];
       for (Index slot = block.begin; slot < block.end; ++slot) {
         Entry* at = entries[slot - block.begin].data;
         const Vec d_y = d_y_[slot][Index{c}];
-        Step(slot, c, state, [&](Index n, Vec old, Vec decay, Vec made) {
-          at[n].kept = decay * old, at[n].decay = decay, at[n].d_query += d_y * made;
+        Step(slot, c, state, [&](Index n, Vec old, Vec decay, Vec updated) {
+          at[n].decayed = decay * old, at[n].decay = decay, at[n].d_query += d_y * updated;
         });
       }
-      for (Index n = 0; n < size; ++n) state[n] = held[n][c], d_rates[n] = Vec{};
+      for (Index n = 0; n < size; ++n) state[n] = carried[n][c], d_rates[n] = Vec{};
       for (Index slot = block.end - 1; slot >= block.begin; --slot) {
         StepBack(slot, c, entries[slot - block.begin].data, state, d_rates);
       }
       for (Index n = 0; n < size; ++n) {
-        held[n].Set(c, state[n]), d_rates_[n].Set(c, d_rates_[n][c] + d_rates[n]);
+        carried[n].Set(c, state[n]), d_rates_[n].Set(c, d_rates_[n][c] + d_rates[n]);
       }
     });
     for (Index i = 0; i < block.size() * size; ++i) {
@@ -195,7 +195,7 @@ class Backward : public Call {
     const bool reset = IsReset(slot), done = IsDone(slot);
     Vec d_value{}, d_step{};
     for (Index n = 0; n < size; ++n) {
-      const Vec d = (done ? Vec{} : d_state[n]) + queries[n] * d_y, d_log = d * at[n].kept;
+      const Vec d = (done ? Vec{} : d_state[n]) + queries[n] * d_y, d_log = d * at[n].decayed;
       at[n].d_key += d * value, d_value += d * keys[n];
       d_step -= d_log * rates_[n][c], d_rates[n] -= d_log * step;
       d_state[n] = reset ? Vec{} : d * at[n].decay;
