@@ -1,4 +1,5 @@
-// The backward pass. It makes each tile's weights again, from two numbers for each query.
+// The backward pass. It recomputes each tile's weights from the softmax statistics: each query's
+// largest score, and the reciprocal of its sum of weights.
 #pragma once
 
 #include "attention/call.h"
@@ -11,7 +12,7 @@ class Backward : public Call {
   Backward(const Shape& shape, Arrays& arrays, Arena& arena)
       : Call(shape, arrays),
         y_(ByQuery(arrays, value_size, kRequired)),
-        record_(ByQuery(arrays, 2, kRequired)),
+        statistics_(ByQuery(arrays, 2, kRequired)),
         d_y_(ByQuery(arrays, value_size, kOptional)),
         d_scale_(ByQuery(arrays, 1, kOptional)),
         d_queries_(ByQuery(arrays, key_size, kOptional)),
@@ -46,22 +47,23 @@ class Backward : public Call {
     Scratch(const Shape& shape, Arena& arena)
         : Tile(arena, shape.key_size, shape.value_size),
           d_y(arena.Take<float>(kQueries, shape.value_size)),
-          d_y_turned(Panels<float>::Take(arena, shape.value_size, kQueries)),
+          d_y_transposed(Panels<float>::Take(arena, shape.value_size, kQueries)),
           d_scores(arena.Take<float>(kKeys, kQueries)),
-          d_turned(arena.Take<float>(shape.key_size, kQueries)),
+          d_transposed(arena.Take<float>(shape.key_size, kQueries)),
           d_keys(arena.Take<float>(kKeys, shape.key_size)),
           d_values(arena.Take<float>(kKeys, shape.value_size)) {}
 
     Matrix<float> d_y;
-    Panels<float> d_y_turned;
-    Matrix<float> d_scores, d_turned, d_keys, d_values;
-    float tops[kQueries], shares[kQueries];
-    float means[kQueries];  // Of the weights' gradients, under the weights.
+    Panels<float> d_y_transposed;
+    Matrix<float> d_scores, d_transposed, d_keys, d_values;
+    float maxima[kQueries], reciprocals[kQueries];
+    float means[kQueries];  // The weighted mean of the weights' gradients: FlashAttention's delta.
   };
 
-  // A sequence's tiles add to the same gradients, in as few parts as fill the cores.
+  // All tiles of a sequence add to the same gradients of keys and values. So that they can run in
+  // parallel, those gradients have several partial sums: as few as keep every core busy.
   Index parts() const {
-    const Index most_tiles = DivideUp(query_time * shared(), kQueries);
+    const Index most_tiles = DivideUp(query_time * group_size(), kQueries);
     return std::clamp<Index>(most_tiles, 1, DivideUp(cores, key_heads));
   }
 
@@ -69,27 +71,27 @@ class Backward : public Call {
     const auto next = [&](Index rows) {
       return Total(arena, arrays.Next<float>(rows * width, kOptional), rows, width, parts());
     };
-    return {next(segments * key_heads * room), next(key_slots() * key_heads), width};
+    return {next(segments * key_heads * capacity), next(key_slots() * key_heads), width};
   }
 
   void PullBack(Scratch& tile, Index part) const {
     const Index columns = RoundUp(tile.count, kPanel);
     for (Index c = 0; c < tile.count; ++c) {
-      for (const auto& each : {y_, d_y_, record_, d_queries_}) each[tile.rows[c]].Prefetch();
+      for (const auto& each : {y_, d_y_, statistics_, d_queries_}) each[tile.rows[c]].Prefetch();
     }
     for (Index c = 0; c < columns; ++c) {
       const Index row = c < tile.count ? tile.rows[c] : -1;
-      const float* kept = record_[row].data;
+      const float* saved = statistics_[row].data;
       tile.d_y[c].Copy(d_y_[row]);
-      tile.tops[c] = kept ? kept[0] : 0, tile.shares[c] = kept ? kept[1] : 0;
+      tile.maxima[c] = saved ? saved[0] : 0, tile.reciprocals[c] = saved ? saved[1] : 0;
       tile.means[c] = Dot(y_[row], tile.d_y[c]);
     }
-    tile.d_y_turned.FillTransposed(tile.d_y, tile.count);
-    for (Index k = 0; k < key_size; ++k) tile.d_turned.Columns(0, columns)[k].Clear();
+    tile.d_y_transposed.FillTransposed(tile.d_y, tile.count);
+    for (Index k = 0; k < key_size; ++k) tile.d_transposed.Columns(0, columns)[k].Clear();
 
-    ForKeys(tile, [&] { Meet(tile, part); });
+    ForKeys(tile, [&] { Visit(tile, part); });
 
-    Transpose(tile.queries, tile.d_turned.Columns(0, tile.count), key_size);
+    Transpose(tile.queries, tile.d_transposed.Columns(0, tile.count), key_size);
     for (Index c = 0; c < tile.count; ++c) {
       const Index row = tile.rows[c];
       d_queries_[row].Copy(tile.queries[c], *scale_);
@@ -97,64 +99,65 @@ class Backward : public Call {
     }
   }
 
-  void Meet(const Scratch& tile, Index part) const {
-    Range met[kQueries / kStrip];
+  void Visit(const Scratch& tile, Index part) const {
+    Range rows_seen[kQueries / kStrip];
     for (Index i = 0; i < tile.strips(); ++i) {
-      const Range strip = tile.Strip(i), own = met[i] = tile.MetBy(strip);
-      if (own.size() == 0) continue;
-      tile.Score(own, strip);
-      Multiply<float>(tile.values, tile.d_y_turned, tile.d_scores, own, strip);
-      Weigh(tile, own, strip);
-      Multiply(Left::Transposed(tile.keys.From(own.begin)), InPlace(tile.d_scores, own),
-               tile.d_turned, {0, key_size}, strip, nullptr, true);
+      const Range strip = tile.Strip(i), key_range = rows_seen[i] = tile.RowsSeenBy(strip);
+      if (key_range.size() == 0) continue;
+      tile.Score(key_range, strip);
+      Multiply<float>(tile.values, tile.d_y_transposed, tile.d_scores, key_range, strip);
+      Softmax(tile, key_range, strip);
+      Multiply(Left::Transposed(tile.keys.From(key_range.begin)), InPlace(tile.d_scores, key_range),
+               tile.d_transposed, {0, key_size}, strip, nullptr, true);
     }
 
-    // Each stretch of keys that the same strips have met takes its gradients from those.
+    // Keys are taken in runs that the same strips see, and get their gradients from those strips.
     const auto strips_at = [&](Index k) {
       Range strips{tile.strips(), 0};
       for (Index i = 0; i < tile.strips(); ++i) {
-        if (met[i].begin <= k && k < met[i].end) strips = {std::min(strips.begin, i), i + 1};
+        if (rows_seen[i].begin <= k && k < rows_seen[i].end)
+          strips = {std::min(strips.begin, i), i + 1};
       }
       return std::pair{strips.begin, strips.end};
     };
-    const Index count = tile.at_hand.size();
-    for (Range own{0, 0}; own.end < count;) {
-      const auto strips = strips_at(own.begin = own.end);
-      while (own.end < count && strips_at(own.end) == strips) own.end += kGrain;
+    const Index count = tile.loaded.size();
+    for (Range key_range{0, 0}; key_range.end < count;) {
+      const auto strips = strips_at(key_range.begin = key_range.end);
+      while (key_range.end < count && strips_at(key_range.end) == strips) key_range.end += kGrain;
       const Range columns = Range{strips.first * kStrip, strips.second * kStrip}.Below(tile.count);
-      if (columns.size() > 0) AddUp(tile, own.Below(count), columns, part);
+      if (columns.size() > 0) AddUp(tile, key_range.Below(count), columns, part);
     }
   }
 
-  void AddUp(const Scratch& tile, Range own, Range columns, Index part) const {
+  void AddUp(const Scratch& tile, Range key_range, Range columns, Index part) const {
     const auto add = [&](Matrix<float> left, Matrix<float> right, Matrix<float> sums, Source to) {
-      const auto at = [&](Index k) { return At<float>(to, tile, tile.at_hand.begin + k); };
+      const auto at = [&](Index k) { return At<float>(to, tile, tile.loaded.begin + k); };
       PrefetchQueue prefetches;
-      for (Index k = own.begin; k < own.end; ++k) prefetches.Add(at(k));
+      for (Index k = key_range.begin; k < key_range.end; ++k) prefetches.Add(at(k));
       Multiply<float>(left.Columns(columns.begin, columns.size()), InPlace(right, columns), sums,
-                      own, {0, sums.width}, &prefetches);
-      for (Index k = own.begin; k < own.end; ++k) at(k).Add(sums[k]);
+                      key_range, {0, sums.width}, &prefetches);
+      for (Index k = key_range.begin; k < key_range.end; ++k) at(k).Add(sums[k]);
     };
     add(tile.d_scores, tile.queries, tile.d_keys, d_keys_[part]);
     add(tile.scores, tile.d_y, tile.d_values, d_values_[part]);
   }
 
   // Turns scores into weights, and the weights' gradients into the scores'.
-  [[gnu::noinline]] static void Weigh(const Scratch& tile, Range own, Range strip) {
+  [[gnu::noinline]] static void Softmax(const Scratch& tile, Range key_range, Range strip) {
     for (Index c = strip.begin; c < strip.end; c += kLanes) {
-      const Vec top = Load(tile.tops + c), share = Load(tile.shares + c);
+      const Vec maximum = Load(tile.maxima + c), reciprocal = Load(tile.reciprocals + c);
       const Vec mean = Load(tile.means + c);
       const Index stride = tile.scores.stride;
       float *scores = tile.scores.data + c, *d_scores = tile.d_scores.data + c;
 #pragma GCC unroll 4
-      for (Index at = own.begin * stride; at < own.end * stride; at += stride) {
-        const Vec weight = Exp(Load(scores + at) - top) * share;
+      for (Index at = key_range.begin * stride; at < key_range.end * stride; at += stride) {
+        const Vec weight = Exp(Load(scores + at) - maximum) * reciprocal;
         Store(scores + at, weight), Store(d_scores + at, weight * (Load(d_scores + at) - mean));
       }
     }
   }
 
-  const Matrix<float> y_, record_, d_y_, d_scale_, d_queries_;
+  const Matrix<float> y_, statistics_, d_y_, d_scale_, d_queries_;
   const Totals d_keys_, d_values_;
   mutable std::vector<Scratch> scratch_;
 };

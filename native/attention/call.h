@@ -10,18 +10,18 @@ namespace seqkit {
 struct Shape {
   Index query_rows, query_time, key_rows, key_time, segments;
   Index heads, key_heads, key_size, value_size;
-  Index room;    // In the cache, or 0.
-  Index half;    // Whether keys and values are bfloat16. All else is float32.
-  Index causal;  // This and the next are as for attend.
-  Index window;  // Or 0.
+  Index capacity;  // Of the KV cache, or 0 if there is none.
+  Index half;      // Whether keys and values are bfloat16. All else is float32.
+  Index causal;    // As for attend.
+  Index window;    // The sliding window, or 0 for none.
   Index cores;
 
   Index query_slots() const { return query_rows * query_time; }
   Index key_slots() const { return key_rows * key_time; }
-  Index shared() const { return heads / key_heads; }
+  Index group_size() const { return heads / key_heads; }
 };
 
-// The keys or the values: first those in a cache, which is a ring, and then those of a batch.
+// The keys or the values: first those in the KV cache, a ring buffer, and then the batch's.
 struct Source {
   void *cached, *fresh;
   Index width;
@@ -34,7 +34,7 @@ class Call : protected Shape {
     double pairs = 0;
     for (Index id = 0; id < segments; ++id) {
       const Index keys = std::min(KeyCount(id), window ? 2 * window : kFar);
-      pairs += 1.0 * RoundUp(query_ids_[id].size() * shared(), kPanel) * keys;
+      pairs += 1.0 * RoundUp(query_ids_[id].size() * group_size(), kPanel) * keys;
     }
     return 2 * pairs * key_heads * (key_size + value_size);
   }
@@ -45,8 +45,8 @@ class Call : protected Shape {
         query_ids_(Integers(arrays, query_slots(), kRequired), query_rows, query_time, segments),
         key_ids_(Integers(arrays, key_slots(), kRequired), key_rows, key_time, segments),
         offset_(Integers(arrays, segments, kOptional)),
-        reach_(Integers(arrays, query_slots(), kOptional)),
-        written_(Integers(arrays, room ? segments : 0, kRequired)),
+        lookback_(Integers(arrays, query_slots(), kOptional)),
+        cache_lengths_(Integers(arrays, capacity ? segments : 0, kRequired)),
         scale_(arrays.Next<float>(1, kRequired)),
         queries_(ByQuery(arrays, key_size, kRequired)),
         keys_(NextSource(arrays, key_size)),
@@ -56,34 +56,36 @@ class Call : protected Shape {
     return {arrays.Next<float>(query_slots() * heads * width, need), width};
   }
 
-  Index TilesOf(Index id) const { return DivideUp(query_ids_[id].size() * shared(), kQueries); }
+  Index TilesOf(Index id) const { return DivideUp(query_ids_[id].size() * group_size(), kQueries); }
 
-  // Takes up tile `i` of a sequence's queries.
+  // Loads tile `i` of a sequence's queries.
   void Begin(Tile& tile, Index id, Index key_head, Index i) const {
     const Range slots = query_ids_[id];
-    const Range columns = Range{i * kQueries, (i + 1) * kQueries}.Below(slots.size() * shared());
+    const Range columns =
+        Range{i * kQueries, (i + 1) * kQueries}.Below(slots.size() * group_size());
     const Index offset = offset_ ? std::max(offset_[id], 0) : 0, span = window ? window - 1 : kFar;
     tile.id = id, tile.key_head = key_head, tile.count = columns.size();
     for (Index c = 0; c < tile.count; ++c) {
-      const Index step = (columns.begin + c) / shared(), slot = slots.begin + step;
-      const Index at = offset + step, behind = reach_ ? std::min<Index>(span, reach_[slot]) : span;
+      const Index step = (columns.begin + c) / group_size(), slot = slots.begin + step;
+      const Index at = offset + step,
+                  behind = lookback_ ? std::min<Index>(span, lookback_[slot]) : span;
       const Index end = std::min(causal ? at + 1 : at + span + 1, KeyCount(id));
       tile.seen[c] = Range{std::max<Index>(at - behind, 0), end}.Below(end);
-      tile.rows[c] = slot * heads + key_head * shared() + (columns.begin + c) % shared();
+      tile.rows[c] = slot * heads + key_head * group_size() + (columns.begin + c) % group_size();
       queries_[tile.rows[c]].Prefetch();
     }
     for (Index c = 0; c < tile.count; ++c) tile.queries[c].Copy(queries_[tile.rows[c]], *scale_);
-    tile.turned.FillTransposed(tile.queries, tile.count);
+    tile.transposed.FillTransposed(tile.queries, tile.count);
   }
 
-  // Fetches each tile of the keys that those see, and calls meet().
-  template <class Meet>
-  void ForKeys(Tile& tile, Meet meet) const {
+  // Loads the keys that the tile's queries see, kKeys at a time, and calls visit() for each load.
+  template <class Visit>
+  void ForKeys(Tile& tile, Visit visit) const {
     const Range all = tile.SeenBy({0, tile.count});
     for (Index first = all.begin; first < all.end; first += kKeys) {
-      tile.at_hand = Range{first, first + kKeys}.Below(all.end);
+      tile.loaded = Range{first, first + kKeys}.Below(all.end);
       half ? Fetch<Bfloat>(tile, all.end) : Fetch<float>(tile, all.end);
-      meet();
+      visit();
     }
   }
 
@@ -91,13 +93,14 @@ class Call : protected Shape {
   Row<T> At(Source source, const Tile& tile, Index position) const {
     const Matrix<T> cached{static_cast<T*>(source.cached), source.width};
     const Matrix<T> fresh{static_cast<T*>(source.fresh), source.width};
-    const Index past = position - Kept(tile.id);
+    const Index past = position - CachedCount(tile.id);
     if (past >= 0) return fresh[(key_ids_[tile.id].begin + past) * key_heads + tile.key_head];
-    return cached[(tile.id * key_heads + tile.key_head) * room + (written_[tile.id] + past) % room];
+    return cached[(tile.id * key_heads + tile.key_head) * capacity +
+                  (cache_lengths_[tile.id] + past) % capacity];
   }
 
   const Sequences query_ids_, key_ids_;
-  const std::int32_t *offset_, *reach_, *written_;
+  const std::int32_t *offset_, *lookback_, *cache_lengths_;
   const float* scale_;
   const Matrix<float> queries_;
   const Source keys_, values_;
@@ -109,18 +112,20 @@ class Call : protected Shape {
 
   Source NextSource(Arrays& arrays, Index width) const {
     const Index bytes = key_heads * width * (half ? 2 : 4);
-    return {arrays.Next<std::byte>(segments * room * bytes, kRequired),
+    return {arrays.Next<std::byte>(segments * capacity * bytes, kRequired),
             arrays.Next<std::byte>(key_slots() * bytes, kRequired), width};
   }
 
-  Index Kept(Index id) const { return room ? std::clamp<Index>(written_[id], 0, room) : 0; }
-  Index KeyCount(Index id) const { return Kept(id) + key_ids_[id].size(); }
+  Index CachedCount(Index id) const {
+    return capacity ? std::clamp<Index>(cache_lengths_[id], 0, capacity) : 0;
+  }
+  Index KeyCount(Index id) const { return CachedCount(id) + key_ids_[id].size(); }
 
   template <class Real>
   [[gnu::noinline]] void Fetch(const Tile& tile, Index end) const {
     constexpr Index kAhead = 8;
-    for (Index k = 0; k < tile.at_hand.size(); ++k) {
-      const Index position = tile.at_hand.begin + k;
+    for (Index k = 0; k < tile.loaded.size(); ++k) {
+      const Index position = tile.loaded.begin + k;
       if (position + kAhead < end) {
         At<Real>(keys_, tile, position + kAhead).Prefetch();
         At<Real>(values_, tile, position + kAhead).Prefetch();
@@ -128,7 +133,8 @@ class Call : protected Shape {
       const Row<float> key = tile.keys[k], value = tile.values[k];
       key.Copy(At<Real>(keys_, tile, position)), value.Copy(At<Real>(values_, tile, position));
       if (!(causal || window) || value.IsFinite()) continue;
-      // A weight of zero would not keep this from the queries that cannot see it, but a mask does.
+      // A weight of zero would not hide a non-finite value from the queries that must not see it.
+      // The mask on the scores does hide a key, so the NaN moves there.
       value.Clear(), key.data[0] = std::numeric_limits<float>::quiet_NaN();
     }
   }

@@ -1,4 +1,4 @@
-// Softmax attention, between two batches or from a cache.
+// Softmax attention, between two batches or from a KV cache.
 #include "attention/backward.h"
 #include "attention/forward.h"
 

@@ -1,8 +1,9 @@
-// Some queries of one sequence and one key head, and the keys that they are meeting.
+// A tile: some queries of one sequence and one key head, and the keys that are loaded for them.
 //
-// Each query has a first and a last key, which serves causal masks, windows, offsets and flags
-// alike. Scores are held as [keys, queries]. So no sum crosses the lanes of a vector, and only the
-// queries are transposed, once. The query heads that share a key head are more columns of a tile.
+// Each query sees one range of keys, which expresses causal masks, sliding windows, offsets and
+// flags alike. Scores are held as [keys, queries]. So no sum crosses the lanes of a vector, and
+// only the queries are transposed, once. In grouped-query attention, the query heads of one key
+// head are further columns of the tile.
 #pragma once
 
 #include <limits>
@@ -12,25 +13,26 @@
 namespace seqkit {
 
 inline constexpr Index kQueries = 128, kKeys = 96;
-// A *strip* of a tile's queries skips the keys that none of them sees, kGrain at a time.
+// A strip is kStrip of a tile's queries. It skips the keys that none of them sees, in multiples of
+// kGrain.
 inline constexpr Index kStrip = tiles::PanelsFor(kTileRows) * kPanel, kGrain = 12;
 inline constexpr Index kFar = Index{1} << 40;
 
 struct Tile {
   Tile(Arena& arena, Index key_size, Index value_size)
       : queries(arena.Take<float>(kQueries, key_size)),
-        turned(Panels<float>::Take(arena, key_size, kQueries)),
+        transposed(Panels<float>::Take(arena, key_size, kQueries)),
         keys(arena.Take<float>(kKeys, key_size)),
         values(arena.Take<float>(kKeys, value_size)),
         scores(arena.Take<float>(kKeys, kQueries)) {}
 
   Index id = 0, key_head = 0, count = 0;
   Index rows[kQueries];   // Where each query lies, among slots * heads.
-  Range seen[kQueries];   // The positions of its keys. Neither end falls as the queries go on.
+  Range seen[kQueries];   // The positions of its keys. Neither end decreases from query to query.
   Matrix<float> queries;  // Already scaled.
-  Panels<float> turned;   // The same, transposed.
+  Panels<float> transposed;  // The same, transposed.
 
-  Range at_hand{0, 0};  // The positions of the keys below.
+  Range loaded{0, 0};  // The positions of the keys that `keys` and `values` hold.
   Matrix<float> keys, values, scores;
 
   Index strips() const { return DivideUp(count, kStrip); }
@@ -48,26 +50,30 @@ struct Tile {
     return all.Below(all.end);
   }
 
-  // The rows of `keys` that a strip must meet.
-  Range MetBy(Range strip) const {
-    const Range own = RowsAt(SeenBy(strip), {0, at_hand.size()});
-    if (own.size() == 0) return {0, 0};
-    return Range{own.begin / kGrain * kGrain, RoundUp(own.end, kGrain)}.Below(at_hand.size());
+  // The rows of `keys` that some query of a strip sees, rounded out to kGrain.
+  Range RowsSeenBy(Range strip) const {
+    const Range key_range = RowsAt(SeenBy(strip), {0, loaded.size()});
+    if (key_range.size() == 0) return {0, 0};
+    return Range{key_range.begin / kGrain * kGrain, RoundUp(key_range.end, kGrain)}.Below(
+        loaded.size());
   }
 
   // Sets the scores of some keys and a strip, with minus infinity where a key is not seen.
-  void Score(Range own, Range strip) const {
-    Multiply<float>(keys, turned, scores, own, strip);
+  void Score(Range key_range, Range strip) const {
+    Multiply<float>(keys, transposed, scores, key_range, strip);
     for (Index c = strip.begin; c < std::min(strip.end, count); c += kLanes) {
       const Index lanes = std::min<Index>(kLanes, count - c);
-      const Range open{RowsAt(seen[c + lanes - 1], own).begin, RowsAt(seen[c], own).end};
-      if (open.begin == own.begin && open.end == own.end) continue;
+      const Range open{RowsAt(seen[c + lanes - 1], key_range).begin,
+                       RowsAt(seen[c], key_range).end};
+      if (open.begin == key_range.begin && open.end == key_range.end) continue;
       float firsts[kLanes] = {}, ends[kLanes] = {};
       for (Index i = 0; i < lanes; ++i) {
-        firsts[i] = RowsAt(seen[c + i], own).begin, ends[i] = RowsAt(seen[c + i], own).end;
+        firsts[i] = RowsAt(seen[c + i], key_range).begin,
+        ends[i] = RowsAt(seen[c + i], key_range).end;
       }
       const Vec first = Load(firsts), end = Load(ends);
-      for (const Range edge : {Range{own.begin, open.begin}, Range{open.end, own.end}}) {
+      for (const Range edge :
+           {Range{key_range.begin, open.begin}, Range{open.end, key_range.end}}) {
         for (Index k = edge.begin; k < edge.end; ++k) {
           float* at = scores.data + k * scores.stride + c;
           const Vec hidden = Splat(-std::numeric_limits<float>::infinity());
@@ -79,8 +85,8 @@ struct Tile {
 
  private:
   Range RowsAt(Range positions, Range within) const {
-    return {std::clamp(positions.begin - at_hand.begin, within.begin, within.end),
-            std::clamp(positions.end - at_hand.begin, within.begin, within.end)};
+    return {std::clamp(positions.begin - loaded.begin, within.begin, within.end),
+            std::clamp(positions.end - loaded.begin, within.begin, within.end)};
   }
 };
 

@@ -42,14 +42,14 @@ def declines(call: Call) -> Refusal | None:
     if float(getattr(device, "compute_capability", "9.0")) < 9:
         return Refusal(f"needs a Hopper or later GPU, but this is {device.device_kind}")
     q, options = call.queries.values, call.options
-    kind = q.dtype, q.shape[3], options.causal, options.window is not None
+    kind = q.dtype, q.shape[3], options.causal, cudnn_passes.effective_window(call) is not None
     if failure := cudnn_check.failure(run, device, *kind):
         return Refusal(f"failed its check against plain JAX on {device.device_kind}: {failure}")
     return None
 
 
 def run(call: Call) -> Array:
-    return wrapper.run(xla.DEFINITION, _PASSES, call.options.kernel, call)
+    return wrapper.run(_DEFINITION, _PASSES, call.options.kernel, call)
 
 
 def _unsupported_options(call: Call) -> Refusal | None:
@@ -104,4 +104,7 @@ def _cannot_lower(context: mlir.LoweringRuleContext) -> Refusal | None:
     return _DIVIDED if getattr(module.axis_context, "num_devices", 1) > 1 else None
 
 
+# With every field as a weight, vmap runs one batch after another. A single joined batch could pass
+# the limits on size that were checked above.
+_DEFINITION = xla.DEFINITION._replace(weights=Call._fields)
 _PASSES = wrapper.Passes(cudnn_passes.forward, cudnn_passes.backward, _cannot_lower)

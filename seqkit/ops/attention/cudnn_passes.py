@@ -83,7 +83,7 @@ def _permute_steps(steps: Array, sources: Array, targets: Array) -> Array:
 def _rows(call: Call) -> tuple[_Row, _Row]:
     """The queries that see some key, and the keys that some query sees."""
     assert call.keys_values is not None
-    batches, window = (call.queries, call.keys_values), _window(call)
+    batches, window = (call.queries, call.keys_values), effective_window(call)
     queries, keys = (layout.lengths(x.segment_ids, x.num_segments) for x in batches)
     queries = jnp.where(keys > 0, queries, 0)
     queries = queries if window is None else jnp.minimum(queries, keys + window - 1)
@@ -91,7 +91,7 @@ def _rows(call: Call) -> tuple[_Row, _Row]:
     return _Row.of(batches[0], queries), _Row.of(batches[1], keys)
 
 
-def _window(call: Call) -> int | None:
+def effective_window(call: Call) -> int | None:
     """The sliding window, or None if it is too wide to hide anything."""
     window = call.options.window
     return window if window and window < call.queries.segment_ids.shape[1] else None
@@ -133,7 +133,9 @@ def forward(keep: bool, call: Call) -> tuple[Array, Array | None]:
     assert call.keys_values is not None
     q, causal = call.queries.values, call.options.causal
     packed = _with_lengths(call, _packed(call, q, *call.keys_values.values, call.scale))
-    y, statistics = cudnn_api.forward(packed, causal=causal, window=_window(call), training=keep)
+    y, statistics = cudnn_api.forward(
+        packed, causal=causal, window=effective_window(call), training=keep
+    )
     y = _rows(call)[0].unpack(y, q.shape[3])
     return jnp.where(_sees_non_finite(call)[..., None], jnp.nan, y) if causal else y, statistics
 
@@ -143,7 +145,7 @@ def backward(wanted: Call, call: Call, y: Array, statistics: Array, d_y: Array) 
     queries, keys, row = call.queries, call.keys_values, _rows(call)[0]
     arrays, unpack = jax.vjp(lambda *a: _packed(call, *a), queries.values, *keys.values, call.scale)
     given = _with_lengths(call, arrays), row.pack(y), statistics, row.pack(d_y)
-    d_packed = cudnn_api.backward(*given, causal=call.options.causal, window=_window(call))
+    d_packed = cudnn_api.backward(*given, causal=call.options.causal, window=effective_window(call))
     # Slots that cuDNN did not write may hold NaN, which must not reach the scale's gradient.
     d_q, d_k, d_v, d_scale = unpack((select(row.slots >= 0, d_packed[0]), *d_packed[1:]))
     return call._replace(
