@@ -1,1 +1,1 @@
-"""Losses over many classes or over whole paths, and what they are made of."""
+"""Losses over many classes (softmax and sampled losses), and over paths (CTC and the CRF)."""

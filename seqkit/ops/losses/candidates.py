@@ -30,14 +30,16 @@ class Classes(NamedTuple):
     ids: Array
     logits: Array
     log_expected: Array
-    """The log of how often the noise should hold each class: ``log(K * q)``."""
+    """The log of each class's expected count among the noise samples: ``log(K * q)``."""
 
 
 class Candidates(NamedTuple):
+    """Each example's labels and noise samples, with their logits."""
+
     true: Classes
     noise: Classes
     counted: Array
-    """``[..., num_true]``: which labels are real."""
+    """``[..., num_true]``: which labels count, and are not padding."""
     active: Array
     """``[...]``: which examples have a loss."""
     faulty: Array
@@ -71,8 +73,9 @@ def request(
     label_mask: ArrayLike | None,
     where: ArrayLike | None,
 ) -> Request:
+    """Checks the arguments of a sampled loss, and gives the labels an axis ``num_true``."""
     xs, ws, bias = check_output_layer(inputs, weights, bias)
-    batch, size = xs[0].shape[:-1], len(ws[0])
+    batch, size = xs[0].shape[:-1], ws[0].shape[0]
     labels, noise = checks.integers("labels", labels), checks.integers("noise", noise)
     if batch not in (labels.shape, labels.shape[:-1]):
         raise ValueError(
@@ -111,7 +114,7 @@ def check_output_layer(
     checks.floats("weights", ws)
     for i, (x, w) in enumerate(zip(xs, ws, strict=True)):
         at = f"[{i}]" if len(xs) > 1 else ""
-        if x.ndim == 0 or w.ndim != 2 or w.shape != (len(ws[0]), x.shape[-1]):
+        if x.ndim == 0 or len(w.shape) != 2 or w.shape != (ws[0].shape[0], x.shape[-1]):
             raise ValueError(
                 f"inputs{at} has shape {x.shape} and weights{at} {w.shape}. "
                 "Pass [..., width] and [classes, width], with the same classes for all inputs."
@@ -119,7 +122,7 @@ def check_output_layer(
         checks.shape(f"inputs{at}", x, (*xs[0].shape[:-1], x.shape[-1]), "the batch of inputs[0]")
     if bias is not None:
         bias = checks.array("bias", bias)
-        checks.shape("bias", bias, (len(ws[0]),), "[classes]")
+        checks.shape("bias", bias, (ws[0].shape[0],), "[classes]")
     return xs, ws, bias
 
 
@@ -148,7 +151,7 @@ def _log_probs(log_probs: Array, size: int, noise: Array, drawn: Array | None) -
 
 def gather(request: Request) -> Candidates:
     """Scores each example's labels and noise, touching only their rows of the weights."""
-    size, num_true = len(request.weights[0]), request.labels.shape[-1]
+    size, num_true = request.weights[0].shape[0], request.labels.shape[-1]
     labels, bad_labels = as_index(request.labels, size)
     noise, bad_noise = as_index(request.noise, size)
     labels = jnp.where(request.counted, labels, -1)
@@ -161,8 +164,8 @@ def gather(request: Request) -> Candidates:
             return take(widen(table), labels), take(widen(table), noise)
         # One gather, so that the gradient is one scatter into one array of the table's size.
         rows = take(widen(table), jnp.concatenate([labels.ravel(), noise.ravel()]))
-        own, drawn = jnp.split(rows, [labels.size])
-        return own.reshape(labels.shape + table.shape[1:]), drawn.reshape(
+        labelled, drawn = jnp.split(rows, [labels.size])
+        return labelled.reshape(labels.shape + table.shape[1:]), drawn.reshape(
             noise.shape + table.shape[1:]
         )
 
@@ -172,19 +175,19 @@ def gather(request: Request) -> Candidates:
     false = jnp.zeros((*shape, noise.shape[-1]), wide(dtype))
     for x, weights in zip(request.inputs, request.weights, strict=True):
         x = select(request.active, x).astype(dtype)
-        own, drawn = (rows.astype(dtype) for rows in rows_of(weights))
-        true += (widen(x)[..., None, :] * widen(own)).sum(axis=-1)
+        labelled, drawn = (rows.astype(dtype) for rows in rows_of(weights))
+        true += (widen(x)[..., None, :] * widen(labelled)).sum(axis=-1)
         product = "...d,kd->...k" if shared else "...d,...kd->...k"
         false += jnp.einsum(product, x, drawn, preferred_element_type=wide(dtype))
 
-    def spread(table: Array | None) -> list[Array]:
+    def per_candidate(table: Array | None) -> list[Array]:
         parts = (jnp.zeros(()),) * 2 if table is None else rows_of(table)
         pairs = zip(parts, (true, false), strict=True)
         return [lax.expand_dims(a.astype(b.dtype), range(b.ndim - a.ndim)) for a, b in pairs]
 
     bias, log_q, log_k = (
-        spread(request.bias),
-        spread(request.noise_log_probs),
+        per_candidate(request.bias),
+        per_candidate(request.noise_log_probs),
         math.log(noise.shape[-1]),
     )
     return Candidates(

@@ -1,4 +1,7 @@
-"""Goes through all classes a block at a time, so that no array ``[examples, classes]`` is made."""
+"""The exact softmax loss and the top k, computed over blocks of classes with an online softmax.
+
+No array ``[examples, classes]`` is ever made. The backward pass recomputes each block's logits.
+"""
 
 import functools
 import math
@@ -11,6 +14,7 @@ from jax import Array, lax
 
 from seqkit._base import compiling, hardware
 from seqkit._base.arrays import (
+    PyTree,
     is_symbolic,
     multiply_dtype,
     varying_as,
@@ -18,9 +22,9 @@ from seqkit._base.arrays import (
     widen,
 )
 from seqkit._base.numerics import logsumexp
-from seqkit.ops.matmul import matmul
+from seqkit.ops.matmul import matmul, row_blocks
 
-# How many logits a block has. A CPU needs its cache, and an accelerator few turns.
+# The number of logits in a block. A CPU needs it to fit the cache, and an accelerator few launches.
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**21, 2**27
 _FEWEST_CLASSES = 256
 _Summary = tuple[Array, ...]
@@ -34,31 +38,103 @@ class Layer(NamedTuple):
 
     def logits(self, inputs: tuple[Array, ...]) -> Array:
         dtype = multiply_dtype(*inputs, *self.weights)
-        product = functools.partial(matmul, transposed=True, dtype=wide(dtype))
+        # float16 is left out, since it has too little range for the logits' small cotangents.
+        rounded = dtype == jnp.bfloat16 and not hardware.on_cpu()
+        multiply = _matmul_with_rounded_derivative if rounded else _matmul
         pairs = zip(inputs, self.weights, strict=True)
-        total = functools.reduce(jnp.add, (product(x.astype(dtype), w) for x, w in pairs))
+        total = functools.reduce(jnp.add, (multiply(x.astype(dtype), w) for x, w in pairs))
         if self.bias is None:
             return total
         return total + lax.expand_dims(self.bias.astype(total.dtype), range(total.ndim - 1))
 
 
+def _matmul(x: Array, weights: Array) -> Array:
+    return matmul(x, weights, transposed=True, dtype=wide(x.dtype))
+
+
+@jax.custom_jvp
+def _matmul_with_rounded_derivative(x: Array, weights: Array) -> Array:
+    """Has a float32 result, whose cotangent is rounded to the dtype of ``x``.
+
+    With a float32 cotangent, a GPU would run the two backward products in TF32, at half the rate.
+    """
+    return _matmul(x, weights)
+
+
+@_matmul_with_rounded_derivative.defjvp
+def _matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    logits = _matmul_with_rounded_derivative(*primals)
+    d_logits = jax.jvp(functools.partial(matmul, transposed=True), primals, tangents)[1]
+    return logits, d_logits.astype(logits.dtype)
+
+
 @compiling.jit
 def softmax_losses(layer: Layer, inputs: tuple[Array, ...], labels: Array) -> Array:
-    def summary(logits: Array, first: Array) -> tuple[Array, Array]:
-        own = (labels - first)[..., None] == _along_classes(logits)
-        return logsumexp(logits, -1), jnp.where(own, logits, 0).sum(axis=-1)
+    """The cross-entropy of each example's label."""
+    if _block_size(layer, inputs) is None:
+        logits = layer.logits(inputs)
+        largest = lax.stop_gradient(logits).max(axis=-1)
+        total, target = _sum_of_exps(logits, largest), _select_logit(logits, labels)
+    else:
+        largest, total, target = _online_softmax(layer, inputs, labels)
+    return _shift(largest) - target + jnp.log(total)
 
-    def merged(a: _Summary, b: _Summary) -> tuple[Array, Array]:
-        return logsumexp(jnp.stack([a[0], b[0]]), 0), a[1] + b[1]
 
-    total, own = _fold(layer, inputs, summary, merged)
-    return total - own
+def _shift(largest: Array) -> Array:
+    return jnp.where(jnp.isfinite(largest), largest, 0)
+
+
+def _sum_of_exps(logits: Array, largest: Array) -> Array:
+    return jnp.exp(logits - _shift(largest)[..., None]).sum(axis=-1)
+
+
+def _select_logit(logits: Array, index: Array) -> Array:
+    """The logit at ``index``, or zero if that is out of range. Its gradient needs no scatter."""
+    return jnp.where(index[..., None] == _along_classes(logits), logits, 0).sum(axis=-1)
+
+
+@jax.custom_jvp
+def _online_softmax(layer: Layer, inputs: tuple[Array, ...], labels: Array) -> _Summary:
+    """The largest logit, the sum of ``exp(logits - largest)``, and the label's logit.
+
+    The largest logit is only a shift, which cancels in the loss, so it counts as a constant.
+    """
+
+    def summary(logits: Array, first: Array) -> _Summary:
+        largest, index = logits.max(axis=-1), (labels - first)[..., None]
+        # This pass is never differentiated, so it can gather, and need not read the block again.
+        target = jnp.take_along_axis(logits, jnp.maximum(index, 0), -1, "fill", fill_value=0)
+        return largest, _sum_of_exps(logits, largest), jnp.where(index < 0, 0, target)[..., 0]
+
+    def merged(a: _Summary, b: _Summary) -> _Summary:
+        largest = jnp.maximum(a[0], b[0])
+        old, new = (each[1] * jnp.exp(each[0] - _shift(largest)) for each in (a, b))
+        return largest, old + new, a[2] + b[2]
+
+    return _fold(layer, inputs, summary, merged)
+
+
+@_online_softmax.defjvp
+def _online_softmax_jvp(primals: PyTree, tangents: PyTree) -> tuple[_Summary, _Summary]:
+    """With the maximum known, the backward pass reads each recomputed block only once."""
+    found = _online_softmax(*primals)
+    labels, largest = primals[2], lax.stop_gradient(found[0])
+
+    def summary(logits: Array, first: Array) -> _Summary:
+        return _sum_of_exps(logits, largest), _select_logit(logits, labels - first)
+
+    def sums(layer: Layer, inputs: tuple[Array, ...]) -> _Summary:
+        return _fold(layer, inputs, summary, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+
+    return found, (jnp.zeros_like(largest), *jax.jvp(sums, primals[:2], tangents[:2])[1])
 
 
 @functools.partial(compiling.jit, static_argnames=("k", "sigmoid"))
 def best_classes(
     layer: Layer, inputs: tuple[Array, ...], k: int, sigmoid: bool
 ) -> tuple[Array, Array]:
+    """The ``k`` highest log-probabilities of each example, and their classes."""
+
     def summary(logits: Array, first: Array) -> tuple[Array, Array, Array]:
         scores = jax.nn.log_sigmoid(logits) if sigmoid else logits
         best, classes = lax.top_k(scores, min(k, scores.shape[-1]))
@@ -77,6 +153,15 @@ def _along_classes(logits: Array) -> Array:
     return lax.expand_dims(jnp.arange(logits.shape[-1], dtype=jnp.int32), range(logits.ndim - 1))
 
 
+def _block_size(layer: Layer, inputs: tuple[Array, ...], fewest: int = 1) -> int | None:
+    """The number of classes in a block, or None if there are too few for two blocks."""
+    examples = math.prod(inputs[0].shape[:-1])
+    examples = 1024 if is_symbolic(examples) else max(examples, 1)
+    logits = _CPU_LOGITS if hardware.on_cpu() else _ACCELERATOR_LOGITS
+    size = max(logits // examples, _FEWEST_CLASSES, fewest)
+    return None if layer.weights[0].shape[0] < 2 * size else size
+
+
 def _fold(
     layer: Layer,
     inputs: tuple[Array, ...],
@@ -84,14 +169,12 @@ def _fold(
     merged: Callable[[_Summary, _Summary], _Summary],
     fewest: int = 1,
 ) -> _Summary:
-    """Merges the summaries of each block's logits, which the backward pass makes again."""
-    classes, examples = len(layer.weights[0]), math.prod(inputs[0].shape[:-1])
-    examples = 1024 if is_symbolic(examples) else max(examples, 1)
-    logits = _CPU_LOGITS if hardware.on_cpu() else _ACCELERATOR_LOGITS
-    size = max(logits // examples, _FEWEST_CLASSES, fewest)
-    if classes < 2 * size:
+    """Merges the summaries of the blocks' logits, with gradient checkpointing for each block."""
+    classes, size = layer.weights[0].shape[0], _block_size(layer, inputs, fewest)
+    if size is None:
         return summary(layer.logits(inputs), jnp.int32(0))
-    # Gradients add up over blocks in the dtype that the inputs have here, and over devices here.
+    # Outside the loop, the inputs are widened so that their gradients accumulate in float32, and
+    # marked as varying so that gradients are summed over devices once and not in every iteration.
     dtypes = [x.dtype for x in inputs]
     layer, widened = varying_as((layer, widen(inputs)), (layer, inputs))
 
@@ -101,7 +184,8 @@ def _fold(
 
     # The first block takes the classes that are left over.
     start = size + classes % size
-    blocks = jax.tree.map(lambda a: a[start:].reshape(-1, size, *a.shape[1:]), layer)
-    found = summarised(jax.tree.map(lambda a: a[:start], layer), jnp.int32(0))
+    parts = jax.tree.map(lambda a: row_blocks(a, start, size), layer)
+    leading, blocks = jax.tree.transpose(jax.tree.structure(layer), None, parts)
+    found = summarised(leading, jnp.int32(0))
     each = blocks, jnp.arange(start, classes, size, dtype=jnp.int32)
     return lax.scan(lambda found, block: (merged(found, summarised(*block)), None), found, each)[0]

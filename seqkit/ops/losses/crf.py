@@ -1,10 +1,9 @@
 """A linear-chain conditional random field, in log space.
 
 A path ``y`` scores ``start[y[0]] + end[y[-1]]``, plus ``emissions[t, y[t]]`` at each step and
-``transitions[y[t], y[t + 1]]`` between steps. A score of ``-inf`` forbids something.
+``transitions[y[t], y[t + 1]]`` between steps. A score of ``-inf`` forbids that choice.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,10 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from seqkit._base import checks, compiling
-from seqkit._base.arrays import as_index, common_dtype, poison, select, take, wide
-from seqkit._base.numerics import logsumexp
+from seqkit._base import checks, compiling, hardware
+from seqkit._base.arrays import as_index, common_dtype, is_symbolic, poison, select, take, wide
 from seqkit.ops.lookup import require_ids
+from seqkit.ops.losses import crf_accelerator
+from seqkit.ops.losses.crf_forward import forward, has_next, has_previous
 from seqkit.ops.pooling import pool
 from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
@@ -32,15 +32,16 @@ def crf_loss(
 ) -> Array:
     """The negative log-probability of each sequence's labels, among all paths.
 
-    Forbidden labels give ``inf``, with finite gradients. A label out of range is an error, or
-    under ``jit`` gives NaN.
+    Labels that follow a forbidden path give ``inf``, with finite gradients. If every path is
+    forbidden, the gradient is zero. A label out of range raises an error, or under ``jit`` gives
+    NaN.
 
     Args:
         emissions: Scores ``[rows, time, tags]``.
         labels: Tags ``[rows, time]``, with the same lengths in any layout.
         transitions: ``[tags, tags]``, where ``[i, j]`` scores tag ``i`` followed by ``j``.
-        start: ``[tags]``, for a sequence's first tag. Zeros by default.
-        end: ``[tags]``, for its last.
+        start: ``[tags]``, the score of a sequence's first tag. Zeros by default.
+        end: ``[tags]``, the score of its last tag. Zeros by default.
 
     Returns:
         ``[num_segments]`` in float32 or wider, and zero for an empty sequence.
@@ -66,7 +67,7 @@ def crf_decode(
     start: ArrayLike | None = None,
     end: ArrayLike | None = None,
 ) -> Ragged:
-    """The best path of each sequence, as int32 tags laid out like ``emissions``.
+    """The Viterbi path of each sequence, as int32 tags laid out like ``emissions``.
 
     Ties go to the lowest tag, from the last step backwards. A sequence with a NaN, or with no
     allowed path, gets -1 at every step. Arguments are as in ``crf_loss``.
@@ -88,7 +89,9 @@ def crf_marginals(
     start: ArrayLike | None = None,
     end: ArrayLike | None = None,
 ) -> Ragged:
-    """The probability of each tag at each step, ``[rows, time, tags]``. See ``crf_loss``.
+    """The probability of each tag at each step, ``[rows, time, tags]``.
+
+    A sequence with no allowed path gets zeros. Arguments are as in ``crf_loss``.
 
     Examples:
         >>> sk.crf_marginals(sk.pack([[[0.0, 0.0]]]), transitions=jnp.eye(2)).values.tolist()
@@ -127,71 +130,61 @@ def _model(
 
 
 def _unary(emissions: Ragged, model: _Model) -> Array:
-    """Each step's own scores, with ``start`` and ``end`` added in. Zero at padding."""
+    """The emission scores, with ``start`` and ``end`` added in. Zero at padding."""
     ids, scores = emissions.segment_ids, emissions.values.astype(model.start.dtype)
     for where, extra in ((layout.starts(ids), model.start), (layout.ends(ids), model.end)):
         scores += select(where, jnp.broadcast_to(extra, scores.shape))
     return select(emissions.mask, scores)
 
 
-def _forward(
-    x: Ragged, unary: Array, transitions: Array, total: Callable[[Array, int], Array]
-) -> tuple[Array, Array]:
-    """The forward recursion, with ``total`` as its sum over alternatives.
+def _log_normalisers(ids: Array, unary: Array, transitions: Array) -> Array:
+    """``[rows, time]``: terms that add up to each sequence's log partition function."""
+    if hardware.on_cpu() or is_symbolic(*unary.shape) or unary.size == 0:
+        return forward(ids, unary, transitions)[1]
+    return crf_accelerator.log_normalisers(ids, unary, transitions)
 
-    Scores are normalised at each step, so that long sequences lose no precision. Returns them,
-    and what was taken out: along a sequence that adds up to the total over all paths.
-    """
 
-    def step(previous: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        own, continues = inputs
-        arriving = total(select(continues, previous)[:, :, None] + transitions[None], 1)
-        scores = own + select(continues, arriving)
-        level = total(scores, 1)
-        scores -= jnp.where(level == -jnp.inf, 0, level)[:, None]
-        return scores, (scores, level)
-
-    inputs = unary.swapaxes(0, 1), (x.mask & ~layout.starts(x.segment_ids)).T
-    none = jnp.zeros_like(unary.sum(axis=1) + transitions[:1])
-    scores, levels = lax.scan(step, none, inputs)[1]
-    return scores.swapaxes(0, 1), levels.T
+def _has_no_path(x: Ragged, normalisers: Array) -> Array:
+    return pool(x.with_values(lax.stop_gradient(normalisers)), "sum") == -jnp.inf
 
 
 @compiling.jit
 def _loss(x: Ragged, labels: Array, model: _Model) -> Array:
-    unary = _unary(x, model)
-    _, levels = _forward(x, unary, model.transitions, logsumexp)
-    tags, bad = as_index(labels, len(model.start))
-    pairs = jnp.where(
-        x.mask & (x.positions > 0), jnp.roll(tags, 1, 1) * len(model.start) + tags, -1
-    )
-    gold = jnp.take_along_axis(unary, tags[..., None], 2)[..., 0] + take(
-        model.transitions.ravel(), pairs
-    )
-    losses = jnp.where(gold == -jnp.inf, jnp.inf, levels - gold)
-    return pool(x.with_values(poison(bad, jnp.where(levels == -jnp.inf, jnp.inf, losses))), "sum")
+    ids, unary, size = x.segment_ids, _unary(x, model), len(model.start)
+    normalisers = _log_normalisers(ids, unary, model.transitions)
+    tags, bad = as_index(labels, size)
+    pairs = jnp.where(has_previous(ids), jnp.roll(tags, 1, 1) * size + tags, -1)
+    gold = jnp.take_along_axis(unary, tags[..., None], 2)[..., 0]
+    gold += take(model.transitions.ravel(), pairs)
+    # Subtracting at each step, before the sum, keeps a long sequence's small loss precise.
+    terms = jnp.where(normalisers == -jnp.inf, jnp.inf, normalisers - gold)
+    losses = pool(x.with_values(poison(bad, terms)), "sum")
+    return jnp.where(_has_no_path(x, normalisers), lax.stop_gradient(losses), losses)
 
 
 @compiling.jit
 def _marginals(x: Ragged, model: _Model) -> Ragged:
-    def log_partition(unary: Array) -> Array:
-        return _forward(x, unary, model.transitions, logsumexp)[1].sum(where=x.mask)
+    def log_partition(unary: Array) -> tuple[Array, Array]:
+        normalisers = _log_normalisers(x.segment_ids, unary, model.transitions)
+        return normalisers.sum(where=x.mask), normalisers
 
-    return x.with_values(jax.grad(log_partition)(_unary(x, model)))
+    marginals, normalisers = jax.grad(log_partition, has_aux=True)(_unary(x, model))
+    return x.with_values(select(~take(_has_no_path(x, normalisers), x.segment_ids), marginals))
 
 
 @compiling.jit
 def _decode(x: Ragged, model: _Model) -> Ragged:
     x, model = lax.stop_gradient((x, model))
-    scores, levels = _forward(x, _unary(x, model), model.transitions, jnp.max)
+    scores, normalisers = forward(x.segment_ids, _unary(x, model), model.transitions, jnp.max)
 
-    def step(following: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        own, continues = inputs
-        tag = (own + select(continues, model.transitions.T[following])).argmax(1).astype(jnp.int32)
+    def backtrack(following: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        scores, continues = inputs
+        scores += select(continues, model.transitions.T[following])
+        tag = scores.argmax(1).astype(jnp.int32)
         return tag, tag
 
-    inputs = scores.swapaxes(0, 1), (x.mask & ~layout.ends(x.segment_ids)).T
-    none = jnp.zeros_like(levels.sum(axis=1), jnp.int32)
-    path = lax.scan(step, none, inputs, reverse=True)[1].T
-    failed = layout.slots_of(~jnp.isfinite(pool(x.with_values(levels), "sum")), x.segment_ids)
+    inputs = scores.swapaxes(0, 1), has_next(x.segment_ids).T
+    initial = jnp.zeros_like(normalisers.sum(axis=1), jnp.int32)
+    path = lax.scan(backtrack, initial, inputs, reverse=True)[1].T
+    failed = layout.slots_of(~jnp.isfinite(pool(x.with_values(normalisers), "sum")), x.segment_ids)
     return x.with_values(select(x.mask, jnp.where(failed, -1, path)))

@@ -7,14 +7,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks, compiling
+from seqkit._base import checks, compiling, hardware
 from seqkit._base.arrays import (
     as_index,
     is_concrete,
+    is_symbolic,
     take,
 )
 from seqkit.ops.filtering import filter
 from seqkit.ops.lookup import require_ids
+from seqkit.ops.losses import ctc_accelerator
 from seqkit.ops.losses.lattice import Lattice, log_add
 from seqkit.ragged import (
     Ragged,
@@ -35,16 +37,18 @@ def ctc_loss(
 ) -> Array:
     """The negative log-probability of each sequence's labels, over all their alignments.
 
-    Where there is none, since the labels and the blanks between repeats need more steps than there
-    are, the loss is ``inf`` and its gradient zero. A label that is the blank or out of range is an
-    error, or under ``jit`` gives NaN. The work is the slots of ``logits`` times ``max_labels``.
+    A sequence has no alignment if its labels, with a blank between each repeated pair, need more
+    frames than it has. Its loss is then ``inf``, with a gradient of zero. A label that is the blank
+    or out of range raises an error, or under ``jit`` gives NaN. The work is proportional to
+    ``rows * time * max_labels``.
 
     Args:
-        logits: ``[rows, time, classes]``. They need not be normalised.
-        labels: Integers with the same ids, and lengths and a layout of their own.
+        logits: ``[rows, time, classes]``. Log-softmax is applied to them.
+        labels: The transcripts: integers with the same segment ids, in any layout.
         blank: The class that stands for no label. A negative one counts from the last.
-        max_labels: The most labels that one sequence may have. More are an error, or under ``jit``
-            give NaN. Concrete labels need none. For traced ones it is by default a row's width.
+        max_labels: The length of the longest transcript. A longer one raises an error, or under
+            ``jit`` gives NaN. By default it is read from the labels if they are concrete, and is
+            the width of their rows if they are traced.
 
     Returns:
         ``[num_segments]``, in float32 or wider.
@@ -54,41 +58,45 @@ def ctc_loss(
         >>> jnp.exp(-sk.ctc_loss(logits, labels)).round(2).tolist()
         [0.75, 0.0]
     """
-    blank, most = _checked(logits, labels, blank, max_labels)
-    return poison_broken(_loss(logits, labels, blank, most), logits, labels)
+    blank, bound = _checked(logits, labels, blank, max_labels)
+    return poison_broken(_loss(logits, labels, blank, bound), logits, labels)
 
 
 @by_rows()
 def ctc_align(
     logits: Ragged, labels: Ragged, *, blank: int = 0, max_labels: int | None = None
 ) -> tuple[Array, Ragged]:
-    """The likeliest path that spells each sequence's labels. Arguments are as in ``ctc_loss``.
+    """Forced alignment: the Viterbi path that spells each sequence's labels.
+
+    The arguments are as in ``ctc_loss``.
 
     Returns:
         Each path's log-probability ``[num_segments]``, and for each frame the position of its label
-        in the transcript, or -1 for a blank. Where there is no path, that is ``-inf`` and all -1.
+        in the transcript, or -1 for a blank. A sequence with no alignment gets a log-probability of
+        ``-inf``, and -1 at every frame.
 
     Examples:
         >>> logits = sk.pack([np.eye(3)[[2, 2, 0, 1]]])
         >>> sk.ctc_align(logits, sk.pack([[2, 1]]))[1].values.tolist()
         [[0, 0, -1, 1]]
     """
-    blank, most = _checked(logits, labels, blank, max_labels)
-    return poison_broken(_align(logits, labels, blank, most), logits, labels)
+    blank, bound = _checked(logits, labels, blank, max_labels)
+    return poison_broken(_align(logits, labels, blank, bound), logits, labels)
 
 
 @by_rows()
 def ctc_decode(logits: Ragged, *, blank: int = 0, previous: ArrayLike | None = None) -> Ragged:
-    """The likeliest class at each step, with repeats merged and then blanks removed.
+    """Greedy decoding: each frame's likeliest class, with repeats merged and blanks removed.
 
-    The result is int32, in the shape of ``logits``. A step that holds NaN gives a value that no
-    table holds.
+    The result is int32, with the rows and time of ``logits``. A frame that holds NaN gives the
+    invalid label ``-2**31``.
 
     Args:
         logits: As in ``ctc_loss``.
-        blank: Likewise.
+        blank: As in ``ctc_loss``.
         previous: ``[num_segments]``, the likeliest class of the frame before each sequence, or the
-            blank if there is none. With it, pieces give the text of the whole.
+            blank if there is none. With it, decoding an utterance in chunks gives the same text as
+            decoding it whole.
 
     Examples:
         >>> logits = sk.pack([np.eye(3)[[1, 1, 0, 1, 2]]])
@@ -106,7 +114,7 @@ def ctc_decode(logits: Ragged, *, blank: int = 0, previous: ArrayLike | None = N
 def _checked(
     logits: Ragged, labels: Ragged, blank: int, max_labels: int | None
 ) -> tuple[int, int | None]:
-    """The blank, and a bound on the labels."""
+    """Checks the arguments. Returns the blank's class, and a bound on a transcript's length."""
     require_same_ids("logits", logits, "labels", labels)
     classes, blank = classes_and_blank(logits, blank)
     require_ids("labels", labels, classes, f"There are {classes} classes.")
@@ -119,15 +127,15 @@ def _checked(
             (values == blank) & (np.asarray(labels.segment_ids) >= 0),
             remedy,
         )
-    most = None if max_labels is None else checks.integer("max_labels", max_labels, minimum=0)
+    bound = None if max_labels is None else checks.integer("max_labels", max_labels, minimum=0)
     if not is_concrete(labels.segment_ids):
-        return blank, most
+        return blank, bound
     ids = np.asarray(labels.segment_ids)
     longest = int(np.bincount(ids[(ids >= 0) & (ids < labels.num_segments)]).max(initial=0))
-    if most is not None and longest > most:
-        raise ValueError(f"max_labels is {most}, but a sequence has {longest} labels. Raise it.")
-    # It is rounded up, so that few sizes are compiled.
-    return blank, -(-longest // _ROUNDING) * _ROUNDING if most is None else most
+    if bound is not None and longest > bound:
+        raise ValueError(f"max_labels is {bound}, but a sequence has {longest} labels. Raise it.")
+    # The bound is rounded up, so that few different sizes are compiled.
+    return blank, -(-longest // _ROUNDING) * _ROUNDING if bound is None else bound
 
 
 def classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
@@ -152,13 +160,17 @@ def _decode(logits: Ragged, previous: Array, blank: int) -> Ragged:
     return filter(best, (best.values != blank) & (best.values != before))
 
 
-@functools.partial(compiling.jit, static_argnames=("blank", "most"))
-def _loss(logits: Ragged, labels: Ragged, blank: int, most: int | None) -> Array:
-    return -Lattice.of(logits, labels, blank, most).scores(log_add)
+@functools.partial(compiling.jit, static_argnames=("blank", "bound"))
+def _loss(logits: Ragged, labels: Ragged, blank: int, bound: int | None) -> Array:
+    lattice = Lattice.of(logits, labels, blank, bound)
+    sizes = *logits.values.shape, *lattice.transcripts.shape
+    if hardware.on_cpu() or is_symbolic(*sizes) or 0 in sizes:
+        return -lattice.scores(log_add)
+    return -ctc_accelerator.log_likelihoods(lattice)
 
 
-@functools.partial(compiling.jit, static_argnames=("blank", "most"))
-def _align(logits: Ragged, labels: Ragged, blank: int, most: int | None) -> tuple[Array, Ragged]:
-    scores, path = Lattice.of(logits, labels, blank, most).best_path()
+@functools.partial(compiling.jit, static_argnames=("blank", "bound"))
+def _align(logits: Ragged, labels: Ragged, blank: int, bound: int | None) -> tuple[Array, Ragged]:
+    scores, path = Lattice.of(logits, labels, blank, bound).best_path()
     lost = take(jnp.isnan(scores), logits.segment_ids)
     return scores, poison_slots(logits.with_values(path), lost)

@@ -1,4 +1,4 @@
-"""An output layer over many classes, trained by a sampled loss."""
+"""An output layer over many classes, with the exact softmax loss and the sampled losses."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ Source = Callable[..., Array] | Array | Literal["tied"] | None
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class OutputHead:
-    """One weight matrix for each input, and one bias.
+    """An output layer over many classes, with one weight matrix for each input and one bias.
 
     Attributes:
-        weights: A matrix ``[classes, width]`` for each input. None marks a tied one, which lives
-            elsewhere among the parameters and is handed in by ``tie``.
+        weights: A matrix ``[classes, width]`` for each input. None marks a tied matrix, which is
+            stored elsewhere among the parameters, such as an embedding, and is supplied by ``tie``.
         bias: ``[classes]``, or None.
 
     Examples:
@@ -56,25 +56,25 @@ class OutputHead:
         bias: ArrayLike | bool = True,
         dtype: DTypeLike = jnp.float32,
     ) -> OutputHead:
-        """A new head.
+        """Initialises a head.
 
         Args:
-            key: For the initialisers.
-            input_sizes: The width of the input, or of each.
+            key: The random key for the initialisers.
+            input_sizes: The width of the input, or a width for each input.
             num_classes: How many classes there are.
             weights: For all inputs, or in a tuple for each: None for small normal values, an
                 initialiser ``(key, shape, dtype)``, a matrix to start from, or "tied".
             bias: True starts at ``-log(num_classes)``, so that the scores sum to about 1, as NCE
                 needs. An array ``[classes]``, such as unigram log-probabilities, starts there.
                 False leaves the bias out.
-            dtype: Of the parameters.
+            dtype: The dtype of the parameters.
         """
         sizes = list(input_sizes) if isinstance(input_sizes, Sequence) else [input_sizes]
         num_classes = checks.integer("num_classes", num_classes)
         sources = weights if isinstance(weights, tuple | list) else [weights] * len(sizes)
         if len(sources) != len(sizes):
             raise ValueError(
-                f"weights has {len(sources)} entries. Pass {len(sizes)}, one an input."
+                f"weights has {len(sources)} entries. Pass {len(sizes)}, one for each input."
             )
         keys = jax.random.split(key, len(sizes))
         shapes = [(num_classes, checks.integer("input_sizes", size)) for size in sizes]
@@ -92,7 +92,9 @@ class OutputHead:
         """
         gaps = sum(matrix is None for matrix in self.weights)
         if len(matrices) != gaps:
-            raise ValueError(f"tie got {len(matrices)} matrices. Pass {gaps}, one a tied input.")
+            raise ValueError(
+                f"tie got {len(matrices)} matrices. Pass {gaps}, one for each tied input."
+            )
         given = iter(matrices)
         return OutputHead(tuple(next(given) if w is None else w for w in self.weights), self.bias)
 
@@ -110,19 +112,22 @@ class OutputHead:
     def softmax_loss(
         self, inputs: Arrays, labels: Array, *, where: ArrayLike | None = None
     ) -> Array:
-        """The exact loss ``-log_probs[label]`` of each example, and zero outside ``where``.
+        """The cross-entropy ``-log_probs[label]`` of each example, and zero outside ``where``.
 
-        It works through the classes in blocks, so it needs no array ``[..., classes]``.
+        It runs an online softmax over blocks of classes, so it needs no array ``[..., classes]``.
+        A label out of range, or a flag other than 0 or 1, raises an error, or under ``jit`` makes
+        that example's loss NaN.
         """
         xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
-        batch, size = xs[0].shape[:-1], len(ws[0])
+        batch, size = xs[0].shape[:-1], ws[0].shape[0]
         labels = checks.integers("labels", labels)
         checks.shape("labels", labels, batch, "one for each example")
-        where = checks.mask("where", where, batch, "one flag for each example")
-        checks.in_range("labels", labels, size, f"There are {size} classes.", where=where)
+        active = checks.mask("where", where, batch, "one flag for each example")
+        checks.in_range("labels", labels, size, f"There are {size} classes.", where=active)
         index, bad = as_index(labels, size)
-        losses = softmax_losses(Layer(ws, bias), select(jnp.asarray(where), xs), index)
-        return jnp.where(where, jnp.where(bad, jnp.nan, losses), 0)
+        losses = softmax_losses(Layer(ws, bias), select(jnp.asarray(active), xs), index)
+        losses = jnp.where(active, jnp.where(bad, jnp.nan, losses), 0)
+        return checks.nan_for_invalid_flags(losses, where)
 
     def top_k(self, inputs: Arrays, k: int, *, score: sampled.Score = "exp") -> tuple[Array, Array]:
         """The ``k`` highest of ``log_probs`` and their classes, each ``[..., k]``, best first.
@@ -131,9 +136,9 @@ class OutputHead:
         """
         checks.choice("score", score, ("exp", "sigmoid"))
         xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
-        if checks.integer("k", k) > len(ws[0]):
+        if checks.integer("k", k) > ws[0].shape[0]:
             raise ValueError(
-                f"k is {k}, but there are {len(ws[0])} classes. Pass at most that many."
+                f"k is {k}, but there are {ws[0].shape[0]} classes. Pass at most that many."
             )
         return best_classes(Layer(ws, bias), xs, int(k), score == "sigmoid")
 
@@ -179,7 +184,7 @@ class OutputHead:
 
     def _matrices(self) -> tuple[Array, ...]:
         if any(matrix is None for matrix in self.weights):
-            raise ValueError("The head has a tied input. Hand it the matrix: head.tie(embedding).")
+            raise ValueError("The head has a tied input. Supply the matrix: head.tie(embedding).")
         return as_tuple("weights", self.weights)
 
 

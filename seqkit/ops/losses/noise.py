@@ -28,7 +28,7 @@ class Noise(Protocol):
         """``[num_classes]``, normalised."""
 
     def sample(self, key: Array, shape: Shape) -> Array:
-        """int32 ids: ``K`` for noise that a batch shares, ``(..., K)`` for each example's own."""
+        """int32 ids: ``K`` for noise that a batch shares, ``(..., K)`` for noise per example."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +75,9 @@ class LogUniformNoise:
         return jnp.log(jnp.log1p(1 / ranks) / math.log1p(self.num_classes))
 
     def sample(self, key: Array, shape: Shape) -> Array:
-        # float32 cannot tell the rarest of millions of classes apart. So the inverse of the
-        # distribution picks a class, and a second draw spreads it over its neighbours, in a
-        # window so narrow that their probabilities differ by less than one part in 4096.
+        # float32 cannot tell the rarest of millions of classes apart. So inverse transform
+        # sampling picks a class, and a second draw picks uniformly among its neighbours, in a
+        # range so narrow that their probabilities differ by less than one part in 4096.
         coarse, fine = jax.random.split(key)
         uniform = jax.random.uniform(coarse, _as_tuple(shape))
         rank = jnp.exp(uniform * math.log1p(self.num_classes)).astype(jnp.int32)
@@ -89,7 +89,7 @@ class LogUniformNoise:
 
 
 def _register(kind: type[UniformNoise | LogUniformNoise]) -> None:
-    """By ``register_dataclass`` the two would have equal structures, which ``jit`` may mix up."""
+    """Avoids ``register_dataclass``, with which ``jit`` may mistake one class for the other."""
     jax.tree_util.register_pytree_node(
         kind, lambda noise: ((), (noise.num_classes,)), lambda static, _: kind(*static)
     )
@@ -161,9 +161,9 @@ class UnigramNoise:
 
 
 def _alias_table(probs: np.ndarray) -> tuple[list[float], list[int]]:
-    """Vose's construction: each column with too little is topped up from one with too much."""
+    """Vose's construction: each underfull column is filled up from an overfull one."""
     keep = (probs * len(probs)).tolist()
-    # Rounding can leave a column without a partner, and it must not fall to an impossible class.
+    # Rounding can leave a column without a partner, so the default alias must be a possible class.
     alias = [int(probs.argmax())] * len(keep)
     short = [i for i, share in enumerate(keep) if share < 1]
     spare = [i for i, share in enumerate(keep) if share >= 1]

@@ -33,20 +33,21 @@ def nce_loss(
         odds(c) = log(score(logit(c))) - log(K * q(c))
         loss = sum(softplus(-odds(c)) for c in labels) + sum(softplus(odds(c)) for c in noise)
 
-    Noise that equals a label is kept. A class out of range is an error, or under ``jit`` makes
-    that example's loss NaN.
+    A noise sample that equals a label (an accidental hit) is kept. A class out of range, or a flag
+    other than 0 or 1, raises an error, or under ``jit`` makes that example's loss NaN.
 
     Args:
         inputs: ``[..., width]``, or a tuple of such arrays, each with a width of its own.
         labels: ``[...]``, or ``[..., num_true]``. Several labels share one set of noise.
         weights: ``[classes, width]``, or a tuple with one for each input.
         bias: ``[classes]``, shared by all inputs.
-        noise: ``[K]`` for the whole batch, which is much faster, or ``[..., K]``.
+        noise: The sampled classes: ``[K]`` shared by the whole batch, which is much faster, or
+            ``[..., K]`` for each example.
         noise_log_probs: ``[classes]``, the ``log q`` that the noise was drawn from.
         score: "exp", which trains logits to be log-probabilities, or Paddle's "sigmoid".
         label_mask: Shaped like ``labels``, and false for those that are only padding.
         where: ``[...]``, false for examples to leave out, such as a ``Ragged``'s ``mask``.
-            Their loss is zero, and nothing that they hold reaches a gradient.
+            Their loss is zero, and their values affect no gradient, even if they are NaN.
 
     Returns:
         The unreduced losses ``[...]``, in float32 or wider.
@@ -61,7 +62,8 @@ def nce_loss(
     """
     checks.choice("score", score, ("exp", "sigmoid"))
     log_q = checks.array("noise_log_probs", noise_log_probs)
-    return _nce(request(inputs, labels, weights, bias, noise, log_q, label_mask, where), score)
+    losses = _nce(request(inputs, labels, weights, bias, noise, log_q, label_mask, where), score)
+    return checks.nan_for_invalid_flags(losses, label_mask, where)
 
 
 def sampled_softmax_loss(
@@ -75,10 +77,11 @@ def sampled_softmax_loss(
     label_mask: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
-    """The softmax loss of a label among the noise, with each logit less ``log(K * q)``.
+    """Sampled softmax: a softmax over the label and the noise, with the log-Q correction.
 
-    Noise that equals one of the example's labels is removed. With several labels, each competes
-    with the noise alone, and their losses are summed. Arguments and result are as in ``nce_loss``.
+    ``log(K * q)`` is subtracted from each logit, and noise samples that equal one of the example's
+    labels (accidental hits) are removed. With several labels, each one competes with the noise
+    alone, and their losses are summed. Arguments and result are as in ``nce_loss``.
 
     Examples:
         >>> loss = sk.sampled_softmax_loss(
@@ -89,7 +92,8 @@ def sampled_softmax_loss(
         2.0
     """
     log_q = checks.array("noise_log_probs", noise_log_probs)
-    return _softmax(request(inputs, labels, weights, bias, noise, log_q, label_mask, where))
+    losses = _softmax(request(inputs, labels, weights, bias, noise, log_q, label_mask, where))
+    return checks.nan_for_invalid_flags(losses, label_mask, where)
 
 
 def negative_sampling_loss(
@@ -111,7 +115,8 @@ def negative_sampling_loss(
         >>> round(float(jnp.exp(loss)), 4)
         4.0
     """
-    return _negative(request(inputs, labels, weights, bias, noise, None, label_mask, where))
+    losses = _negative(request(inputs, labels, weights, bias, noise, None, label_mask, where))
+    return checks.nan_for_invalid_flags(losses, label_mask, where)
 
 
 @functools.partial(compiling.jit, static_argnames="score")
@@ -138,7 +143,7 @@ def _softmax(request: Request) -> Array:
     found = gather(request)
     true, noise = (c.logits - c.log_expected for c in (found.true, found.noise))
     hit = (found.noise.ids[..., None] == found.true.ids[..., None, :]).any(axis=-1)
-    # A finite floor keeps the gradient finite where all the noise is hits.
+    # A finite floor keeps the gradient finite where every noise sample is an accidental hit.
     floor = jnp.finfo(noise.dtype).min / 2
     rivals = logsumexp(jnp.where(hit, floor, noise), -1)[..., None]
     return found.losses(jax.nn.softplus(rivals - true).sum(axis=-1, where=found.counted))

@@ -1,12 +1,14 @@
 """The exact softmax and the best classes, over several blocks."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import seqkit as sk
-from tests.helpers import assert_close, randomised, temp_bytes
+from tests.helpers import assert_close, assert_within, equations, randomised, temp_bytes
 
 CLASSES = 1700  # Blocks of 512, for so many examples.
 HEAD = randomised(sk.OutputHead.init(jax.random.key(0), (3, 2), CLASSES))
@@ -33,6 +35,40 @@ def test_the_softmax_loss_and_its_gradient():
         return jnp.where(where, -own, 0).mean()
 
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(HEAD, INPUTS) for f in (ours, whole)))
+
+
+def mean_loss(labels, head, inputs):
+    return head.softmax_loss(inputs, labels).mean()
+
+
+def plain_mean_loss(labels, head, inputs):
+    return -jnp.take_along_axis(plain(head, inputs), labels[..., None], -1).mean()
+
+
+def test_forward_mode_and_second_derivatives_over_blocks():
+    labels, point = np.random.default_rng(0).integers(600, size=(2, 2048)), (HEAD, INPUTS)
+
+    def slopes(loss):
+        gradient = jax.value_and_grad(functools.partial(loss, labels), (0, 1))
+        return jax.jit(lambda p, d: jax.jvp(gradient, p, d)[1])(point, randomised(point, 2))
+
+    assert_close(slopes(mean_loss), slopes(plain_mean_loss))
+
+
+@pytest.mark.parametrize("form", ["accelerator"], indirect=True)
+@pytest.mark.parametrize(
+    ("dtype", "time"), [("bfloat16", 2048), ("bfloat16", 8), ("float16", 2048)]
+)
+def test_an_accelerator_rounds_cotangents_to_bfloat16_but_not_to_float16(form, dtype, time):
+    labels = np.random.default_rng(0).integers(600, size=(2, time))
+    inputs = tuple(x[:, :time].astype(dtype) for x in INPUTS)
+    traced = jax.jit(jax.grad(functools.partial(mean_loss, labels), (0, 1))).trace(HEAD, inputs)
+    products = [e for e, _ in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
+    factors = {str(v.aval.dtype) for e in products for v in e.invars}
+    assert factors == ({dtype} if dtype == "bfloat16" else {dtype, "float32"})
+    exact = jax.jit(jax.grad(functools.partial(plain_mean_loss, labels), (0, 1)))
+    want = exact(HEAD, tuple(x.astype("float32") for x in inputs))
+    assert_within(traced.lower().compile()(HEAD, inputs), want, 2**-6)
 
 
 @pytest.mark.parametrize("k", [1, 5, 700])

@@ -32,10 +32,13 @@ def losses_and_gradient(logits, labels, blank):
     return losses[:-2], logits.with_values(gradient).to_padded()[0]
 
 
-@pytest.mark.variants(1)
 @pytest.mark.core
-@pytest.mark.parametrize("blank", [0, -1])
-def test_against_pytorch(blank):
+@pytest.mark.parametrize(
+    ("form", "blank"),
+    [("cpu", 0), ("accelerator", -1), pytest.param("cpu", -1, marks=pytest.mark.exhaustive)],
+    indirect=["form"],
+)
+def test_against_pytorch(form, blank):
     torch = pytest.importorskip("torch")
     logits, labels = problem(blank)
     x, steps, y, counts = (
@@ -65,6 +68,29 @@ def test_against_optax():
     assert_close((losses, gradient[:-2]), (want, *pull_back(jnp.ones_like(want))), 1e-4)
 
 
+@pytest.mark.usefixtures("form")
+def test_the_gradient_of_a_long_utterance_keeps_its_precision():
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    logits, labels = np.float32(rng.normal(size=(2000, 20))), rng.integers(1, 20, 60)
+    x = torch.tensor(logits[:, None]).double().requires_grad_()
+    y = torch.tensor(labels[None])
+    torch.nn.functional.ctc_loss(x.log_softmax(-1), y, [2000], [60], reduction="sum").backward()
+    batch = sk.pack([logits])
+    gradient = jax.grad(lambda v: sk.ctc_loss(batch.with_values(v), sk.pack([labels])).sum())
+    assert_close(gradient(batch.values)[0, :2000], x.grad[:, 0].numpy(), 2e-3)
+
+
+@pytest.mark.usefixtures("form")
+def test_a_batch_with_no_labels_is_all_blanks():
+    logits = sk.pack([np.zeros((3, 2)), np.zeros((0, 2))])
+    labels = sk.pack([np.zeros(0, int)] * 2)
+    losses, pull_back = jax.vjp(lambda v: sk.ctc_loss(logits.with_values(v), labels), logits.values)
+    assert_close(losses, np.array([3 * np.log(2), 0]))
+    assert_close(pull_back(jnp.ones(2))[0][logits.mask], np.array([[-0.5, 0.5]] * 3))
+
+
+@pytest.mark.usefixtures("form")
 def test_forbidden_classes_leave_gradients_finite():
     logits = sk.pack([[[0.0, -np.inf, 0.0]] * 2] * 2)
     labels = sk.pack([[1], [2]])
