@@ -51,7 +51,8 @@ class Adapter(nnx.Module):
     @property
     def layer(self) -> PyTree:
         """The seqkit layer, with the current weights."""
-        variables = (functools.reduce(operator.getitem, path, self.weights) for path in self.paths)
+        root: Any = self.weights
+        variables = (functools.reduce(operator.getitem, path, root) for path in self.paths)
         return self.structure.unflatten(variable.get_value() for variable in variables)
 
     def __seqkit_cell__(self) -> PyTree:

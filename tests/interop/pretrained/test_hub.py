@@ -12,6 +12,8 @@ from tests.interop.pretrained import models
 from tests.interop.pretrained.hub import NAME, Hub
 
 client = pytest.importorskip("huggingface_hub")
+constants = pytest.importorskip("huggingface_hub.constants")
+hf_api = pytest.importorskip("huggingface_hub.hf_api")
 load, save = sk.interop.load_pretrained, sk.interop.save_pretrained
 COMPANIONS = {"tokenizer.json": b"first", "additional_chat_templates/tools.jinja": b"tools"}
 
@@ -37,8 +39,8 @@ def hub(files, tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }
         for name, value in settings.items():
-            monkeypatch.setattr(client.constants, name, value)
-        monkeypatch.setattr(client.hf_api.api, "endpoint", hub.url)
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
         monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client's waits to retry.
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
@@ -59,7 +61,7 @@ def test_saving_needs_no_network(hub, tmp_path, monkeypatch, failure, restarted)
     model = load(NAME)
     assert not [path for path in hub.requests if "hf_token" in path or "fp16" in path]
     hub.status = lambda path: 503
-    monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", failure == "offline")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", failure == "offline")
     if restarted:
         source._LOADED.clear()
     save(model, tmp_path / "new", like=NAME)
@@ -121,7 +123,7 @@ def test_offline_a_cache_without_the_tokenizer_loads_but_saves_no_partial_folder
     hub, tmp_path, monkeypatch
 ):
     folder = client.snapshot_download(NAME, allow_patterns=["config.json", "model*"])
-    monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.warns(UserWarning, match="HF_HUB_OFFLINE is set"):
         model = load(NAME)
     with pytest.raises(FileNotFoundError, match="from the hub failed"):
