@@ -43,7 +43,7 @@ def both(kind: str, dtype: str, **options: bool) -> tuple[sk.CausalLM, Any]:
     theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
-        return sk.interop.load_pretrained(folder, **options), theirs
+        return sk.interop.load_pretrained(folder, dtype="auto", **options), theirs
 
 
 def generating(kind: str, dtype: str) -> Case:

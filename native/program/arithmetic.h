@@ -1,4 +1,4 @@
-// Runs one instruction that is not a product, on a few rows.
+// Runs one instruction that is not a matmul, on a few rows.
 #pragma once
 
 #include "core/matrix.h"
@@ -25,7 +25,7 @@ template <class Function, std::size_t... k>
   const Index width = it.width, steps[] = {it.in[k].step * kLanes...};
   const Matrix<float> out = frame.At(it.out, width), in[] = {frame.At(it.in[k], width)...};
   for (Index row = 0; row < rows; ++row) {
-    // A number that repeats is read from a vector of copies, so that one loop serves all.
+    // A broadcast operand is read from a vector of copies, so one loop serves every stride.
     const Vec first[] = {Splat(in[k].data[row * in[k].stride])...};
     const float* from[] = {steps[k] ? in[k].data + row * in[k].stride
                                     : reinterpret_cast<const float*>(first + k)...};
@@ -43,7 +43,7 @@ template <class Function, std::size_t... k>
   }
 }
 
-// `neutral` changes no result.
+// `neutral` is the reduction's identity element.
 template <class Function>
 [[gnu::noinline, gnu::flatten]] void Reduce(const Instruction& it, const Frame& frame, Index rows,
                                             float neutral, Function function) {
@@ -85,34 +85,34 @@ inline void Run(const Instruction& it, const Frame& frame, Index rows) {
   const auto three = [&](auto f) { Map(it, frame, rows, f, std::make_index_sequence<3>()); };
   const auto reduce = [&](float neutral, auto f) { Reduce(it, frame, rows, neutral, f); };
   const auto add = [](Vec a, Vec b) { return a + b; };
-  const auto max = [](Vec a, Vec b) { return whole::Max(a, b); };
-  const auto min = [](Vec a, Vec b) { return whole::Min(a, b); };
+  const auto max = [](Vec a, Vec b) { return ieee::Max(a, b); };
+  const auto min = [](Vec a, Vec b) { return ieee::Min(a, b); };
   // clang-format off
   switch (it.op) {
-    case kSum: return reduce(0, add);
-    case kLargest: return reduce(-whole::kInfinity, max);
-    case kSmallest: return reduce(whole::kInfinity, min);
+    case kReduceSum: return reduce(0, add);
+    case kReduceMax: return reduce(-ieee::kInfinity, max);
+    case kReduceMin: return reduce(ieee::kInfinity, min);
     case kCopy: return one([](Vec x) { return x; });
     case kBfloat: return one([](Vec x) { return Rounded<Bfloat>(x); });
     case kNeg: return one([](Vec x) { return -x; });
-    case kAbs: return one([](Vec x) { return whole::Abs(x); });
-    case kSign: return one([](Vec x) { return whole::Sign(x); });
+    case kAbs: return one([](Vec x) { return ieee::Abs(x); });
+    case kSign: return one([](Vec x) { return ieee::Sign(x); });
     case kFloor: return one(EachLane(floorf));
     case kCeil: return one(EachLane(ceilf));
     case kRound: return one(EachLane(nearbyintf));
     case kSqrt: return one([](Vec x) { return Sqrt(x); });
     case kRsqrt: return one([](Vec x) { return 1 / Sqrt(x); });
-    case kExp: return one([](Vec x) { return whole::Exp(x); });
-    case kExpm1: return one([](Vec x) { return whole::Expm1(x); });
-    case kLog: return one([](Vec x) { return whole::Log(x); });
-    case kLog1p: return one([](Vec x) { return whole::Log1p(x); });
+    case kExp: return one([](Vec x) { return ieee::Exp(x); });
+    case kExpm1: return one([](Vec x) { return ieee::Expm1(x); });
+    case kLog: return one([](Vec x) { return ieee::Log(x); });
+    case kLog1p: return one([](Vec x) { return ieee::Log1p(x); });
     case kTanh: return one([](Vec x) { return Tanh(x); });
-    case kLogistic: return one([](Vec x) { return whole::Logistic(x); });
+    case kLogistic: return one([](Vec x) { return ieee::Logistic(x); });
     case kSin: return one(EachLane(sinf));
     case kCos: return one(EachLane(cosf));
     case kAtan: return one(EachLane(atanf));
     case kErf: return one(EachLane(erff));
-    case kErfc: return one([](Vec x) { return whole::Erfc(x); });
+    case kErfc: return one([](Vec x) { return ieee::Erfc(x); });
     case kAdd: return two(add);
     case kSub: return two([](Vec a, Vec b) { return a - b; });
     case kMul: return two([](Vec a, Vec b) { return a * b; });

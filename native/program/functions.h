@@ -1,11 +1,12 @@
-// Functions of vectors that hold for all floats: NaN, infinities and both zeros come out as in XLA.
+// Vector math functions that are right for all floats: NaN, infinities and both zeros come out as
+// in XLA.
 #pragma once
 
 #include <cmath>
 
 #include "core/simd.h"
 
-namespace seqkit::whole {
+namespace seqkit::ieee {
 
 inline constexpr float kInfinity = HUGE_VALF;
 
@@ -60,4 +61,4 @@ inline Vec Erfc(Vec x) {
   return x < 0 ? 2 - tail : tail;
 }
 
-}  // namespace seqkit::whole
+}  // namespace seqkit::ieee

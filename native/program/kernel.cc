@@ -1,5 +1,5 @@
-// Runs any cell along a batch, from the program of one step. Both passes are the same but for
-// their direction.
+// Runs any cell along a batch, from the program of one step. The forward and backward
+// passes differ only in their direction.
 #include "core/passes.h"
 #include "core/total.h"
 #include "program/sweep.h"
@@ -27,7 +27,7 @@ class Pass : Memory {
  public:
   Pass(const Shape& shape, Arrays& arrays, Arena& arena)
       : Memory(shape, arrays, arena, kBackward),
-        program_(shape, kBackward, call.text, call.sizes),
+        program_(shape, kBackward, call.code, call.sizes),
         plan_(call.batch, {call.most_routes(), call.most_tokens(), program_.step_weights}) {
     const Index parts = plan_.routes.size() == 1 ? shape.cores : 1;
     for (std::size_t i = 0; i < plan_.routes.size(); ++i) {
@@ -43,7 +43,7 @@ class Pass : Memory {
       if (call.batch.ids[slot] >= 0) return;
       for (Index i = 0; i < call.outputs; ++i) call.steps[call.inputs + i][slot].Clear();
     });
-    // An empty sequence hands its state straight through. The others' are zeros until written.
+    // An empty sequence keeps its initial state. Other final states are zero until written.
     worker.ForMany(call.segments, [&](Index id) {
       call.leaving[id].Copy(call.entering[plan_.has_steps[id] ? -1 : id]);
     });

@@ -1,8 +1,8 @@
-// One step of any cell, forward or backward, as seqkit/rnn/backends/native/program/assembly.py
-// writes it.
+// The bytecode for one step of any cell, forward or backward. It is written by
+// seqkit/rnn/backends/native/program/assembler.py, and docs/step-compiler.md has an example.
 //
 // An instruction says what happens to one token, and is run for many at once. A program has no
-// branches and no addresses that depend on data, so a check of its text keeps it within bounds.
+// branches and no addresses that depend on data, so checking it once keeps it within bounds.
 #pragma once
 
 #include <array>
@@ -12,29 +12,29 @@
 
 namespace seqkit {
 
-// Where numbers lie. The first four have a row for each token, and the others one for all.
+// The memory spaces. The first four have a row for each token, and the others one row in all.
 enum Space : std::int32_t {
-  kTile,    // Lasts from one product to the next.
-  kLane,    // Lasts for a step. It begins with the state, which lasts for a run.
-  kBlock,   // Lasts through all three phases.
-  kRecord,  // What the forward pass leaves for the backward pass.
-  kSums,    // What instructions add up over tokens. It joins the first of the totals.
-  kShared,  // Weights and constants.
-  kTotals,  // The weights' gradients.
+  kTile,       // Lasts from one matmul to the next.
+  kLane,       // Lasts for a step. It begins with the state, which lasts for a sequence.
+  kBlock,      // Lasts through all three phases.
+  kResiduals,  // What the forward pass saves for the backward pass.
+  kSums,       // Element-wise sums over tokens, which are added to the start of kTotals.
+  kShared,     // Weights and constants.
+  kTotals,     // The weights' gradients.
   kSpaces,
 };
 
-// Only kStep goes in order of time. The others take a block of steps at once.
-enum Phase : std::int32_t { kBefore, kStep, kAfter, kPhases };
+// Only kLoop runs in order of time. The other phases take a block of steps at once.
+enum Phase : std::int32_t { kPrologue, kLoop, kEpilogue, kPhases };
 
 // clang-format off
 enum Op : std::int32_t {
   kRead,     // out = the token's row of input number `depth`.
   kWrite,    // The token's row of output number `depth` = in[0].
-  kProduct,  // out = in[0] @ in[1], which is [depth, width], panel by panel.
+  kMatmul,  // out = in[0] @ in[1], which is [depth, width], packed in panels.
   kOuter,    // out, which is [depth, width], += the outer product of in[0] and in[1].
-  kSum, kLargest, kSmallest,  // One number from `width` of them.
-  // The rest go element by element. Truth is 1, and falsehood 0.
+  kReduceSum, kReduceMax, kReduceMin,  // One number from `width` of them.
+  // The rest are element-wise. True is 1, and false is 0.
   kCopy, kBfloat, kNeg, kAbs, kSign, kFloor, kCeil, kRound, kSqrt, kRsqrt, kExp, kExpm1, kLog,
   kLog1p, kTanh, kLogistic, kSin, kCos, kAtan, kErf, kErfc,
   kAdd, kSub, kMul, kDiv, kMax, kMin, kPow, kRem, kEq, kNe, kLt, kLe,
@@ -49,7 +49,7 @@ constexpr int Arity(Op op) { return op >= kSelect ? 3 : op >= kAdd ? 2 : 1; }
 struct Operand {
   Space space;
   std::int32_t offset;
-  std::int32_t step;  // From one element to the next: 1, or 0 to repeat a number.
+  std::int32_t step;  // The stride: 1, or 0 to broadcast one element.
 };
 
 struct Instruction {
@@ -58,7 +58,7 @@ struct Instruction {
   std::int32_t width, depth;
   Operand out, in[3];
 
-  bool IsProduct() const { return op == kProduct || op == kOuter; }
+  bool IsMatmul() const { return op == kMatmul || op == kOuter; }
 };
 
 // A call's attributes.
@@ -80,7 +80,7 @@ struct Shape {
   }
 };
 
-// A product, or all the instructions between two.
+// A matmul, or all the instructions between two matmuls.
 struct Stage {
   const Instruction *begin, *end;
 };
@@ -88,24 +88,24 @@ struct Stage {
 class Program {
  public:
   // It throws unless each instruction stays in its spaces, and writes only what its task owns.
-  Program(const Shape& shape, bool backward, const Instruction* text, const std::int32_t* arrays)
+  Program(const Shape& shape, bool backward, const Instruction* code, const std::int32_t* arrays)
       : shape_(shape), backward_(backward), arrays_(arrays) {
-    for (const Instruction* at = text; at < text + shape.instructions; ++at) {
-      const bool ordered = at->phase >= (at == text ? kBefore : at[-1].phase);
+    for (const Instruction* at = code; at < code + shape.instructions; ++at) {
+      const bool ordered = at->phase >= (at == code ? kPrologue : at[-1].phase);
       if (!ordered || at->phase >= kPhases || !IsSound(*at)) {
         throw std::invalid_argument("The program is not sound.");
       }
       std::vector<Stage>& own = stages[at->phase];
-      if (own.empty() || at->IsProduct() || at[-1].IsProduct()) own.push_back({at, at});
+      if (own.empty() || at->IsMatmul() || at[-1].IsMatmul()) own.push_back({at, at});
       ++own.back().end;
-      const Index size = Index{at->width} * (at->IsProduct() ? at->depth : kPanel);
+      const Index size = Index{at->width} * (at->IsMatmul() ? at->depth : kPanel);
       work += size;
-      if (at->op == kProduct && at->phase == kStep) step_weights += size;
+      if (at->op == kMatmul && at->phase == kLoop) step_weights += size;
     }
   }
 
   std::array<std::vector<Stage>, kPhases> stages;
-  double work = 0;  // For a token, in multiplications.
+  double work = 0;  // For one token, in multiplications.
   Index step_weights = 0;
 
  private:
@@ -113,31 +113,32 @@ class Program {
     const auto fits = [&](Operand at, Index size) {
       return at.space >= 0 && at.space < kSpaces && at.offset >= 0 &&
              at.offset + size <= shape_.widths[at.space] &&
-             (at.space != kLane || it.phase == kStep);
+             (at.space != kLane || it.phase == kLoop);
     };
     const auto reads = [&](Operand at, Index size) { return fits(at, size) && at.space < kTotals; };
     const auto writes = [&](Index size) {
-      return fits(it.out, size) && it.out.space <= kSums && !(backward_ && it.out.space == kRecord);
+      return fits(it.out, size) && it.out.space <= kSums &&
+             !(backward_ && it.out.space == kResiduals);
     };
     const auto is_array = [&](Index first, Index count) {
       return it.depth < count && arrays_[first + it.depth] == it.width;
     };
-    // A product's tasks are not those that own a tile or some sums.
+    // Tiles and sums belong to one task, and a matmul is divided among tasks differently.
     const auto lasts = [](Operand at) { return at.space != kTile && at.space != kSums; };
     const auto [a, b, c] = it.in;
     const Index width = it.width, depth = it.depth;
 
-    if (it.op < 0 || it.op >= kOps || width < 1 || depth < it.IsProduct()) return false;
+    if (it.op < 0 || it.op >= kOps || width < 1 || depth < it.IsMatmul()) return false;
     if (it.op == kRead) return is_array(0, shape_.inputs) && writes(width);
     if (it.op == kWrite) return is_array(shape_.inputs, shape_.outputs) && reads(a, width);
-    if (it.op == kProduct) {
+    if (it.op == kMatmul) {
       const bool apart = a.space != it.out.space || a.offset + depth <= it.out.offset ||
                          it.out.offset + width <= a.offset;
       return writes(width) && lasts(it.out) && reads(a, depth) && lasts(a) && apart &&
              b.space == kShared && fits(b, depth * RoundUp(width, kPanel));
     }
     if (it.op == kOuter) {
-      return it.phase != kStep && it.out.space == kTotals && fits(it.out, depth * width) &&
+      return it.phase != kLoop && it.out.space == kTotals && fits(it.out, depth * width) &&
              reads(a, depth) && lasts(a) && reads(b, RoundUp(width, kPanel)) && lasts(b);
     }
     if (it.op < kCopy) return writes(1) && reads(a, width);

@@ -1,4 +1,4 @@
-// Takes a program along one route, block by block, in either direction of time.
+// Runs a program over the tokens of one Route, block by block, forward or backward in time.
 #pragma once
 
 #include "core/plan.h"
@@ -8,7 +8,7 @@
 
 namespace seqkit {
 
-// A call's arguments and results, in the order of seqkit/rnn/backends/native/program/passes.py.
+// A call's arguments and results, in the order of seqkit/rnn/backends/native/program/launch.py.
 struct Call : Shape {
   Call(const Shape& shape, bool is_backward, Arrays& arrays)
       : Shape(shape),
@@ -20,7 +20,7 @@ struct Call : Shape {
               arrays.Next<std::int32_t>(slots(), kRequired),
               arrays.Next<std::uint8_t>(slots(), kOptional),
               arrays.Next<std::uint8_t>(slots(), kOptional)},
-        text(arrays.Next<Instruction>(instructions, kRequired)),
+        code(arrays.Next<Instruction>(instructions, kRequired)),
         sizes(arrays.Next<std::int32_t>(inputs + outputs, kRequired)) {
     const auto next = [&](Index count, Index width) {
       Require(width >= 0);
@@ -28,34 +28,34 @@ struct Call : Shape {
     };
     shared = next(1, widths[kShared]), entering = next(segments, state);
     for (Index i = 0; sizes && i < inputs; ++i) steps.push_back(next(slots(), sizes[i]));
-    record = next(slots(), widths[kRecord]);
+    residuals = next(slots(), widths[kResiduals]);
     for (Index i = 0; sizes && i < outputs; ++i) steps.push_back(next(slots(), sizes[inputs + i]));
     leaving = next(segments, state), totals = next(1, widths[kTotals]);
   }
 
   Index most_tokens() const { return std::min<Index>(slots(), 2 * kMostLanes); }
-  // Each route has totals of its own, which must be small beside the record.
+  // Each route has totals of its own, which must be small compared with the residuals.
   Index most_routes() const {
-    return widths[kShared] <= slots() * (widths[kLane] + widths[kRecord]) / cores ? cores : 1;
+    return widths[kShared] <= slots() * (widths[kLane] + widths[kResiduals]) / cores ? cores : 1;
   }
 
   bool backward;
   Batch batch;
-  const Instruction* text;
+  const Instruction* code;
   const std::int32_t* sizes;
-  Matrix<float> shared, record, totals;
-  Matrix<float> entering, leaving;   // The states, or backward their gradients.
+  Matrix<float> shared, residuals, totals;
+  Matrix<float> entering, leaving;   // The states, or in the backward pass their cotangents.
   std::vector<Matrix<float>> steps;  // The inputs, and then the outputs.
 };
 
-// What one task at a time works in.
+// The scratch memory of one task.
 struct Scratch {
   Scratch(const Shape& shape, Arena& arena)
       : height(std::clamp<Index>(kTileFloats / (shape.widths[kTile] + 1), 1, 16)),
         tile(arena.Take<float>(height, shape.widths[kTile])),
         sums{arena.Take<float>(shape.widths[kSums]), shape.widths[kSums], 0} {}
 
-  // The part of them that is in use stays in the first cache.
+  // A tile of this size stays in the L1 cache.
   static constexpr Index kTileFloats = 12288;
   Index height;
   Matrix<float> tile, sums;
@@ -91,9 +91,9 @@ class Sweep {
       const Range steps = route_.blocks[InOrder({0, count}, i)], tokens = route_.Tokens(steps);
       const Rows all{tokens.begin, tokens.begin, {0, tokens.size()}};
       worker.ForEach(1, [&](Index) { ForSums([](Row<float> sums) { sums.Clear(); }); });
-      RunPhase(worker, parts_, kBefore, all);
+      RunPhase(worker, parts_, kPrologue, all);
       Recur(worker, steps);
-      RunPhase(worker, parts_, kAfter, all);
+      RunPhase(worker, parts_, kEpilogue, all);
       worker.ForEach(1, [&](Index) {
         ForSums([&](Row<float> sums) { totals_.Columns(0, sums.width)[0].Add(sums); });
       });
@@ -116,8 +116,8 @@ class Sweep {
     for (Index i = 0; i < parts_.count; ++i) visit(parts_.scratch[i].sums[0]);
   }
 
-  // Lanes never meet, so parts that have lanes of their own need not wait for each other. But a
-  // thin product waits for its weights, and goes faster if each core reads only some of them.
+  // Lanes are independent, so cores that take separate lanes need no synchronisation. But a matmul
+  // of few rows is bound by reading its weights, and is faster if the cores split its columns.
   void Recur(Worker& worker, Range steps) const {
     const Range lanes{0, route_.Lanes(steps.begin)};
     const auto walk = [&](Worker& walker, Parts parts, Range own) {
@@ -150,16 +150,16 @@ class Sweep {
     PrefetchQueue prefetches;
     if (parts.count == 1) Queue(prefetches, call_.backward ? step - 1 : step + 1, lanes);
     at_ends(!call_.backward, [&](Index lane, Index id) { state[lane].Copy(call_.entering[id]); });
-    RunPhase(worker, parts, kStep, rows, parts.count == 1 ? &prefetches : nullptr);
+    RunPhase(worker, parts, kLoop, rows, parts.count == 1 ? &prefetches : nullptr);
     at_ends(call_.backward, [&](Index lane, Index id) { call_.leaving[id].Copy(state[lane]); });
   }
 
-  // Lists the rows of the caller's arrays that a step will need.
+  // Queues prefetches of the rows of the caller's arrays that a step will need.
   void Queue(PrefetchQueue& prefetches, Index step, Range lanes) const {
     for (Index lane = lanes.begin; step >= 0 && lane < lanes.Below(route_.Lanes(step)).end;
          ++lane) {
       const Index token = route_.firsts[step] + lane;
-      prefetches.Add(call_.record[route_.first_record + token]);
+      prefetches.Add(call_.residuals[route_.first_record + token]);
       for (const Matrix<float>& array : call_.steps) prefetches.Add(array[route_.Slot(token)]);
     }
   }
@@ -169,8 +169,8 @@ class Sweep {
     if (rows.own.size() == 0) return;
     for (const Stage stage : program_.stages[phase]) {
       worker.ForEach(parts.count, [&](Index part) {
-        if (stage.begin->IsProduct()) {
-          return RunProduct(*stage.begin, rows, part, parts.count, prefetches);
+        if (stage.begin->IsMatmul()) {
+          return RunMatmul(*stage.begin, rows, part, parts.count, prefetches);
         }
         const Scratch& scratch = parts.scratch[part];
         const Range own = rows.own.Part(part, parts.count);
@@ -187,7 +187,7 @@ class Sweep {
     Frame frame;
     frame.spaces[kLane] = work_.lanes.From(std::min(rows.own.begin, kMostLanes - 1));
     frame.spaces[kBlock] = work_.block.From(token - rows.block);
-    frame.spaces[kRecord] = call_.record.From(route_.first_record + token);
+    frame.spaces[kResiduals] = call_.residuals.From(route_.first_record + token);
     frame.spaces[kShared] = {call_.shared.data, call_.shared.width, 0};
     return frame;
   }
@@ -210,12 +210,12 @@ class Sweep {
     }
   }
 
-  void RunProduct(const Instruction& it, Rows rows, Index part, Index parts,
-                  PrefetchQueue* prefetches) const {
+  void RunMatmul(const Instruction& it, Rows rows, Index part, Index parts,
+                 PrefetchQueue* prefetches) const {
     const Frame frame = FrameOf(rows);
     const Matrix<float> left = frame.At(it.in[0], it.depth), right = frame.At(it.in[1], it.width);
     const Range tokens{0, rows.own.size()}, columns = Range{0, it.width}.Part(part, parts, kPanel);
-    if (it.op == kProduct) {
+    if (it.op == kMatmul) {
       const Panels<float> weights{right.data, it.depth};
       Multiply(left, weights, frame.At(it.out, it.width), tokens, columns, prefetches);
     } else {

@@ -142,3 +142,13 @@ def without_kernels() -> Iterator[None]:
     """
     with _turned_off(True):
         yield
+
+
+@contextlib.contextmanager
+def inside_kernel() -> Iterator[None]:
+    """A context for tracing code that a kernel will take over, such as a cell's step.
+
+    Its operations take their plain JAX forms, and ``which_kernels`` does not list them.
+    """
+    with _turned_off(True), _listener(None):
+        yield

@@ -56,11 +56,14 @@ class Passes(NamedTuple):
             ``gradients`` have the structure of the call. ``wanted`` has a bool for each array,
             saying whether its gradient is needed. A zero cotangent is passed as None.
         cannot_lower: Returns why the kernel cannot be used in the program that is being lowered.
+        active: ``(wanted, call, cotangents) -> wanted``, without the arrays that no cotangent
+            reaches. Their gradients become symbolic zeros, as they would in plain JAX.
     """
 
     forward: Callable[[bool, Call], tuple[Result, PyTree]]
     backward: Callable[[Call, Call, Result, PyTree, Result], Call]
     cannot_lower: Callable[[mlir.LoweringRuleContext], Refusal | None]
+    active: Callable[[Call, Call, Result], Call] = lambda wanted, call, cotangents: wanted
 
 
 @functools.partial(compiling.jit, static_argnames=("definition", "passes", "asked"))
@@ -181,8 +184,13 @@ class _Tangent(Primitive):
         call, result, residuals, tangents = self.arguments.unflatten(leaves)
         wanted = flatten(call)[1].unflatten(map(ad.is_undefined_primal, tangents))
         d = flatten(result)[1].unflatten(cotangents)
+        wanted = self.kernel.passes.active(wanted, call, d)
         gradients = self.kernel.backward(wanted, call, result, residuals, d)
-        return merge(list(map(ad.is_undefined_primal, leaves)), jax.tree.leaves(gradients))
+        d_tangents = merge(jax.tree.leaves(wanted), jax.tree.leaves(gradients))
+        given = [
+            gradient for gradient, t in zip(d_tangents, tangents, strict=True) if t is not None
+        ]
+        return [None] * (len(leaves) - len(given)) + given
 
 
 class _Pass(Primitive):

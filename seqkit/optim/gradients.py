@@ -1,24 +1,24 @@
-"""Finds where a loss reads rows of a table, and differentiates with respect to those rows.
+"""Sparse gradients of embedding tables: differentiates with respect to the rows that a loss reads.
 
-The loss is traced, and run again with a zero added to each gather from a table. That zero's
-gradient is the gradient of the rows, and no array of the table's size is ever made.
+The loss is traced, and run again with an array of zeros added to each gather from a table. The
+gradient of those zeros is the gradient of the rows, so no array of the table's size is ever made.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from seqkit._base import checks, meshes
+from seqkit._base import checks, jaxprs, meshes
 from seqkit._base.arrays import PyTree, as_int32, flatten, varying_axes, wide
 from seqkit._base.primitive import merge, pick, types_of
 from seqkit.optim.rows import SparseRows
 
-# These give the same rows again, in another dtype or on other devices.
+# These primitives return the same table, in another dtype or on other devices.
 _SAME_ROWS = {
     "convert_element_type",
     "copy",
@@ -36,8 +36,8 @@ def sparse_value_and_grad(
 
     The loss may read such a table any number of times, by ``lookup``, the sampled losses or
     ``table[ids]``, for one id, a slice or an array. Any other use is an error, unless it is behind
-    ``stop_gradient``. So is a read from inside ``scan``, ``cond`` or a ``shard_map``: take the
-    gradient inside that.
+    ``stop_gradient``. So is a read inside ``scan``, ``cond`` or ``shard_map``. With
+    ``shard_map``, take the gradient inside the mapped function.
 
     Args:
         loss: ``(params, *args) -> value``, or with ``has_aux`` ``-> (value, aux)``.
@@ -64,13 +64,13 @@ def sparse_value_and_grad(
         def run(free: Sequence[Array], zeros: Sequence[Array] | None) -> PyTree:
             reads = _Reads(zeros)
             given = [
-                leaf if name is None else lax.stop_gradient(leaf)
+                _Value(leaf if name is None else lax.stop_gradient(leaf), name)
                 for leaf, name in zip(merge(dense, free, leaves), names, strict=True)
             ]
-            results, escaped = reads.run(closed.jaxpr, closed.consts, given, names)
-            if name := next(filter(None, escaped), None):
+            results = reads.run(closed, given)
+            if name := _first_table(results):
                 raise _used_densely(name, "the loss's result")
-            result = flatten(shapes)[1].unflatten(results)
+            result = flatten(shapes)[1].unflatten(each.array for each in results)
             value, aux = result if has_aux else (result, None)
             return value, (aux, reads.found)
 
@@ -82,12 +82,12 @@ def sparse_value_and_grad(
         grads = merge(dense, d_free)
         for i, name in enumerate(names):
             if name is not None:
-                own = [
+                of_table = [
                     (read.ids, d)
                     for read, d in zip(found, d_rows, strict=True)
                     if read.table == name
                 ]
-                grads[i] = _collected(own, leaves[i])
+                grads[i] = _collected(of_table, leaves[i])
         return (value, aux) if has_aux else value, structure.unflatten(grads)
 
     return value_and_grad
@@ -125,71 +125,57 @@ class _Read:
     rows: Array
 
 
+class _Value(NamedTuple):
+    """An array in a jaxpr, with the name of the sparse table that it is, if it is one."""
+
+    array: Array
+    table: str | None = None
+
+
+def _first_table(values: Sequence[_Value]) -> str | None:
+    return next((value.table for value in values if value.table), None)
+
+
 class _Reads:
-    """Runs a jaxpr, following the tables through it, and adds the next zero to each read."""
+    """Runs a jaxpr, following the tables through it, and adds the next zeros to each read."""
 
     def __init__(self, zeros: Sequence[Array] | None) -> None:
         self._zeros = zeros
         self.found: list[_Read] = []
 
-    def run(
-        self,
-        jaxpr: core.Jaxpr,
-        consts: Sequence[Array],
-        given: Sequence[Array],
-        names: Sequence[str | None],
-    ) -> tuple[list[Array], list[str | None]]:
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *given], strict=True))
-        tables = dict(zip(jaxpr.invars, names, strict=True))
+    def run(self, jaxpr: core.ClosedJaxpr, arguments: Sequence[_Value]) -> list[_Value]:
+        return jaxprs.interpret(jaxpr, arguments, self._results, lambda _, array: _Value(array))
 
-        def read(atoms: Sequence[Any]) -> tuple[list[Array], list[str | None]]:
-            return (
-                [a.val if isinstance(a, core.Literal) else values[a] for a in atoms],
-                [None if isinstance(a, core.Literal) else tables.get(a) for a in atoms],
-            )
-
-        for equation in jaxpr.eqns:
-            results, passed = self._step(equation, *read(equation.invars))
-            values.update(zip(equation.outvars, results, strict=True))
-            tables.update(zip(equation.outvars, passed, strict=False))
-        return read(jaxpr.outvars)
-
-    def _step(
-        self, equation: core.JaxprEqn, inputs: list[Array], names: list[str | None]
-    ) -> tuple[list[Array], list[str | None]]:
-        kind, name = equation.primitive.name, next(filter(None, names), None)
-        if name and kind == "jit":
-            inner = equation.params["jaxpr"]
-            return self.run(inner.jaxpr, inner.consts, inputs, names)
+    def _results(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        primitive, table = equation.primitive.name, _first_table(operands)
+        if table and primitive == "jit":
+            return self.run(equation.params["jaxpr"], operands)
+        arrays = [operand.array for operand in operands]
+        results = jaxprs.bind(equation, *arrays)
+        if table is None or primitive == "stop_gradient":
+            return [_Value(result) for result in results]
+        if primitive in _SAME_ROWS:
+            return [_Value(results[0], table)]
         with equation.ctx.manager:
-            results = equation.primitive.bind(
-                *inputs, **equation.primitive.get_bind_params(equation.params)
-            )
-            results = results if equation.primitive.multiple_results else [results]
-            if name is None or kind == "stop_gradient":
-                return results, []
-            if kind in _SAME_ROWS:
-                return results, names
-            if (ids := _rows_read(equation, inputs)) is None:
-                raise _used_densely(name, kind)
-            (rows,) = results
+            if (ids := _rows_read(equation, arrays)) is None:
+                raise _used_densely(table, primitive)
+            rows = result = results[0]
             if self._zeros is not None:
-                zero = _on_the_present_mesh(self._zeros[len(self.found)])
-                results = [rows + zero.astype(rows.dtype)]
-        self.found.append(_Read(name, *map(_on_the_present_mesh, (ids, rows))))
-        return results, []
+                result = rows + _on_current_mesh(self._zeros[len(self.found)]).astype(rows.dtype)
+        self.found.append(_Read(table, *map(_on_current_mesh, (ids, rows))))
+        return [_Value(result)]
 
 
-def _on_the_present_mesh(array: Array) -> Array:
-    """JAX gathers with a mesh's explicit axes turned to automatic ones, and the types differ."""
-    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(array).sharding.mesh
-    if mesh.empty or own.empty or own == mesh:
+def _on_current_mesh(array: Array) -> Array:
+    """JAX gathers with a mesh's explicit axes made automatic, which changes the result's type."""
+    mesh, its_mesh = jax.sharding.get_abstract_mesh(), jax.typeof(array).sharding.mesh
+    if mesh.empty or its_mesh.empty or its_mesh == mesh:
         return array
     return jax.sharding.reshard(array, jax.sharding.PartitionSpec())
 
 
 def _rows_read(equation: Any, inputs: list[Array]) -> Array | None:
-    """The rows that an equation's result holds, in order, if it is made of whole ones."""
+    """The ids of the rows that an equation reads, in order, or None unless it reads whole rows."""
     kind, options, (table, *places) = equation.primitive.name, equation.params, inputs
     if kind in ("slice", "dynamic_slice") and equation.outvars[0].aval.shape[1:] == table.shape[1:]:
         ids = jnp.arange(count := equation.outvars[0].aval.shape[0], dtype=jnp.int32)
@@ -225,7 +211,7 @@ def _collected(reads: list[tuple[Array, Array]], table: Array) -> SparseRows:
     """As with ``jax.grad``, a table that devices share gets the sum of their gradients."""
     ids, rows = [jnp.zeros(0, jnp.int32)], [jnp.zeros((0, *table.shape[1:]), wide(table.dtype))]
     for read in reads:
-        index, d = (meshes.placed(a, own) if (own := meshes.sharding_of(a)) else a for a in read)
+        index, d = (meshes.placed(a, s) if (s := meshes.sharding_of(a)) else a for a in read)
         ids.append(as_int32(index).ravel())
         rows.append(d.reshape(index.size, *table.shape[1:]).astype(rows[0].dtype))
     found = SparseRows.of(jnp.concatenate(ids), jnp.concatenate(rows), len(table))

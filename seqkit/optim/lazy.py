@@ -21,16 +21,17 @@ _STATISTICS = ["TraceState", *(f"ScaleBy{rule}State" for rule in _RULES.split())
 
 
 def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """The same optimiser, which of a ``SparseRows`` gradient visits only those rows.
+    """Wraps an optimiser so that a ``SparseRows`` gradient updates only its rows, as in LazyAdam.
 
-    Other rows keep their values and their moments, and do not decay. So SGD and Adagrad give their
-    dense results, and the others give theirs on rows that every step reads. The state is the
-    optimiser's own. Add the updates with ``sk.apply_updates``.
+    The other rows keep their values and their ``opt_state``, and get no weight decay. SGD and
+    Adagrad therefore match their dense results, and other optimisers match theirs on the rows that
+    every step reads. ``opt_state`` has the same structure as the wrapped optimiser's. Apply the
+    updates with ``sk.apply_updates``.
 
     Args:
-        optimizer: One that works element by element, such as SGD with or without momentum, Adagrad,
+        optimizer: An element-wise optimiser, such as SGD with or without momentum, Adagrad,
             RMSProp, Adam or AdamW. Schedules, masks, and clipping the gradient by its global norm
-            may be part of it. What is not known to be safe is refused at the first update.
+            may be part of it. Anything else raises an error at the first update.
 
     Examples:
         >>> import optax
@@ -51,10 +52,12 @@ def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
         tables = {i: node.checked() for i, node in enumerate(nodes) if is_sparse(node)}
         if not tables:
             return inner.update(grads, state, params, **extra)
-        few = structure.unflatten(
+        row_grads = structure.unflatten(
             tables[i].values if i in tables else n for i, n in enumerate(nodes)
         )
-        found = OnRows(tables).run(functools.partial(inner.update, **extra), few, state, params)
+        found = OnRows(tables).run(
+            functools.partial(inner.update, **extra), row_grads, state, params
+        )
         steps, (old, state_structure) = found[: len(nodes)], flatten(state)
         for i, rows in tables.items():
             step = steps[i]
@@ -75,7 +78,7 @@ def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
 
 
 def _running_statistics(state: PyTree) -> list[bool]:
-    """Which leaves can wait for their row to come again. A gradient that is saved up cannot."""
+    """Which leaves need no update until their row is read again. Accumulated gradients do."""
     import optax
 
     def is_known(node: object) -> bool:

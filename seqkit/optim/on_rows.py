@@ -1,17 +1,17 @@
 """Runs an optimiser's update of whole tables on only some of their rows, or refuses.
 
-It is traced at the tables' true sizes, so whatever it decides from a shape holds. Only
-operations that are known to go element by element are then done on the rows.
+The update is traced at the tables' full sizes, so any choice that it makes from a shape still
+holds. Only operations that are known to be element-wise are then applied to the rows.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend import core
 
+from seqkit._base import jaxprs
 from seqkit._base.arrays import PyTree, align, flatten, take
 from seqkit.optim.rows import SparseRows
 
@@ -20,16 +20,30 @@ _NAMES = (
     "max min mul ne neg not or pow pvary rsqrt select_n sign sqrt square sub tanh"
 )
 _ELEMENT_WISE = set(_NAMES.split())
-# Each with a value that does not change it.
+# Each reduction has its identity element.
 _REDUCTIONS = {"reduce_sum": 0, "reduce_or": False, "reduce_and": True}
 
 
 class Rows(NamedTuple):
-    """Some rows of a value, and a last one that stands for all the others if they are ``alike``."""
+    """The rows of a table-shaped value that a sparse gradient touches, and one extra row.
+
+    If the value is ``uniform``, all of its other rows are equal to the extra one.
+    """
 
     table: int
     values: Array
-    alike: bool
+    uniform: bool
+
+
+class _Dense(NamedTuple):
+    """A whole array, with the equation that computed it, if any, and that equation's operands."""
+
+    array: Array
+    equation: Any = None
+    operands: Sequence[Any] = ()
+
+
+_Value: TypeAlias = Rows | _Dense
 
 
 def refusal(problem: str) -> ValueError:
@@ -40,83 +54,69 @@ def refusal(problem: str) -> ValueError:
 
 
 class OnRows:
-    """``tables`` holds the sparse gradients, by their place among all the gradients."""
+    """``tables`` holds the sparse gradients, keyed by their index among the gradients' leaves."""
 
     def __init__(self, tables: Mapping[int, SparseRows]) -> None:
         self._tables = tables
         self._ids = {i: jnp.append(rows.ids, jnp.int32(rows.size)) for i, rows in tables.items()}
-        self._values: dict[Any, Array | Rows] = {}
-        self._makers: dict[Any, Any] = {}
 
     def run(
         self, update: Callable[..., PyTree], grads: PyTree, state: PyTree, params: PyTree
     ) -> list[Array | Rows]:
-        """The leaves of the result. In ``grads``, a sparse one is its rows' values."""
+        """Returns the result's leaves. In ``grads``, a sparse gradient is given as its values."""
         leaves, structure = flatten((grads, state, params))
         types = [jax.typeof(leaf) for leaf in leaves]
         for i, rows in self._tables.items():
             types[i] = types[i].update(shape=(rows.size, *rows.values.shape[1:]))
             spare = [(0, 1)] + [(0, 0)] * (rows.values.ndim - 1)
-            leaves[i] = Rows(i, jnp.pad(rows.values, spare), alike=True)
+            leaves[i] = Rows(i, jnp.pad(rows.values, spare), uniform=True)
             if params is not None:
                 place = i - len(jax.tree.leaves(params))
                 leaves[place] = Rows(i, take(leaves[place], self._ids[i], distinct=True), False)
-        with jax.disable_jit():  # So that there is nothing to look inside.
+        with jax.disable_jit():  # This inlines every jit call.
             jaxpr = jax.make_jaxpr(update)(*structure.unflatten(types))
-        self._values = dict(
-            zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *leaves], strict=True)
-        )
-        # What is done here to whole tables, such as decaying a moment, is dropped by jit.
-        for equation in jaxpr.eqns:
-            self._values.update(zip(equation.outvars, self._results(equation), strict=True))
-            self._makers.update(dict.fromkeys(equation.outvars, equation))
-        return [self._value(atom) for atom in jaxpr.outvars]
+        # Work on whole tables, such as decaying Adam's mean, is dead code that jit removes.
+        arguments = [leaf if isinstance(leaf, Rows) else _Dense(leaf) for leaf in leaves]
+        results = jaxprs.interpret(jaxpr, arguments, self._results, lambda _, array: _Dense(array))
+        return [each if isinstance(each, Rows) else each.array for each in results]
 
-    def _value(self, atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else self._values[atom]
-
-    def _results(self, equation: Any) -> Sequence[Array | Rows]:
-        name, given = equation.primitive.name, [self._value(atom) for atom in equation.invars]
-        if not (tables := {each.table for each in given if isinstance(each, Rows)}):
-            results = _bind(equation, given)
-            return results if equation.primitive.multiple_results else [results]
-        table = tables.pop()
+    def _results(self, equation: Any, operands: list[_Value]) -> Sequence[_Value]:
+        name = equation.primitive.name
+        if not (tables := {each.table for each in operands if isinstance(each, Rows)}):
+            dense = [each for each in operands if isinstance(each, _Dense)]
+            results = jaxprs.bind(equation, *(each.array for each in dense))
+            return [_Dense(result, equation, dense) for result in results]
+        table, first = tables.pop(), operands[0]
         if name in _ELEMENT_WISE and not tables:
-            return [self._by_element(equation, table)]
+            return [self._element_wise(equation, operands, table)]
         if name not in _REDUCTIONS or 0 not in equation.params["axes"]:
             raise refusal(f"uses {name} on a table's rows")
-        if not given[0].alike:
-            raise refusal("takes a norm, or the like, of a whole table or of its moments")
-        rows, size = given[0].values, self._tables[table].size
+        if not (isinstance(first, Rows) and first.uniform):
+            raise refusal("takes a norm, or the like, of a whole table or of its opt_state")
+        rows, size = first.values, self._tables[table].size
         read = self._tables[table].ids < size
         counts = align(jnp.append(read.astype(jnp.int32), size - read.sum(dtype=jnp.int32)), rows)
         rows = rows * counts.astype(rows.dtype) if name == "reduce_sum" else rows
-        return [_bind(equation, [jnp.where(counts > 0, rows, _REDUCTIONS[name])])]
+        return [_Dense(*jaxprs.bind(equation, jnp.where(counts > 0, rows, _REDUCTIONS[name])))]
 
-    def _by_element(self, equation: Any, table: int) -> Rows:
-        parts = [self._rows_of(atom, table) for atom in equation.invars]
-        values = _bind(equation, [part.values for part in parts])
-        return Rows(table, values, all(part.alike for part in parts))
+    def _element_wise(self, equation: Any, operands: Sequence[_Value], table: int) -> Rows:
+        parts = [self._rows_of(operand, table) for operand in operands]
+        (values,) = jaxprs.bind(equation, *(part.values for part in parts))
+        return Rows(table, values, all(part.uniform for part in parts))
 
-    def _rows_of(self, atom: Any, table: int) -> Rows:
-        """Takes the rows as early as it can: from a moment, and not from what is made of it."""
-        if isinstance(value := self._value(atom), Rows):
+    def _rows_of(self, value: _Value, table: int) -> Rows:
+        """Gathers the rows as early as it can: from ``opt_state``, before any arithmetic on it."""
+        if isinstance(value, Rows):
             return value
-        if atom.aval.shape[:1] in ((), (1,)):
-            return Rows(table, value, alike=True)
-        if (maker := self._makers.get(atom)) is None:
-            return Rows(table, take(value, self._ids[table], distinct=True), alike=False)
-        if maker.primitive.name in _ELEMENT_WISE:
-            return self._by_element(maker, table)
-        if maker.primitive.name == "broadcast_in_dim" and maker.invars[0].aval.size == 1:
-            number, shape = jnp.ravel(self._value(maker.invars[0]))[0], atom.aval.shape[1:]
-            return Rows(
-                table, jnp.broadcast_to(number, (len(self._ids[table]), *shape)), alike=True
-            )
+        array, equation, operands = value
+        if jnp.shape(array)[:1] in ((), (1,)):
+            return Rows(table, array, uniform=True)
+        if equation is None:
+            return Rows(table, take(array, self._ids[table], distinct=True), uniform=False)
+        if equation.primitive.name in _ELEMENT_WISE:
+            return self._element_wise(equation, operands, table)
+        if equation.primitive.name == "broadcast_in_dim" and jnp.size(operands[0].array) == 1:
+            shape = len(self._ids[table]), *array.shape[1:]
+            scalar = jnp.ravel(operands[0].array)[0]
+            return Rows(table, jnp.broadcast_to(scalar, shape), uniform=True)
         raise refusal("makes something for every row of a table, such as noise or a mask")
-
-
-def _bind(equation: Any, operands: Sequence[Array]) -> Any:
-    with equation.ctx.manager:
-        parameters = equation.primitive.get_bind_params(equation.params)
-        return equation.primitive.bind(*operands, **parameters)

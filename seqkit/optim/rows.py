@@ -16,16 +16,16 @@ from seqkit._base.summary import layer_repr
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseRows:
-    """A table that is zero but for some rows.
+    """A table that is zero except in some rows, like TensorFlow's ``IndexedSlices``.
 
     Arithmetic by ``jax.tree.map``, ``psum`` or a plain optimiser would change its ids too. That is
     an error, or under ``jit`` gives NaN. Scale the loss instead, and use ``sum_over``.
 
     Attributes:
-        ids: int32 ``[count]``, distinct and rising, and then ``size`` in places that are not used.
-        values: ``[count, ...]``, zero in those places.
+        ids: int32 ``[count]``, distinct and increasing. Unused entries at the end hold ``size``.
+        values: ``[count, ...]``, zero in the unused entries.
         size: How many rows the table has.
-        seal: 1, unless arithmetic has been done on every leaf.
+        seal: Always 1. Any other value shows that arithmetic was mapped over the leaves.
 
     Examples:
         >>> sk.SparseRows.of(jnp.array([2, 0, 2]), jnp.ones(3), 4).to_dense().tolist()
@@ -55,13 +55,13 @@ class SparseRows:
         return put(jnp.zeros((self.size, *values.shape[1:]), values.dtype), self.ids, values)
 
     def sum_over(self, axis_name: Hashable) -> SparseRows:
-        """What ``psum`` is to an array, inside ``shard_map``. Only these rows travel."""
+        """Sums over devices inside ``shard_map``, like ``psum``, sending only these rows."""
         rows, to = self.checked(), "invarying" if varying_axes(self) else "varying"
         ids, values = lax.all_gather((rows.ids, rows.values), axis_name, tiled=True, to=to)
         return self.of(ids, values, self.size)
 
     def checked(self) -> SparseRows:
-        """The same rows, unless their ids have been changed."""
+        """Returns the same rows, after checking that no arithmetic has changed their ids."""
         if self.ids.dtype != jnp.int32 or (is_concrete(self.seal) and self.seal != 1):
             raise TypeError(
                 "Arithmetic has changed the ids of a SparseRows. Put every Optax transformation "
@@ -70,7 +70,7 @@ class SparseRows:
         return dataclasses.replace(self, values=poison(self.seal != 1, self.values))
 
     def pick(self, table: Array) -> Array:
-        """The same rows of another table."""
+        """Gathers the same rows from another table."""
         return take(table, self.ids, distinct=True)
 
 

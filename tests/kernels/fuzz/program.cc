@@ -24,14 +24,14 @@ class Writer {
     shape.state = state.width, shape.inputs = shape.outputs = 1;
     shape.widths[kTotals] = kMostSums;
     known_ = {New(kShared, Width())};
-    if (backward) known_.push_back(New(kRecord, Width()));
+    if (backward) known_.push_back(New(kResiduals, Width()));
     known_.push_back(New(kBlock, Width()));
     Add({phase_, kRead, known_.back().width, 0, known_.back().at, {}});
     sizes = {1.0 * known_.back().width};
     Compute();
-    Begin(kStep), known_.push_back(state), Compute();
+    Begin(kLoop), known_.push_back(state), Compute();
     Fill(kTanh, state);
-    Begin(kAfter), Compute();
+    Begin(kEpilogue), Compute();
     const Value last = known_.back();
     Add({phase_, kWrite, last.width, 0, {}, {last.at}});
     sizes.push_back(last.width), shape.instructions = text.size();
@@ -54,8 +54,8 @@ class Writer {
   }
 
   Space AnySpace(Space first) {
-    const auto space = Space(random_.Between(first, backward_ ? kBlock : kRecord));
-    return space == kLane && phase_ != kStep ? kBlock : space;
+    const auto space = Space(random_.Between(first, backward_ ? kBlock : kResiduals));
+    return space == kLane && phase_ != kLoop ? kBlock : space;
   }
 
   void Forget(Space space) {
@@ -82,9 +82,9 @@ class Writer {
       if (choice < 2) {
         const Value out = New(AnySpace(kLane), Width());
         const Value panels = New(kShared, RoundUp(out.width, kPanel) * a.width);
-        Add({phase_, kProduct, out.width, a.width, out.at, {a.at, panels.at}});
+        Add({phase_, kMatmul, out.width, a.width, out.at, {a.at, panels.at}});
         known_.push_back(out);
-      } else if (choice == 2 && phase_ != kStep) {
+      } else if (choice == 2 && phase_ != kLoop) {
         Add({phase_, kOuter, b.width, a.width, New(kTotals, a.width * b.width).at, {a.at, b.at}});
       } else if (choice == 3) {
         const Operand sums{kSums, std::int32_t(random_.Between(0, 8)), 1};
@@ -92,7 +92,12 @@ class Writer {
         Add({phase_, kAdd, std::min(a.width, 50), 0, sums, {sums, a.at}});
       } else if (choice == 4) {
         known_.push_back(New(AnySpace(kTile), 1));
-        Add({phase_, Op(random_.Between(kSum, kSmallest)), a.width, 0, known_.back().at, {a.at}});
+        Add({phase_,
+             Op(random_.Between(kReduceSum, kReduceMin)),
+             a.width,
+             0,
+             known_.back().at,
+             {a.at}});
       } else {
         const Value out = New(AnySpace(kTile), random_.Between(1, a.width));
         Fill(kSmooth[random_.Between(0, std::size(kSmooth) - 1)], out);
@@ -104,14 +109,14 @@ class Writer {
   Random& random_;
   const bool backward_;
   const std::int32_t widest_;
-  Phase phase_ = kBefore;
+  Phase phase_ = kPrologue;
   std::vector<Value> known_;
 };
 
 double Apply(Op op, double a, double b) {
-  if (op == kSum || op == kAdd) return a + b;
-  if (op == kLargest || op == kMax) return std::max(a, b);
-  if (op == kSmallest || op == kMin) return std::min(a, b);
+  if (op == kReduceSum || op == kAdd) return a + b;
+  if (op == kReduceMax || op == kMax) return std::max(a, b);
+  if (op == kReduceMin || op == kMin) return std::min(a, b);
   if (op == kSub || op == kMul) return op == kSub ? a - b : a * b;
   if (op == kTanh || op == kSin) return op == kTanh ? std::tanh(a) : std::sin(a);
   return op == kNeg ? -a : op == kAbs ? std::abs(a) : op == kLogistic ? Logistic(a) : a;
@@ -130,7 +135,7 @@ void Interpret(const Writer& program, Arguments& spaces, const double* input, do
         out[i] = input[i];
       } else if (it.op == kWrite) {
         output[i] = at(a)[i];
-      } else if (it.op == kProduct) {
+      } else if (it.op == kMatmul) {
         const double* column = at(b) + i / kPanel * it.depth * kPanel + i % kPanel;
         out[i] = 0;
         for (Index k = 0; k < it.depth; ++k) out[i] += at(a)[k] * column[k * kPanel];
@@ -159,7 +164,8 @@ Arguments Reference(const Writer& program, const Shape& shape, bool backward, co
     std::vector<Index> slots = SlotsOf(in[kIds], id);
     if (shape.reverse != backward) std::reverse(slots.begin(), slots.end());
     for (const Index slot : slots) {
-      if (backward) std::copy_n(in[kRecorded].begin(), shape.widths[kRecord], &spaces[kRecord][0]);
+      if (backward)
+        std::copy_n(in[kRecorded].begin(), shape.widths[kResiduals], &spaces[kResiduals][0]);
       if (At(in[backward ? kDone : kReset], slot)) std::fill_n(state, shape.state, 0);
       Interpret(program, spaces, &in[kInput][slot * inputs], &y[slot * outputs]);
       if (At(in[backward ? kReset : kDone], slot)) std::fill_n(state, shape.state, 0);
@@ -209,11 +215,11 @@ Problem Draw(Random& random) {
   problem.Add(random.Steps(ids, program.sizes[0]));
   if (backward) {
     // The plan orders the record's rows, so here they are all alike.
-    Doubles record, row = random.Numbers(n.widths[kRecord]);
+    Doubles record, row = random.Numbers(n.widths[kResiduals]);
     for (Index i = 0; i < slots; ++i) record.insert(record.end(), row.begin(), row.end());
     problem.Add(record);
   } else {
-    problem.results = {{slots * n.widths[kRecord]}};
+    problem.results = {{slots * n.widths[kResiduals]}};
   }
   problem.results.push_back({slots * Index(program.sizes[1])});
   problem.results.push_back({n.segments * n.state}), problem.results.push_back({n.widths[kTotals]});

@@ -1,4 +1,4 @@
-"""A jaxpr as one flat graph, any part of which can be evaluated again."""
+"""A jaxpr as a flat dataflow graph, with its calls inlined. JAX can evaluate any part of it."""
 
 import dataclasses
 import enum
@@ -10,17 +10,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import JaxprEqn
+
+from seqkit._base import jaxprs
 
 T = TypeVar("T", bound=Any)
 
 # The primitives that only call a jaxpr, with the parameter that holds it.
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
-CALLS_WITH_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# Inlining one of these drops its derivative rule, so that must wait until after differentiation.
+CUSTOM_DERIVATIVES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 class UntranslatableError(Exception):
-    """Its arguments are those of a ``Refusal``."""
+    """The step must run on the scan. The arguments are those of a ``Refusal``."""
 
 
 class Source(enum.Flag):
@@ -34,12 +37,25 @@ class Source(enum.Flag):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Equation:
-    primitive: Primitive
-    params: Mapping[str, Any]
+    """A jaxpr's equation, applied to nodes."""
+
+    eqn: JaxprEqn
     operands: Sequence["Node"]
 
-    def bind(self, *operands: Array) -> Any:
-        return self.primitive.bind(*operands, **self.primitive.get_bind_params(self.params))
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.eqn.params
+
+    def bind(self, *operands: Array) -> list[Array]:
+        return jaxprs.bind(self.eqn, *operands)
+
+    def results(self) -> list["Node"]:
+        sources = functools.reduce(operator.or_, (o.sources for o in self.operands), Source.NOTHING)
+        return [Node(v.aval, sources, self, i) for i, v in enumerate(self.eqn.outvars)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,14 +64,14 @@ class Node:
 
     type: Any
     sources: Source
-    equation: Equation | None = None
+    equation: Equation | None = dataclasses.field(default=None, repr=False)
     index: int = 0
     value: Any = None
     number: int = dataclasses.field(default_factory=itertools.count().__next__)
 
     @property
     def name(self) -> str:
-        return self.equation.primitive.name if self.equation else ""
+        return self.equation.name if self.equation else ""
 
     @property
     def operands(self) -> Sequence["Node"]:
@@ -63,16 +79,16 @@ class Node:
 
     @property
     def shared(self) -> bool:
-        """Whether it is the same for every token."""
+        """Whether the value is loop-invariant, so that all tokens share it."""
         return self.sources in Source.WEIGHTS
 
 
 class Inliner(NamedTuple):
-    """Makes graphs of jaxprs.
+    """Turns jaxprs into graphs.
 
     Attributes:
-        calls: The primitives to look inside.
-        rewrite: The nodes that stand for an equation's results, or None to keep it.
+        calls: The primitives to inline, each with the parameter that holds its jaxpr.
+        rewrite: Returns the nodes that replace an equation's results, or None to keep it.
     """
 
     calls: Mapping[str, str]
@@ -81,53 +97,54 @@ class Inliner(NamedTuple):
     def __call__(
         self, jaxpr: Any, arguments: Sequence[Node], consts: Sequence[Node] | None = None
     ) -> list[Node]:
-        if consts is None:
-            consts = [_constant(jax.typeof(c), c) for c in getattr(jaxpr, "consts", ())]
-        nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
-
-        def read(atom: Any) -> Node:
-            return _constant(atom.aval, atom.val) if isinstance(atom, Literal) else nodes[atom]
-
-        for eqn in jaxpr.eqns:
-            operands = [read(atom) for atom in eqn.invars]
-            equation = Equation(eqn.primitive, eqn.params, operands)
-            results: Sequence[Node] | None
-            if eqn.primitive.name in self.calls:
-                results = self(eqn.params[self.calls[eqn.primitive.name]], operands)
-            elif (results := self.rewrite(equation)) is None:
-                sources = functools.reduce(operator.or_, (o.sources for o in operands), Source(0))
-                results = [Node(v.aval, sources, equation, i) for i, v in enumerate(eqn.outvars)]
-            nodes.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        return jaxprs.interpret(jaxpr, arguments, self._results, _constant, consts)
 
     def traced(self, function: Callable[..., Any], arguments: Sequence[Node]) -> list[Node]:
         return self(jax.make_jaxpr(function)(*(node.type for node in arguments)), arguments)
 
+    def _results(self, eqn: JaxprEqn, operands: list[Node]) -> Sequence[Node]:
+        if parameter := self.calls.get(eqn.primitive.name):
+            return self(eqn.params[parameter], operands)
+        equation = Equation(eqn, operands)
+        return self.rewrite(equation) or equation.results()
 
-def _constant(kind: Any, value: Any) -> Node:
+
+def _constant(aval: Any, value: Any) -> Node:
     if isinstance(value, jax.core.Tracer):
-        raise UntranslatableError("cannot follow a derivative's rule that closes over a tracer")
-    return Node(kind, Source.NOTHING, value=value)
+        raise UntranslatableError("does not support a derivative rule that closes over a tracer")
+    return Node(aval, Source.NOTHING, value=value)
 
 
-def ancestors(ends: Iterable[T], known: Container[T] = ()) -> list[T]:
-    """All that ``ends`` are made from, themselves included, in order, and back to the ``known``."""
-    found, pending = set(), list(ends)
+def ancestors(roots: Iterable[T], stop_at: Container[T] = ()) -> list[T]:
+    """The roots and all that they are computed from, in topological order.
+
+    This serves nodes and buffers alike. Those in ``stop_at`` are left out, and not looked behind.
+    """
+    found, pending = set(), list(roots)
     while pending:
-        if (node := pending.pop()) not in found and node not in known:
+        if (node := pending.pop()) not in found and node not in stop_at:
             found.add(node)
             pending.extend(node.operands)
     return sorted(found, key=lambda node: node.number)
 
 
-def evaluate(ends: Sequence[Node], known: Mapping[Node, Array]) -> list[Array]:
-    values, made = dict(known), dict[Equation, Any]()
-    for node in ancestors(ends, known):
+def descendants(order: Iterable[T], roots: Iterable[T]) -> set[T]:
+    """The roots, and all in a topological ``order`` that is computed from one of them."""
+    found = set(roots)
+    for node in order:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
+
+
+def evaluate(outputs: Sequence[Node], known: Mapping[Node, Array]) -> list[Array]:
+    """Computes some nodes in JAX, from the ``known`` values of others."""
+    values, results = dict(known), dict[Equation, list[Array]]()
+    for node in ancestors(outputs, known):
         if (equation := node.equation) is None:
             values[node] = node.value
             continue
-        if equation not in made:
-            made[equation] = equation.bind(*(values[operand] for operand in equation.operands))
-        several = equation.primitive.multiple_results
-        values[node] = made[equation][node.index] if several else made[equation]
-    return [values[node] for node in ends]
+        if equation not in results:
+            results[equation] = equation.bind(*(values[operand] for operand in equation.operands))
+        values[node] = results[equation][node.index]
+    return [values[node] for node in outputs]

@@ -21,8 +21,8 @@ def normal(*shape, seed=0):
     return randomised(jnp.zeros(shape), seed, shape[0] ** -0.5 if len(shape) > 1 else 0.5)
 
 
-def results(make, weights, initial, x, kernel, **options):
-    """Every gradient and every result. ``make`` turns the weights into a cell."""
+def results(make, weights, initial, x, kernel, read=slice(None), **options):
+    """Every gradient and result, of a loss that reads some. ``make`` turns weights into a cell."""
 
     def loss(weights, initial, values):
         given = x.with_values(values)
@@ -30,7 +30,7 @@ def results(make, weights, initial, x, kernel, **options):
             make(weights), given, initial_state=initial, kernel=kernel, **options
         )
         leaves = jax.tree.leaves((found[0], found[1].values))
-        return sum(jnp.sin(1 + leaf.astype(jnp.float32)).sum() for leaf in leaves), leaves
+        return sum(jnp.sin(1 + leaf.astype(jnp.float32)).sum() for leaf in leaves[read]), leaves
 
     gradient = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True))
     found = gradient(weights, initial, x.values)

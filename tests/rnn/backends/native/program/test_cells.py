@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
 from benchmarks.cells import SLSTM
-from seqkit.rnn.backends.native.program import assembly
-from seqkit.rnn.backends.native.program.builder import Op
-from seqkit.rnn.backends.native.program.split import Split
+from seqkit.rnn.backends.native.program import assembler
+from seqkit.rnn.backends.native.program.disassembler import disassemble_step
 from tests.helpers import LAYOUTS, assert_close, compilations, flax_nnx, randomised
 from tests.rnn.backends.native.program.comparison import (
     assert_as_the_scan,
@@ -179,34 +179,15 @@ def test_a_users_own_derivatives_and_a_boolean_in_the_state():
     assert_as_the_scan(make, W, (H, H > 0), X)
 
 
-@pytest.mark.exhaustive
-def test_an_output_that_is_not_used_sends_back_no_nan():
-    def total(w, kernel):
-        def step(h, x):
-            h, _ = elman(w)(h, x)
-            return h, (h, jnp.sqrt(h - 2))
-
-        return sk.dynamic_rnn(step, X, initial_state=H, kernel=kernel)[1].values[0].sum()
-
-    assert_close(*(jax.grad(total)(W, kernel) for kernel in ("native", "scan")))
-
-
-def products(step):
-    """The phase and the shape of each product, forward and then backward."""
-    found = Split(step, H, X).cell.translation
-    totals = [total for gradient in found.d_weights for total in gradient.terms.values()]
-    programs = (
-        assembly.forward(found, True),
-        assembly.backward(found, [*found.backward.outputs, *totals], []),
-    )
-    return [
-        sorted(
-            (assembly.Phase(phase).name, Op(op).name)
-            for phase, op in p.text[:, :2]
-            if op in (Op.PRODUCT, Op.OUTER)
+def matmuls(step):
+    """The phase and the op of each matmul, forward and then backward."""
+    found = []
+    for listing in disassemble_step(step, X, H).split("backward"):
+        phases = re.findall(r"(\w+):\n((?:    .*\n?)*)", listing)
+        found.append(
+            [(phase, op) for phase, text in phases for op in re.findall("matmul|outer", text)]
         )
-        for p in programs
-    ]
+    return [sorted(each) for each in found]
 
 
 def test_only_the_product_with_the_state_stays_in_the_loop():
@@ -216,8 +197,8 @@ def test_only_the_product_with_the_state_stays_in_the_loop():
         h = jnp.tanh(jnp.concatenate([x, h]) @ (both / jnp.linalg.norm(both)))
         return h, h @ W
 
-    each = [("AFTER", "PRODUCT"), ("BEFORE", "PRODUCT"), ("STEP", "PRODUCT")]
-    assert products(step) == [each, [("AFTER", "OUTER")] * 3 + each]
+    each = [("epilogue", "matmul"), ("loop", "matmul"), ("prologue", "matmul")]
+    assert matmuls(step) == [each, sorted([("epilogue", "outer")] * 3 + each)]
 
 
 def test_a_sequence_gets_the_same_bits_in_any_layout():
@@ -287,17 +268,17 @@ forward_only.defvjp(lambda h: (h, None), _never)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (jnp.sort, "does not do sort, which the cell uses"),
-        (jnp.cumsum, "does not do cumsum"),
-        (lambda h: h[np.array([1, 0, 2, 5, 4, 3, 7, 6])], "does not do gather"),
-        (lambda h: lax.cond(h[0] > 0, jnp.sin, jnp.cos, h), "does not do cond"),
-        (lambda h: h.astype(jnp.int32).astype(h.dtype), "convert_element_type makes int32"),
-        (lambda h: h.astype(jnp.float16).astype(h.dtype), "makes float16"),
-        (lax.round, "away from zero"),
-        (lambda h: jax.debug.callback(lambda _: None, h) or h, "prints or has other effects"),
+        (jnp.sort, "does not support sort, which the cell uses"),
+        (jnp.cumsum, "does not support cumsum"),
+        (lambda h: h[np.array([1, 0, 2, 5, 4, 3, 7, 6])], "does not support gather"),
+        (lambda h: lax.cond(h[0] > 0, jnp.sin, jnp.cos, h), "does not support cond"),
+        (lambda h: h.astype(jnp.int32).astype(h.dtype), "convert_element_type to int32"),
+        (lambda h: h.astype(jnp.float16).astype(h.dtype), "to float16"),
+        (lax.round, "round with rounding_method=AWAY_FROM_ZERO"),
+        (lambda h: jax.debug.callback(lambda _: None, h) or h, "side effects"),
         (forward_only, "cannot differentiate the cell: It has none"),
         (lambda h: jnp.outer(h, jnp.ones(20_000)).mean(1), "one has 160,000"),
-        (lambda h: h * jnp.tile(h, 2000)[::2].var(), "up to 4,096 operations"),
+        (lambda h: h * jnp.tile(h, 2000)[::2].var(), "up to 4,096 instructions"),
     ],
 )
 def test_anything_else_goes_to_the_scan_and_is_named(change, message):
@@ -316,10 +297,10 @@ def test_anything_else_goes_to_the_scan_and_is_named(change, message):
 def test_the_kernel_refuses_a_program_that_is_not_sound(field, monkeypatch):
     def broken(step, keep):
         program = sound(step, keep)
-        program.text[0, field] = 10**6
+        program.code[0, field] = 10**6
         return program
 
-    sound = assembly.forward
-    monkeypatch.setattr(assembly, "forward", broken)
+    sound = assembler.forward
+    monkeypatch.setattr(assembler, "forward", broken)
     with pytest.raises(jax.errors.JaxRuntimeError, match="not sound"):
         jax.block_until_ready(sk.dynamic_rnn(elman(W), X, initial_state=H, kernel="native"))

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import seqkit as sk
-from seqkit.rnn.backends.native.program import primitives
+from seqkit.rnn.backends.native.program import rules
 from tests.helpers import equations
 from tests.rnn.backends.native.program.comparison import assert_as_the_scan, batch, normal
 
@@ -99,7 +99,7 @@ def test_every_arithmetic_rule_is_tried_at_the_edges():
         ]
 
     used = {e.primitive.name for e, _ in equations(jax.make_jaxpr(everything)(np.ones(3)))}
-    assert primitives.ARITHMETIC.keys() - used == {"add_any", "one_minus_square"}  # Of gradients
+    assert rules.ARITHMETIC.keys() - used == {"add_any", "dot_general", "one_minus_square"}
 
 
 ACTIVATIONS = (
@@ -193,4 +193,6 @@ def test_a_random_step_gives_what_the_scan_gives(seed):
 
     flags = rng.random(x.mask.shape) < 0.2
     options = [{}, {"reverse": True}, {"done": flags}, {"reset": flags, "reset_to": initial}]
-    assert_as_the_scan(make, weights, initial, x, with_states=seed % 3 == 0, **options[seed % 4])
+    read = slice(seed % 5, None, 4) if seed % 3 == 1 else slice(None)
+    options = {"with_states": seed % 3 == 0, "read": read, **options[seed % 4]}
+    assert_as_the_scan(make, weights, initial, x, **options)
