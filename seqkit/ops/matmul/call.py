@@ -2,13 +2,17 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base.mapping import mapped_slots
+from seqkit.ops.matmul.quantized import Quantized
+
+Stored: TypeAlias = Array | Quantized
+"""A matrix that a back end reads directly. The entry point deals with the other weight types."""
 
 
 @jax.tree_util.register_static
@@ -21,9 +25,15 @@ class Options:
 
 
 class Call(NamedTuple):
+    """``weights`` is one matrix, or a tuple of matrices that share ``x``. So is the result."""
+
     x: Array
-    weights: Array
+    weights: Stored | tuple[Stored, ...]
     options: Options
+
+    @property
+    def matrices(self) -> tuple[Stored, ...]:
+        return self.weights if isinstance(self.weights, tuple) else (self.weights,)
 
     @property
     def rows(self) -> int:
