@@ -19,3 +19,14 @@ def renamed(path: str, version: int, metadata: Any) -> str:
             for old, new in _BLOCKS_OF_VERSION_2:
                 path = re.sub(old, new.format(depth=options.get("stacked_num")), path)
     return path
+
+
+def dotted_nnx_path(path: str) -> str:
+    """The path that version 0.1 gave a weight of ``to_nnx``, which it kept in one flat dict.
+
+    ``['weights']['cells'][0]['bias']`` was ``['weights']['cells.0.bias']``. A user's own tree may
+    have either form, so ``restore`` tries this only for a path that the checkpoint lacks.
+    """
+    head, weights, tail = path.rpartition("['weights']")
+    keys = re.findall(r"\['?([^]']*)'?\]", tail)
+    return f"{head}{weights}['{'.'.join(keys)}']{tail.rpartition(']')[2]}" if weights else path

@@ -18,7 +18,7 @@ from jax.tree_util import KeyPath, keystr
 from seqkit._base import folders
 from seqkit._base.arrays import PyTree, is_concrete
 from seqkit._base.summary import summary
-from seqkit.checkpoint import storage
+from seqkit.checkpoint import migrations, storage
 from seqkit.checkpoint.storage import CheckpointError
 
 
@@ -82,7 +82,8 @@ class Checkpoint:
             item: If a dict was saved, the key of the one entry to restore.
         """
         root = "" if item is None else f"[{item!r}]"
-        wanted = {root + keystr(at): leaf for at, leaf in jax.tree.leaves_with_path(like)}
+        leaves = jax.tree.leaves_with_path(like)
+        wanted = {self._saved_name(root + keystr(at)): leaf for at, leaf in leaves}
         if odd := sorted({name for name in self.arrays if name.startswith(root)} ^ set(wanted)):
             here, there = ("like", "the checkpoint")[:: 1 if odd[0] in wanted else -1]
             raise self._mismatch(f"{here} has {odd[0] or 'one array'}, but {there} does not")
@@ -92,6 +93,11 @@ class Checkpoint:
         return jax.tree.unflatten(
             jax.tree.structure(like), map(self._leaf, wanted, wanted.values())
         )
+
+    def _saved_name(self, name: str) -> str:
+        if name in self.arrays or (old := migrations.dotted_nnx_path(name)) not in self.arrays:
+            return name
+        return old
 
     def _leaf(self, name: str, like: Any) -> Any:
         saved = self.arrays[name]

@@ -10,7 +10,7 @@ import pytest
 
 import seqkit as sk
 from seqkit.checkpoint.storage import FORMAT_VERSION
-from tests.helpers import assert_close
+from tests.helpers import assert_close, flax_nnx
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -59,6 +59,13 @@ def test_the_residual_stack_of_version_1_opens_as_public_layers():
     assert type(model.params["rnn"]) is sk.Sequential
     _, y = model.params["rnn"](sk.lookup(model.params["embedding"], sk.pack([[2, 3, 4]])))
     assert_close(y.values[0], np.array(expected(FIXTURES / "format_1", "lm_mamba2")["outputs"]))
+
+
+def test_an_nnx_state_with_dotted_paths_restores_into_nested_ones():
+    nnx, stack = flax_nnx(), sk.StackedRNN.init(jax.random.key(0), 3, 2, num_layers=2)
+    module = sk.interop.to_nnx(stack)
+    nnx.update(module, sk.restore(FIXTURES / "format_2" / "nnx", nnx.state(module)))
+    assert_close(module.layer, jax.tree.map(lambda a: np.arange(a.size).reshape(a.shape), stack), 0)
 
 
 def test_a_hybrid_language_model():
