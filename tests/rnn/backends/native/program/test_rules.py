@@ -41,7 +41,7 @@ def reductions(function):
 
 def select_by_index(count):
     def select(*cases):
-        return lax.select_n(lax.iota(np.int32, 7) % count, *cases)
+        return lax.select_n(lax.rem(lax.iota(np.int32, 7), np.int32(count)), *cases)
 
     return [(7,)] * count, select
 
