@@ -116,6 +116,8 @@ test-sample-jax-%: install-jax-%
 	.venv-jax-$*/bin/python $(PYTEST) -m '$(QUICK)' -k 'any_jax or not test_promises' \
 		tests/contract/test_promises.py tests/rnn/backends/native/program/test_operations.py \
 		tests/kernels/test_library.py tests/test_lookalike_classes.py $(ARGS)
+	.venv-jax-$*/bin/python $(PYTEST) tests/rnn/backends/native/program/test_rules.py \
+		tests/rnn/backends/native/program/test_faults.py $(ARGS)
 
 install-jax-%: $(VENV)/.dev
 	$(UV_VENV) -p $(if $(filter 0.10.2,$*),$(PYTHON_311),$(PYTHON_312)) .venv-jax-$*

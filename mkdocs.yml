@@ -75,6 +75,7 @@ nav:
       - linear-attention.md
       - losses.md
       - pretrained.md
+      - weights.md
       - checkpoints.md
       - export.md
   - Command line:

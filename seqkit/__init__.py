@@ -24,6 +24,7 @@ from seqkit.layers.shortconv import ShortConv
 from seqkit.layers.stacked import StackedRNN
 from seqkit.layers.state_space import MatrixState
 from seqkit.layers.stateless import MLP, RMSNorm, Stepwise
+from seqkit.layers.weights import init_lora, merge_weights, quantize, with_lora
 from seqkit.ops.attention import KVCache, attend, attention_mask
 from seqkit.ops.check import check
 from seqkit.ops.convolution import causal_conv
@@ -37,6 +38,8 @@ from seqkit.ops.losses.ctc import ctc_align, ctc_decode, ctc_loss
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.losses.sampled import nce_loss, negative_sampling_loss, sampled_softmax_loss
+from seqkit.ops.matmul import matmul
+from seqkit.ops.matmul.quantized import Quantized
 from seqkit.ops.pooling import pool
 from seqkit.ops.rank import RankTable, rank_table
 from seqkit.ops.restructure import concatenate, join, repeat, slice
@@ -96,6 +99,7 @@ __all__ = [
     "MatrixState",
     "MinGRU",
     "OutputHead",
+    "Quantized",
     "RMSNorm",
     "Ragged",
     "RankTable",
@@ -140,12 +144,15 @@ __all__ = [
     "from_table",
     "generate",
     "greedy_decode",
+    "init_lora",
     "interop",
     "join",
     "lazy",
     "linear_attention",
     "linear_recurrence",
     "lookup",
+    "matmul",
+    "merge_weights",
     "nce_loss",
     "negative_sampling_loss",
     "nested_from_offsets",
@@ -153,6 +160,7 @@ __all__ = [
     "pack",
     "pack_nested",
     "pool",
+    "quantize",
     "rank_table",
     "recipes",
     "repeat",
@@ -173,6 +181,7 @@ __all__ = [
     "unpack_nested",
     "which_kernel",
     "which_kernels",
+    "with_lora",
     "without_kernels",
 ]
 
