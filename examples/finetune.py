@@ -2,13 +2,18 @@
 
 Run it with ``python examples/finetune.py --out runs/critic``. ``--model`` takes any name or folder
 that ``sk.interop.load_pretrained`` can load. The default takes a few minutes on two cores.
+
+With ``--lora`` it trains only LoRA adapters, in mixed precision. It saves them in PEFT's format,
+and then merges them into the model and generates at 8 bits.
 """
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 import itertools
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import jax
@@ -55,20 +60,26 @@ def loss(model: sk.CausalLM, tokens: sk.Ragged, answers: sk.Ragged) -> jax.Array
     return total / jnp.maximum(count, 1).astype(total.dtype)
 
 
-def logits_in_transformers(folder: Path, tokens: list[int]) -> np.ndarray:
+def logits_in_pytorch(folder: Path, tokens: list[int], lora: bool) -> np.ndarray:
     import torch
-    import transformers
+
+    if lora:
+        from peft import AutoPeftModelForCausalLM as Model
+    else:
+        from transformers import AutoModelForCausalLM as Model
 
     with torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model = Model.from_pretrained(folder, dtype=torch.float32)
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
-def main(name: str, out: Path, steps: int = 40, rate: float = 1e-4) -> list[float]:
-    """Returns the held-out loss before and after."""
+def main(
+    name: str, out: Path, steps: int = 40, rate: float | None = None, lora: bool = False
+) -> list[float]:
+    """Returns the held-out loss before and after, and with ``lora`` also at 8 bits."""
     if out.exists():
         raise SystemExit(f"{out} exists. Remove it, or pass another --out.")
-    model = sk.interop.load_pretrained(name, scan=True)
+    model = sk.interop.load_pretrained(name, scan=True, compute_dtype="bfloat16" if lora else None)
     tokenizer = load_tokenizer(name)
 
     def batches(split: str, count: int) -> list:
@@ -91,28 +102,40 @@ def main(name: str, out: Path, steps: int = 40, rate: float = 1e-4) -> list[floa
             print(f"  {prompt!r} -> {tokenizer.decode(tokens.tolist())!r}")
         return value
 
+    rate = rate or (1e-3 if lora else 1e-4)
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, rate, steps // 8, steps))
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train(model: sk.CausalLM, opt_state: optax.OptState, batch: tuple) -> tuple:
-        value, gradients = jax.value_and_grad(loss)(model, *batch)
-        updates, opt_state = optimizer.update(gradients, opt_state)
-        return optax.apply_updates(model, updates), opt_state, value
+    def assembled(trained: Any, base: sk.CausalLM | None) -> sk.CausalLM:
+        return trained if base is None else sk.with_lora(base, trained)
 
-    before, opt_state = report("Before", model), optimizer.init(model)
+    # The base is an argument. If jit closed over it, its weights would be compiled in as constants.
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def train(trained: Any, opt_state: optax.OptState, base: Any, batch: tuple) -> tuple:
+        value, gradients = jax.value_and_grad(lambda t: loss(assembled(t, base), *batch))(trained)
+        updates, opt_state = optimizer.update(gradients, opt_state)
+        return optax.apply_updates(trained, updates), opt_state, value
+
+    base = model if lora else None
+    trained = sk.init_lora(model, jax.random.key(0), rank=8) if lora else model
+    losses, opt_state = [report("Before", model)], optimizer.init(trained)
     for step, (batch, _) in enumerate(batches("train", steps), 1):
-        model, opt_state, value = train(model, opt_state, batch)
+        trained, opt_state, value = train(trained, opt_state, base, batch)
         if step % 10 == 0:
             print(f"Step {step} of {steps}: {value:.3f}")
-    after = report("After", model)
+    model = sk.merge_weights(assembled(trained, base))
+    losses.append(report("After", model))
 
-    sk.interop.save_pretrained(model, out, like=name)
+    (sk.interop.save_adapter if lora else sk.interop.save_pretrained)(trained, out, like=name)
     print(f"Saved {out}.")
-    if importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"):
-        ours = jax.jit(sk.CausalLM.__call__)(model, sk.pack(prompt_ids[:1]))[1].values[0]
-        gap = np.abs(logits_in_transformers(out, prompt_ids[0]) - ours[: len(prompt_ids[0])]).max()
-        print(f"transformers gives the same logits for it, within {gap:.0e}.")
-    return [before, after]
+    peer = "peft" if lora else "transformers"
+    if importlib.util.find_spec(peer) and importlib.util.find_spec("torch"):
+        tokens, in_float32 = prompt_ids[0], dataclasses.replace(model, compute_dtype=None)
+        ours = jax.jit(sk.CausalLM.__call__)(in_float32, sk.pack([tokens]))[1].values[0]
+        gap = np.abs(logits_in_pytorch(out, tokens, lora) - ours[: len(tokens)]).max()
+        print(f"{peer} gives the same logits for it, within {gap:.0e}.")
+    if lora:
+        losses.append(report("At 8 bits", sk.quantize(model, bits=8)))
+    return losses
 
 
 if __name__ == "__main__":
@@ -120,5 +143,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the result")
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--lora", action="store_true", help="train adapters, in mixed precision")
     arguments = parser.parse_args()
-    main(arguments.model, arguments.out, arguments.steps)
+    main(arguments.model, arguments.out, arguments.steps, lora=arguments.lora)

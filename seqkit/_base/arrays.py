@@ -40,6 +40,17 @@ def is_flax(node: object) -> bool:
     return any(kind.__module__.startswith("flax.") for kind in type(node).__mro__)
 
 
+def is_weight_type(node: object) -> bool:
+    """Whether ``node`` stands for a matrix: a pytree with ``shape``, ``dtype``, ``__rmatmul__``."""
+    return (
+        hasattr(type(node), "__rmatmul__")
+        and not jax.tree_util.all_leaves([node])
+        and hasattr(node, "shape")
+        and hasattr(node, "dtype")
+        and not is_flax(node)
+    )
+
+
 def is_floating(array: AnyArray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
@@ -64,14 +75,15 @@ def common_dtype(*arrays: ArrayLike) -> np.dtype:
         return jnp.result_type(*arrays)
 
 
-def multiply_dtype(x: Array, *weights: Array) -> np.dtype:
+def multiply_dtype(x: Array, *weights: Any) -> np.dtype:
     """The dtype in which to multiply an input by weights.
 
     For a half-precision input it is the input's dtype, so that float32 weights give mixed
     precision. Otherwise it is the dtype that the input and the weights promote to.
     """
-    real = not any(map(jnp.iscomplexobj, weights))
-    return x.dtype if is_half(x.dtype) and real else common_dtype(x, *weights)
+    dtypes = [w.dtype if is_weight_type(w) else w for w in weights]
+    real = not any(jnp.issubdtype(w.dtype, jnp.complexfloating) for w in weights)
+    return x.dtype if is_half(x.dtype) and real else common_dtype(x, *dtypes)
 
 
 def align(leading: ArrayT, like: AnyArray) -> ArrayT:

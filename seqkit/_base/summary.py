@@ -5,12 +5,14 @@ from collections.abc import Mapping
 
 import jax
 
+from seqkit._base.arrays import is_weight_type
+
 _LINE = 100
 
 
 def summary(value: object) -> str:
     """Like ``repr``, with ``float32[3, 8]`` for an array at any depth, and functions by name."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not is_weight_type(value):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, dict):
         return _group("{", [f"{key!r}: {summary(item)}" for key, item in value.items()], "}")

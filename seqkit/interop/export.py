@@ -21,6 +21,8 @@ from seqkit.layers.stateless import MLP, Function, RMSNorm, Stepwise
 from seqkit.ops.attention import KVCache
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
+from seqkit.ops.matmul.lora import Adapter, LoRA
+from seqkit.ops.matmul.quantized import Quantized
 from seqkit.ops.rank import RankTable
 from seqkit.optim.rows import SparseRows
 from seqkit.packing.streaming import Batch
@@ -47,11 +49,19 @@ def _register(kind: type, rebuild: Callable[[], object] | None = None) -> None:
     def dump(options: object) -> bytes:
         return b"" if rebuild else json.dumps(options, default=refuse).encode()
 
+    def load(data: bytes) -> object:
+        if rebuild:
+            return rebuild()
+        # A program that was saved before a class gained an option has that option's default.
+        saved = json.loads(data)
+        static = [field for field in dataclasses.fields(kind) if field.metadata.get("static")]
+        return _tuples(saved + [field.default for field in static[len(saved) :]])
+
     jax.export.register_pytree_node_serialization(
         kind,
         serialized_name=name,
         serialize_auxdata=dump,
-        deserialize_auxdata=lambda data: rebuild() if rebuild else _tuples(json.loads(data)),
+        deserialize_auxdata=load,
     )
 
 
@@ -65,6 +75,6 @@ for _kind in (
     *(LSTM, GRU, MinGRU, StackedRNN, Mamba, Mamba2, GatedDeltaNet, ShortConv, OutputHead),
     *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
     *(Attention, KVCache, MLP, RMSNorm, Stepwise, Function, Sequential, Residual, CausalLM),
-    *(UniformNoise, LogUniformNoise, UnigramNoise, Times),
+    *(UniformNoise, LogUniformNoise, UnigramNoise, Times, Quantized, LoRA, Adapter),
 ):
     _register(_kind)

@@ -14,12 +14,17 @@ from jax.typing import DTypeLike
 from seqkit._base import checks
 from seqkit._base.arrays import multiply_dtype, wide
 from seqkit._base.mapping import over_slots
-from seqkit.ops.matmul import affine, affine_parts
+from seqkit.ops.matmul import affine, affine_parts, affines
 
 
 def project(layer: object, name: str, x: Array) -> Array:
     """Applies the layer's projection ``name`` to one step. The result has the dtype of ``x``."""
     return affine(x, *_projection(layer, name))
+
+
+def project_each(layer: object, names: Sequence[str], x: Array) -> list[Array]:
+    """``project`` for several projections that share their input."""
+    return affines(x, [_projection(layer, name) for name in names])
 
 
 def project_apart(layer: object, name: str, values: Array, at: Sequence[int]) -> list[Array]:

@@ -7,13 +7,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, as_index, is_concrete, poison, select, take
+from seqkit._base.arrays import PyTree, as_index, is_concrete, poison, select
 from seqkit._base.summary import layer_repr
 from seqkit.decoding import closures
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
@@ -23,6 +24,7 @@ from seqkit.layers.containers import register_container
 from seqkit.layers.protocol import Layer
 from seqkit.ops.lookup import lookup, require_ids
 from seqkit.ops.losses.head import OutputHead
+from seqkit.ops.matmul import take_rows
 from seqkit.ops.pooling import pool
 from seqkit.ops.restructure import slice
 from seqkit.ops.stepwise import shift
@@ -33,6 +35,7 @@ from seqkit.ragged.sharding import by_rows, on_every_device
 from seqkit.rnn.foreign import unwrapped
 
 _MIN_PROMPT_CAPACITY = 64
+_COMPUTE_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 @register_container
@@ -45,6 +48,9 @@ class CausalLM:
         body: Any causal layer. The model's state is the body's, with any KV caches in it.
         head: An ``OutputHead``, whose tied matrices are the embedding. With None, the logits use
             the tied embedding and no bias.
+        compute_dtype: The dtype that the embedded tokens are cast to, and so that of the matmuls,
+            activations and KV caches. With float32 weights, "bfloat16" is mixed precision: the
+            gradients, logits and loss stay float32. None means the embedding's dtype.
 
     Examples:
         >>> model = sk.CausalLM(jnp.zeros((4, 8)), sk.StackedRNN.init(jax.random.key(0), 8, 8))
@@ -55,15 +61,21 @@ class CausalLM:
     embedding: Array
     body: Layer
     head: OutputHead | None = None
+    _: dataclasses.KW_ONLY
+    compute_dtype: DTypeLike | None = dataclasses.field(default=None, metadata={"static": True})
 
     __repr__ = layer_repr
+
+    def __post_init__(self) -> None:
+        if self.compute_dtype is not None:  # A name can be serialised, and compares as expected.
+            object.__setattr__(self, "compute_dtype", compute_dtype_name(self.compute_dtype))
 
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> PyTree:
-        """The body's zero state. ``dtype`` is the embedding's unless it is a floating-point one."""
+        """The body's zero state. Without a floating-point ``dtype``, it uses the model's own."""
         if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
-            dtype = self.embedding.dtype
+            dtype = self._dtype()
         return self._body().zero_state(*batch, dtype=dtype, max_length=max_length)
 
     def __call__(
@@ -86,7 +98,8 @@ class CausalLM:
         checks.shape("x", token, (), "one token (vmap maps a batch)")
         checks.in_range("x", token, size, f"The vocabulary has {size} tokens.")
         index, bad = as_index(token, size)
-        state, y = self._body().step(state, poison(bad, take(self.embedding, index)))
+        embedded = poison(bad, take_rows(self.embedding, index)).astype(self._dtype())
+        state, y = self._body().step(state, embedded)
         return state, self._head().logits(y)
 
     def loss(self, tokens: Ragged, *, where: Flags = None, key: Array | None = None) -> Array:
@@ -116,7 +129,11 @@ class CausalLM:
 
     def _features(self, name: str, tokens: Ragged, **options: Any) -> tuple[PyTree, Ragged]:
         self._require_tokens(name, tokens)
-        return self._body()(lookup(self.embedding, tokens), **options)
+        x = lookup(self.embedding, tokens)
+        return self._body()(x.with_values(x.values.astype(self._dtype())), **options)
+
+    def _dtype(self) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(self.compute_dtype or self.embedding.dtype)
 
     def _require_tokens(self, name: str, tokens: Ragged) -> None:
         require_ragged(name, tokens)
@@ -133,6 +150,12 @@ class CausalLM:
         if not isinstance(head, OutputHead):
             raise TypeError(f"head is a {type(head).__name__}. Pass an sk.OutputHead, or None.")
         return head.tie(*(self.embedding for matrix in head.weights if matrix is None))
+
+
+def compute_dtype_name(dtype: Any) -> str:
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    checks.choice("compute_dtype", name, _COMPUTE_DTYPES)
+    return name
 
 
 @by_rows(flags=("where",))

@@ -13,10 +13,11 @@ from seqkit._base.arrays import (
     can_be_poisoned,
     flatten_slots,
     is_concrete,
+    is_weight_type,
     poison,
-    take_with_repeats,
     widen,
 )
+from seqkit.ops.matmul import as_arrays, take_rows
 from seqkit.ragged import Ragged, laid_out_like, poison_broken, poison_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
@@ -31,7 +32,7 @@ def lookup(table: PyTree, ids: Ragged) -> Ragged:
     any id.
 
     Args:
-        table: ``[size, ...]``, or a pytree of such arrays.
+        table: ``[size, ...]``, or a pytree of such arrays, or a weight that ``matmul`` takes.
         ids: Integers ``[rows, time, ...]``.
 
     Returns:
@@ -42,11 +43,14 @@ def lookup(table: PyTree, ids: Ragged) -> Ragged:
         >>> y.values.tolist()
         [[12.0, 10.0], [11.0, 0.0]]
     """
-    table, size = checks.table("table", table, "size")
+    if is_weight_type(table):
+        size = table.shape[0]
+    else:
+        table, size = checks.table("table", as_arrays(table), "size")
     require_ids("ids", ids, size, f"The table has {size} rows, so ids run from 0 to {size - 1}.")
     rows, bad = _lookup(table, ids)
     rows = ids.with_values(rows)
-    if not is_concrete(ids.values) and not can_be_poisoned(table):
+    if not is_concrete(ids.values) and not can_be_poisoned(rows.values):
         rows = poison_slots(rows, bad)
     return poison_broken(rows, ids)
 
@@ -63,9 +67,11 @@ def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
 @compiling.jit
 def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
     """The rows, and which slots hold a bad id."""
-    index, bad = as_index(ids.values, len(jax.tree.leaves(table)[0]))
+    index, bad = as_index(ids.values, jax.tree.leaves(table, is_weight_type)[0].shape[0])
     real = align(ids.mask, index)
-    rows = poison(real & bad, take_with_repeats(table, jnp.where(real, index, -1)))
+    index = jnp.where(real, index, -1)
+    rows = jax.tree.map(lambda leaf: take_rows(leaf, index), table, is_leaf=is_weight_type)
+    rows = poison(real & bad, rows)
     return rows, (real & bad).any(axis=tuple(range(2, bad.ndim)))
 
 

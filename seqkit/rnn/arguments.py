@@ -8,6 +8,7 @@ from jax import Array
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, common_dtype, zeros
+from seqkit.ops.matmul import as_arrays
 from seqkit.ragged import Ragged, assemble, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.rnn import foreign
@@ -45,7 +46,9 @@ def checked(
     flagged = _check_direction(reverse, reset, done)
     reset_to = reset_to if flagged else None
     cell = foreign.unwrapped(cell)
-    if not isinstance(cell, Cell):
+    if isinstance(cell, Cell):
+        cell = as_arrays(cell)  # The back ends read a cell's kernels directly.
+    else:
         initial_state = _broadcast_state(initial_state, x)
         cell, x = foreign.as_function(cell, x, initial_state, key)
     _check_dropout(cell, recurrent_dropout)

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +15,8 @@ from seqkit.interop.pretrained import files, links
 from seqkit.interop.pretrained.checkpoint import HEAD, Checkpoint
 from seqkit.interop.pretrained.source import Source
 from seqkit.layers.combinators import Residual, Sequential
-from seqkit.layers.language import CausalLM
+from seqkit.layers.language import CausalLM, compute_dtype_name
+from seqkit.ops.matmul import has_weight_types
 from seqkit.rnn.foreign import unwrapped
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -26,6 +26,7 @@ def load_pretrained(
     name_or_folder: str | os.PathLike[str],
     *,
     dtype: DTypeLike | None = None,
+    compute_dtype: DTypeLike | None = None,
     remat: bool = False,
     scan: bool = False,
     revision: str | None = None,
@@ -41,19 +42,22 @@ def load_pretrained(
         name_or_folder: A local folder, or else a repository's name on the Hugging Face hub.
         dtype: The weights' dtype. The default is float32, which training needs. "auto" keeps each
             tensor's stored dtype, most often bfloat16, which generates fastest.
+        compute_dtype: As in ``CausalLM``. "bfloat16" gives mixed precision.
         remat: Gradient checkpointing: keeps only each residual block's input for the backward
             pass, as in ``Sequential``.
         scan: Compiles one group of layers and loops over the groups, as in ``Sequential``.
         revision: A branch, a tag or a commit hash on the hub. The default is "main".
     """
     dtype = _weight_dtype(dtype)
+    compute_dtype = None if compute_dtype is None else compute_dtype_name(compute_dtype)
     source = Source(name_or_folder, revision)
     stored = Checkpoint(source)
     source.prepare_for_saving()
     if stored.ignored:
         message = f"{source.name} also holds {links.listed(stored.ignored)}, which are ignored."
         warnings.warn(message, stacklevel=2)
-    plan = dataclasses.replace(stored.plan, body=stored.parts.body(remat, scan))
+    body = stored.parts.body(remat, scan)
+    plan = dataclasses.replace(stored.plan, body=body, compute_dtype=compute_dtype)
     model = jax.tree.map(lambda link: link.read(stored.tensor, dtype), plan)
     try:
         # The layers check the remaining shapes, such as those of biases and norms.
@@ -88,11 +92,14 @@ def save_pretrained(
     Raises:
         OSError: If the folder cannot be written.
     """
-    target = Path(folder).expanduser().resolve()
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise FileExistsError(f"{folder} is not an empty folder. Remove it, or name a new one.")
+    target = files.new_folder(folder)
     if not isinstance(model := unwrapped(model), CausalLM):
         raise TypeError(f"model is a {type(model).__name__}. Pass an sk.CausalLM.")
+    if has_weight_types(model):
+        raise TypeError(
+            "model has weights that are not arrays, such as quantised ones or LoRA's. Pass "
+            "sk.merge_weights(model), or use sk.save or sk.interop.save_adapter."
+        )
     source = Source.as_loaded(like, revision)
     stored = Checkpoint(source)
     if _architecture(model) != _architecture(stored.plan):

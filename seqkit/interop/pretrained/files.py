@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from seqkit.interop.pretrained.config import DAMAGED, read_json
 from seqkit.interop.pretrained.source import Source, library
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _EXPLICIT = "transformers_weights"  # The option that names another file of weights.
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _SCRATCH = ".seqkit-draft"
@@ -79,6 +81,13 @@ def _open(path: Path) -> Any:
         raise ValueError(DAMAGED.format(path=path, error=error)) from None
 
 
+def new_folder(folder: str | os.PathLike[str]) -> Path:
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise FileExistsError(f"{folder} is not an empty folder. Remove it, or name a new one.")
+    return target
+
+
 def write(
     folder: Path, source: Source, config: dict[str, Any], tensors: dict[str, np.ndarray]
 ) -> None:
@@ -90,15 +99,36 @@ def write(
             copy = draft / path.relative_to(source.folder)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        try:
-            library("safetensors.numpy").save_file(tensors, draft / _WEIGHTS, {"format": "pt"})
-        except library("safetensors").SafetensorError as error:
-            raise OSError(
-                f"The weights could not be written to {folder}: {error}. "
-                "Check the free space and the limit on a file's size."
-            ) from error
-        shutil.copymode(draft / "config.json", draft / _WEIGHTS)
+        _write_pair(folder, draft / "config.json", config, draft / _WEIGHTS, tensors)
+
+
+def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    with _draft_of(folder) as draft:
+        _write_pair(folder, draft / ADAPTER_CONFIG, config, draft / _ADAPTER_WEIGHTS, tensors)
+
+
+def read_adapter(source: Source) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    config, path = _required(source, ADAPTER_CONFIG, _ADAPTER_WEIGHTS)
+    with _open(path) as file:
+        return read_json(config), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def _write_pair(
+    folder: Path,
+    config_path: Path,
+    config: dict[str, Any],
+    tensors_path: Path,
+    tensors: dict[str, np.ndarray],
+) -> None:
+    config_path.write_text(json.dumps(config, indent=2) + "\n")
+    try:
+        library("safetensors.numpy").save_file(tensors, tensors_path, {"format": "pt"})
+    except library("safetensors").SafetensorError as error:
+        raise OSError(
+            f"The weights could not be written to {folder}: {error}. "
+            "Check the free space and the limit on a file's size."
+        ) from error
+    shutil.copymode(config_path, tensors_path)
 
 
 @contextlib.contextmanager

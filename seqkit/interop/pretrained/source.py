@@ -51,12 +51,14 @@ class Source:
         commit: The commit's hash, or None for a local folder.
     """
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], revision: str | None = None, config: str = "config.json"
+    ) -> None:
         self.name, self._revision = os.fspath(name), revision
         self.folder = Path(self.name).expanduser()
         self.commit: str | None = None
         if not self.folder.is_dir():
-            self.folder = self._download(["config.json"], revision)
+            self.folder = self._download([config], revision)
             self.commit = self.folder.name
         elif revision is not None:
             raise ValueError(

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from seqkit._base import checks, hardware
 from seqkit._base.arrays import PyTree, flatten, is_floating, multiply_dtype, wide, widen
 from seqkit._base.summary import layer_repr
-from seqkit.ops.matmul import matmul
+from seqkit.ops.matmul import matmul, plain_matmul
 
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 """A cell as a plain function of one example: ``(state, x) -> (state, y)``."""
@@ -89,7 +89,7 @@ class Cell(abc.ABC):
 
         A subclass may return other values. Sequences start from them, and resets go back to them.
         """
-        dtype = jnp.result_type(self.input_kernel) if dtype is None else dtype
+        dtype = jnp.result_type(self.input_kernel.dtype) if dtype is None else dtype
         return jnp.zeros((*batch, self.hidden_size), dtype)
 
     def project(self, x: PyTree) -> PyTree:
@@ -160,7 +160,7 @@ def product_with(kernel: Array, dtype: DTypeLike | None = None) -> Product:
 
     def product(h: Array, plus: Array | None = None) -> Array:
         h = h.astype(kernel.dtype if dtype is None else dtype)
-        result = widen(matmul(h, kernel, plain=not _outside_a_loop.get()))
+        result = widen((matmul if _outside_a_loop.get() else plain_matmul)(h, kernel))
         return result if plus is None else result + plus
 
     return product
@@ -223,7 +223,7 @@ def check_gates(cell: Cell, gates: int) -> None:
     """Checks the three weights of a cell that has ``gates`` blocks of ``hidden`` columns."""
     for name in ("input_kernel", "recurrent_kernel"):
         kernel = getattr(cell, name)
-        if np.ndim(kernel) != 2:
+        if len(np.shape(kernel)) != 2:
             raise ValueError(
                 f"{name} has shape {np.shape(kernel)}. Pass [inputs, {gates} * hidden], "
                 "and use jax.vmap over a stack of cells."

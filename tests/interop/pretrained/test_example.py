@@ -39,9 +39,10 @@ def test_the_loss_is_a_mean_over_the_answer_tokens_that_are_predicted(flags, wan
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("with_optax")
-def test_a_short_run(tokenizer, tmp_path):
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_short_run(tokenizer, tmp_path, lora):
     models.make("llama", tie_word_embeddings=True).save_pretrained(folder := tmp_path / "source")
     tokenizer.save(str(folder / "tokenizer.json"))
     with jax.numpy_rank_promotion("allow"):
-        before, after = finetune.main(str(folder), tmp_path / "new", steps=16, rate=0.02)
-    assert after < before / 2
+        before, *after = finetune.main(str(folder), tmp_path / "new", 16, 0.02, lora)
+    assert max(after) < before / 2
