@@ -13,8 +13,9 @@
 namespace seqkit {
 
 // A vector has kLanes floats. A matmul's tile has up to kTileRows rows, and keeps up to kTileSums
-// accumulator vectors in registers.
-#if defined(__AVX512F__)
+// accumulator vectors in registers. With SEQKIT_EMULATE_BF16, portable code takes the sizes and the
+// bfloat16 products of AVX-512, so that the fuzzer can test those paths on any CPU.
+#if defined(__AVX512F__) || defined(SEQKIT_EMULATE_BF16)
 inline constexpr int kLanes = 16, kTileRows = 6, kTileSums = 24;
 #elif defined(__AVX2__)
 inline constexpr int kLanes = 8, kTileRows = 6, kTileSums = 12;
@@ -24,7 +25,7 @@ inline constexpr int kLanes = 4, kTileRows = 5, kTileSums = 20;
 inline constexpr int kLanes = 4, kTileRows = 2, kTileSums = 8;
 #endif
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(SEQKIT_EMULATE_BF16)
 inline constexpr bool kHasBfloatProducts = true;
 #else
 inline constexpr bool kHasBfloatProducts = false;
@@ -32,6 +33,7 @@ inline constexpr bool kHasBfloatProducts = false;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Integers = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
 // A bfloat16, which is the upper half of a float.
@@ -46,13 +48,19 @@ inline T Read(const void* from) {
 
 inline Vec Splat(float value) { return value - Vec{}; }
 
-// Rounds to the nearest bfloat16, ties to even.
+inline Vec ToFloats(Integers v) { return __builtin_convertvector(v, Vec); }
+
+// Rounds to the nearest bfloat16, ties to even, and leaves it in the upper half of each word.
+inline Words RoundUpperHalves(Vec v) {
+  const Words bits = (Words)v, rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return (v == v ? rounded : bits | 0x400000) & 0xffff0000;
+}
+
 inline Halves Narrow(Vec v) {
 #if defined(__AVX512BF16__)
   return (Halves)_mm512_cvtneps_pbh(v);
 #else
-  const Words bits = (Words)v, rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return __builtin_convertvector((v == v ? rounded : bits | 0x400000) >> 16, Halves);
+  return __builtin_convertvector(RoundUpperHalves(v) >> 16, Halves);
 #endif
 }
 
@@ -68,6 +76,21 @@ inline Words Widen(Halves halves) {
 
 inline Vec Load(const float* from) { return Read<Vec>(from); }
 inline Vec Load(const Bfloat* from) { return (Vec)(Widen(Read<Halves>(from)) << 16); }
+
+// Loads kLanes signed bytes, one into each lane.
+inline Integers LoadBytes(const std::int8_t* from) {
+#if defined(__AVX512F__)
+  return (Integers)_mm512_maskz_cvtepi8_epi32(-1, Read<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Integers)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<std::int64_t>(from)));
+#elif defined(__aarch64__) && !defined(SEQKIT_PORTABLE)
+  const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(Read<std::int32_t>(from)));
+  return (Integers)vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
+#else
+  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(Read<Bytes>(from), Integers);
+#endif
+}
 
 inline void Store(float* to, Vec v) {
   // Clang ignores a lower alignment on `using`. Unlike memcpy, this store can alias only floats.
@@ -124,7 +147,8 @@ inline Vec Pairs(Vec low, Vec high) {
 // Rounds `v` to the precision of Real.
 template <class Real>
 inline Vec Rounded(Vec v) {
-  return sizeof(Real) == 2 ? Pairs(Vec{}, v) : v;
+  if (sizeof(Real) == 4) return v;
+  return kHasBfloatProducts ? Pairs(Vec{}, v) : (Vec)RoundUpperHalves(v);
 }
 
 // sum + a * b. An explicit FMA makes tiles of every shape round in the same way.

@@ -1,0 +1,156 @@
+// Dot products of one float32 vector with rows of quantised weights, which are read in place.
+//
+// Both formats sum a group's integers times x first, and apply the group's scale to that sum.
+#pragma once
+
+#include "matmul/call.h"
+
+namespace seqkit {
+
+// One step of the dot products, over kGroups groups. Prepare turns that part of x into kFloats
+// floats, and Add adds its products with four rows to four vectors of sums.
+template <int kBits>
+struct GroupDots;
+
+template <>
+struct GroupDots<8> {
+  static constexpr Index kGroups = 1, kFloats = kGroup;
+
+  static void Prepare(Row<float> x, Index first, float* to) {
+    for (Index i = 0; i < kGroup; i += kLanes) Store(to + i, x[first + i]);
+  }
+
+  [[gnu::always_inline]] static void Add(const float* x, const QuantizedRow<8> (&rows)[4],
+                                         Index group, Index, Vec (&sums)[4]) {
+    Unrolled<4>([&](int r) {
+      const std::int8_t* values = rows[r].values + group * kGroup;
+      Vec sum = ToFloats(LoadBytes(values)) * Load(x);
+#pragma GCC unroll 8
+      for (int i = kLanes; i < kGroup; i += kLanes) {
+        sum = MultiplyAdd(ToFloats(LoadBytes(values + i)), Load(x + i), sum);
+      }
+      const Words scale = (Read<std::uint16_t>(rows[r].scales + group) + Words{}) << 16;
+      sums[r] = MultiplyAdd(sum, (Vec)scale, sums[r]);
+    });
+  }
+};
+
+// The nibbles are never moved into order. Each lane loads a word of eight, so four lanes hold a
+// group, and a mask picks one nibble of every word. Nibble `n` of a half word then reads as 16^n
+// times its value. Prepare permutes x and scales it to match, and works out what the offset of 8
+// takes from each lane's sum.
+template <>
+struct GroupDots<4> {
+  static constexpr Index kGroups = kLanes / 4, kFloats = 9 * kLanes;
+
+  static void Prepare(Row<float> x, Index first, float* to) {
+    for (Index group = 0; group < kGroups; ++group, first += kGroup, to += 4) {
+      float padded[kGroup];
+      for (Index i = 0; i < kGroup; i += kLanes) Store(padded + i, x[first + i]);
+      Quad total{};
+      Unrolled<2>([&](int high) {
+        Quad bytes[4];
+        Unrolled<4>([&](int i) { bytes[i] = Read<Quad>(padded + 16 * high + 4 * i); });
+        Turn(bytes);
+        Unrolled<4>([&](int byte) {
+          const int nibble = 2 * byte + high;
+          const Quad scaled = bytes[byte] * (1.0f / (1 << nibble % 4 * 4));
+          std::memcpy(to + nibble * kLanes, &scaled, sizeof scaled);
+          total += bytes[byte];
+        });
+      });
+      total *= -8;
+      std::memcpy(to + 8 * kLanes, &total, sizeof total);
+    }
+  }
+
+  // Only `count` of the kGroups groups exist.
+  [[gnu::always_inline]] static void Add(const float* x, const QuantizedRow<4> (&rows)[4],
+                                         Index group, Index count, Vec (&sums)[4]) {
+    Words words[4];
+    Vec sum[4];
+    Unrolled<4>([&](int r) {
+      words[r] = Words{};
+      std::memcpy(&words[r], rows[r].values + group * kGroup / 2, count * kGroup / 2);
+      sum[r] = Load(x + 8 * kLanes);
+    });
+    Unrolled<8>([&](int nibble) {
+      const Vec factor = Load(x + nibble * kLanes);
+      Unrolled<4>([&](int r) {
+        if (nibble == 4) words[r] >>= 16;
+        const Vec weights = ToFloats((Integers)(words[r] & 15u << nibble % 4 * 4));
+        sum[r] = MultiplyAdd(weights, factor, sum[r]);
+      });
+    });
+    Unrolled<4>([&](int r) {
+      sums[r] = MultiplyAdd(sum[r], Spread(rows[r].scales + group, count), sums[r]);
+    });
+  }
+
+ private:
+  // Puts each of `count` scales in four lanes, and zeros in the rest.
+  [[gnu::always_inline]] static Vec Spread(const Bfloat* scales, Index count) {
+    std::uint32_t pairs[DivideUp(kGroups, 2)] = {};
+    std::memcpy(pairs, scales, count * sizeof(Bfloat));
+    Words spread{}, shifts{};
+    Unrolled<kLanes>([&](int i) { shifts[i] = i / 4 % 2 ? 0 : 16; });
+    if constexpr (kGroups <= 2) {
+      spread += pairs[0];
+    } else {
+      Unrolled<kLanes>([&](int i) { spread[i] = pairs[i / 8]; });
+    }
+    return (Vec)(spread << shifts & 0xffff0000);
+  }
+};
+
+// The size of a vector that has been prepared for MultiplyQuantized.
+template <int kBits>
+Index PreparedFloats(Index inputs) {
+  return DivideUp(inputs, GroupDots<kBits>::kGroups * kGroup) * GroupDots<kBits>::kFloats;
+}
+
+template <int kBits>
+[[gnu::flatten]] void Prepare(Row<float> x, float* to) {
+  using Dots = GroupDots<kBits>;
+  for (Index i = 0; i < x.width; i += Dots::kGroups * kGroup, to += Dots::kFloats) {
+    Dots::Prepare(x, i, to);
+  }
+}
+
+// Stores some columns of `x @ weights.T` in the first `rows` rows of `out`.
+template <int kBits>
+[[gnu::noinline, gnu::flatten]] void MultiplyQuantized(Matrix<float> prepared,
+                                                       Quantized<kBits> weights, Matrix<float> out,
+                                                       Index rows, Range columns) {
+  using Dots = GroupDots<kBits>;
+  constexpr Index kGroups = Dots::kGroups, kBytes = 4 * kGroups * Quantized<kBits>::kGroupBytes;
+  const Index groups = weights.groups;
+  // Four rows are one contiguous piece of memory. Each step prefetches as much of a later piece as
+  // it reads of this one.
+  const Index lead = 4 * DivideUp(512, groups * Quantized<kBits>::kGroupBytes);
+  for (Index first = columns.begin; first < columns.end; first += 4) {
+    const Index count = std::min<Index>(4, columns.end - first);
+    QuantizedRow<kBits> four[4];
+    Unrolled<4>([&](int c) { four[c] = weights[first + std::min<Index>(c, count - 1)]; });
+    const QuantizedRow<kBits> later = weights[first + lead + 4 <= out.width ? first + lead : first];
+    for (Index row = 0; row < rows; ++row) {
+      const float* x = prepared.data + row * prepared.stride;
+      Vec sums[4] = {};
+      Index group = 0;
+      for (; group + kGroups <= groups; group += kGroups, x += Dots::kFloats) {
+        const auto ahead = std::uintptr_t(later.values) + group / kGroups * kBytes;
+        Unrolled<DivideUp(kBytes, kLine)>(
+            [&](int i) { __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * kLine)); });
+        __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(later.scales) + 8 * group));
+        Dots::Add(x, four, group, kGroups, sums);
+      }
+      if (kGroups > 1 && group < groups)
+        Dots::Add(x, four, group, (groups - group) % kGroups, sums);
+      const Quad dots = Sums(sums);
+      float* to = out.data + row * out.stride + first;
+      count == 4 ? std::memcpy(to, &dots, sizeof dots) : std::memcpy(to, &dots, count * 4);
+    }
+  }
+}
+
+}  // namespace seqkit
