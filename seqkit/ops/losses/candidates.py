@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,12 +15,13 @@ from seqkit._base.arrays import (
     align,
     as_index,
     is_concrete,
+    is_weight_type,
     multiply_dtype,
     select,
-    take,
     wide,
     widen,
 )
+from seqkit.ops.matmul import take_rows
 
 Arrays = Array | Sequence[Array]
 
@@ -111,7 +113,7 @@ def check_output_layer(
             f"There are {len(xs)} inputs and {len(ws)} weights. Pass one matrix for each input."
         )
     checks.floats("inputs", xs)
-    checks.floats("weights", ws)
+    checks.floats("weights", [jax.ShapeDtypeStruct((), w.dtype) for w in ws])
     for i, (x, w) in enumerate(zip(xs, ws, strict=True)):
         at = f"[{i}]" if len(xs) > 1 else ""
         if x.ndim == 0 or len(w.shape) != 2 or w.shape != (ws[0].shape[0], x.shape[-1]):
@@ -127,6 +129,9 @@ def check_output_layer(
 
 
 def as_tuple(name: str, arrays: object) -> tuple[Array, ...]:
+    parts = [arrays] if is_weight_type(arrays) else arrays
+    if isinstance(parts, list | tuple) and any(map(is_weight_type, parts)):
+        return tuple(part if is_weight_type(part) else checks.array(name, part) for part in parts)
     arrays = checks.arrays(name, arrays)
     if not isinstance(arrays, list | tuple) and not hasattr(arrays, "dtype"):
         raise TypeError(
@@ -160,10 +165,11 @@ def gather(request: Request) -> Candidates:
         noise = jnp.where(request.active[..., None], noise, -1)
 
     def rows_of(table: Array) -> tuple[Array, Array]:
+        table = table if is_weight_type(table) else widen(table)
         if meshes.first_sharding((labels, noise)):
-            return take(widen(table), labels), take(widen(table), noise)
+            return take_rows(table, labels), take_rows(table, noise)
         # One gather, so that the gradient is one scatter into one array of the table's size.
-        rows = take(widen(table), jnp.concatenate([labels.ravel(), noise.ravel()]))
+        rows = take_rows(table, jnp.concatenate([labels.ravel(), noise.ravel()]))
         labelled, drawn = jnp.split(rows, [labels.size])
         return labelled.reshape(labels.shape + table.shape[1:]), drawn.reshape(
             noise.shape + table.shape[1:]

@@ -184,8 +184,7 @@ def _fold(
 
     # The first block takes the classes that are left over.
     start = size + classes % size
-    parts = jax.tree.map(lambda a: row_blocks(a, start, size), layer)
-    leading, blocks = jax.tree.transpose(jax.tree.structure(layer), None, parts)
+    leading, blocks = row_blocks(layer, start, size)
     found = summarised(leading, jnp.int32(0))
     each = blocks, jnp.arange(start, classes, size, dtype=jnp.int32)
     return lax.scan(lambda found, block: (merged(found, summarised(*block)), None), found, each)[0]
