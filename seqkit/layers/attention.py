@@ -23,6 +23,7 @@ from seqkit.layers.dense import (
     checked_input,
     init_products,
     project,
+    project_each,
     require_multiple,
 )
 from seqkit.ops.attention import KERNELS, Kernel, KVCache, capacity_of, decode_step, self_attend
@@ -203,9 +204,8 @@ class Attention:
     def _heads(self, x: Array, position: Array) -> tuple[Array, Array, Array]:
         """One step's queries, keys and values, each ``[heads, head_size]``."""
         angles = _rotary_angles(position, self._frequencies(), wide(x.dtype))
-
-        def heads(name: str) -> Array:
-            return project(self, name, x).reshape(-1, self.head_size)
+        projected = project_each(self, ("query", "key", "value"), x)
+        q, k, v = (z.reshape(-1, self.head_size) for z in projected)
 
         def rotated(z: Array, gain: Array | None) -> Array:
             z = widen(z)
@@ -214,8 +214,7 @@ class Attention:
             cos, sin = jnp.cos(angles)[None], jnp.sin(angles)[None]
             return jnp.hstack([a * cos - b * sin, b * cos + a * sin, rest]).astype(x.dtype)
 
-        q, k = rotated(heads("query"), self.query_gain), rotated(heads("key"), self.key_gain)
-        return q, k, heads("value")
+        return rotated(q, self.query_gain), rotated(k, self.key_gain), v
 
     def _output(self, y: Array, x: Array) -> Array:
         y = y.ravel()

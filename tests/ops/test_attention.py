@@ -93,10 +93,10 @@ def test_a_step_that_is_not_seen_has_no_effect_whatever_it_holds(options):
         return sk.attend(*map(sk.Ragged.from_padded, arrays), **options).values[0]
 
     for which, junk in itertools.product((1, 2), (np.nan, np.inf, 3e38)):
-        spoiled = arrays.copy()
-        spoiled[which, 0, 40] = junk
-        assert_close(outputs(spoiled)[unseen], outputs(arrays)[unseen], 0)
-        assert junk == junk or np.isnan(outputs(spoiled)[40:49]).all()
+        changed = arrays.copy()
+        changed[which, 0, 40] = junk
+        assert_close(outputs(changed)[unseen], outputs(arrays)[unseen], 0)
+        assert junk == junk or np.isnan(outputs(changed)[40:49]).all()
 
 
 def test_one_long_row_needs_little_memory():

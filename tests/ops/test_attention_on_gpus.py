@@ -98,6 +98,13 @@ def test_the_banded_loop_has_no_colliding_scatter_and_multiplies_only_bfloat16(p
     assert all("unique_indices = true" in head for head, body in scatters if "f32" in body)
 
 
+def test_the_banded_loop_does_not_overflow_float16(patch):
+    patch.setattr(hardware, "on_cpu", lambda: False)
+    x = sk.pack([np.zeros((8, 1), np.float16)])
+    y = sk.attend(x, x, x.with_values(x.values + 30000), kernel="xla")
+    assert_close(y.values, np.full((1, 8, 1), 30000), 0)
+
+
 def test_a_decoding_step_reads_a_bucket_that_holds_the_longest_kv_cache(patch):
     layer, x = attention(), batch([6, 0, 3])
     want = sk.unpack(layer(x)[1])

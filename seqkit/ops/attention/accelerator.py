@@ -17,7 +17,8 @@ from seqkit.kernels import wrapper
 from seqkit.ops.attention.call import Call, between, visible_keys
 from seqkit.ops.attention.schedule import BAND, Side, gather, over_pairs
 from seqkit.ops.attention.tiling import Tiling, maskable, tile
-from seqkit.ragged import assemble
+from seqkit.ragged import Ragged, assemble
+from seqkit.ragged.blocks import block_size
 
 _BLOCK = 256
 # The scores, queries and keys of one loop iteration. More would save launches, but waste more work
@@ -40,9 +41,10 @@ class _Operands:
     @staticmethod
     def of(call: Call) -> "_Operands":
         """A negative scale gives its sign to the queries, so that the largest score weighs most."""
-        q, (k, v), negative = call.queries.values, maskable(call), call.scale < 0
-        tables = map(_table, (jnp.where(negative, -q, q), k, v))
-        return _Operands(tile(call, _BLOCK), *tables, jnp.abs(call.scale), q.shape[2], k.shape[2])
+        q, (k, v) = call.queries.values, maskable(call)
+        tables = _table(jnp.where(call.scale < 0, -q, q)), _table(k), _table(v)
+        heads = q.shape[2], k.shape[2]
+        return _Operands(tile(call, _block_size), *tables, jnp.abs(call.scale), *heads)
 
     @property
     def pairs_per_iteration(self) -> int:
@@ -67,6 +69,18 @@ class _Operands:
 
     def exp(self, scores: Array, maximum: Array) -> Array:
         return jnp.exp(jnp.minimum(scores - maximum, 0) * self.scale)
+
+
+def _block_size(x: Ragged) -> int:
+    """For short sequences, twice the usual size. That wastes scores, but gathers fewer blocks."""
+    size = block_size(x, _BLOCK)
+    return 2 * size if size < min(_BLOCK, x.segment_ids.shape[1]) else size
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    """bfloat16 stays bfloat16, to move fewer bytes. float16 could overflow, so it widens."""
+    dtype = a.dtype if a.dtype == jnp.bfloat16 else wide(a.dtype)
+    return jnp.matmul(a, b, preferred_element_type=dtype)
 
 
 def _table(steps: Array) -> Array:
@@ -96,12 +110,9 @@ def _forward(keep: bool, call: Call) -> tuple[Array, Array]:
 
         rows, rescale = x.query_rows(queries, writing=True), x.exp(old_maximum, maximum)
         total = rescale * old_total + queries.total(weights.sum(axis=-1, keepdims=True))
-        y = (
-            sums[0]
-            .at[rows]
-            .multiply(rescale, mode="drop", unique_indices=True, wrap_negative_indices=False)
-        )
-        y = put(y, rows, queries.total(weights.astype(dtype) @ v), add=True)
+        earlier = sums[0].at[rows]
+        y = earlier.multiply(rescale, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        y = put(y, rows, queries.total(_matmul(weights.astype(dtype), v)), add=True)
         return y, put(sums[1], rows, jnp.concatenate([maximum, total], axis=-1))
 
     y = jnp.zeros((len(x.q), x.v.shape[1]), wide(dtype))
@@ -129,11 +140,11 @@ def _backward(wanted: Call, call: Call, y: Array, statistics: Array, d_y: Array)
         visible = x.visible(queries, keys)
         scores = jnp.matmul(q, k.mT, preferred_element_type=wide(dtype))
         weights = jnp.where(visible, x.exp(scores, maximum) * reciprocal, 0)
-        d_scores = jnp.where(visible, weights * ((d @ v.mT).astype(wide(dtype)) - mean), 0)
+        d_scores = jnp.where(visible, weights * (_matmul(d, v.mT).astype(wide(dtype)) - mean), 0)
         weights, d_scores = weights.astype(dtype), d_scores.astype(dtype)
 
-        d_q = queries.total(d_scores @ k)
-        d_k, d_v = (keys.total(a) for a in (d_scores.mT @ q, weights.mT @ d))
+        d_q = queries.total(_matmul(d_scores, k))
+        d_k, d_v = keys.total(_matmul(d_scores.mT, q)), keys.total(_matmul(weights.mT, d))
         return (
             put(sums[0], x.query_rows(queries, writing=True), d_q, add=True),
             *put(sums[1:], x.key_rows(keys, writing=True), (d_k, d_v), add=True),

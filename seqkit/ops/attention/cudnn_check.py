@@ -13,7 +13,7 @@ from jax import Array
 from seqkit._base.arrays import widen
 from seqkit.ops.attention import xla
 from seqkit.ops.attention.call import Call, Options
-from seqkit.ragged import Ragged
+from seqkit.ragged import assemble
 
 # Sequences end within cuDNN's tiles, one has no queries, and one is all NaN. Padding is NaN too.
 _QUERIES, _KEYS, _NAN_SEQUENCE = (150, 0, 37, 70, 1), (131, 5, 37, 90, 3), 2
@@ -56,8 +56,11 @@ def _compare(
 
     def results(run: Callable[[Call], Array], d_y: Array, *arrays: Array) -> list[Array]:
         def attend(q: Array, k: Array, v: Array) -> Array:
-            in_use = np.ones(len(_QUERIES), bool)
-            batches = Ragged(q, query_ids, in_use), Ragged((k, v), key_ids, in_use)
+            in_use = jnp.ones(len(_QUERIES), bool)
+            batches = (
+                assemble(q, jnp.int32(query_ids), in_use),
+                assemble((k, v), jnp.int32(key_ids), in_use),
+            )
             return run(Call(*batches, jnp.float32(width**-0.5), options))
 
         y, pull_back = jax.vjp(attend, *arrays)

@@ -132,7 +132,8 @@ def _sees_non_finite(call: Call) -> Array:
 def forward(keep: bool, call: Call) -> tuple[Array, Array | None]:
     assert call.keys_values is not None
     q, causal = call.queries.values, call.options.causal
-    packed = _with_lengths(call, _packed(call, q, *call.keys_values.values, call.scale))
+    k, v = call.keys_values.values
+    packed = _with_lengths(call, _packed(call, q, k, v, call.scale))
     y, statistics = cudnn_api.forward(
         packed, causal=causal, window=effective_window(call), training=keep
     )

@@ -121,4 +121,4 @@ def _sides(
     # As one table, all of this is one kernel. XLA would otherwise launch one for each use.
     table = jnp.concatenate(columns, axis=1).reshape(count, 2, -1)
     table, present = lax.optimization_barrier((table, table >= 0))
-    return [Side(*table[:, i, :4].T, table[:, i, 4:], present[:, i, 4:]) for i in range(2)]
+    return [Side._make((*table[:, i, :4].T, table[:, i, 4:], present[:, i, 4:])) for i in range(2)]

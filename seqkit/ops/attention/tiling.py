@@ -1,5 +1,6 @@
 """Cuts a call's queries and keys into blocks, and finds the pairs of blocks that attend."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ from jax import Array
 from seqkit._base.arrays import select, take
 from seqkit.ops.attention.call import FAR, Call, visible_keys
 from seqkit.ops.pairs import Pairs
-from seqkit.ragged.blocks import Blocks, block_size
+from seqkit.ragged import Ragged
+from seqkit.ragged.blocks import Blocks
 
 
 class Tiling(NamedTuple):
@@ -27,10 +29,10 @@ class Tiling(NamedTuple):
     pairs: Pairs
 
 
-def tile(call: Call, largest_block: int) -> Tiling:
+def tile(call: Call, block_size: Callable[[Ragged], int]) -> Tiling:
     assert call.keys_values is not None
     batches = call.queries, call.keys_values
-    queries, keys = (Blocks.of(x, block_size(x, largest_block)) for x in batches)
+    queries, keys = (Blocks.of(x, block_size(x)) for x in batches)
     first, last = (take(bound.ravel(), queries.slots) for bound in visible_keys(call))
     last = jnp.where((queries.slots < 0) | (last < first), -1, last)
     earliest = jnp.where(last < 0, FAR, first).min(axis=1) // keys.size

@@ -15,6 +15,7 @@ from seqkit.ops.attention import accelerator, decoding, kv_cache
 from seqkit.ops.attention.call import Call, between
 from seqkit.ops.attention.tiling import maskable, tile
 from seqkit.ops.pairs import LEFT, RIGHT, PairSum
+from seqkit.ragged.blocks import block_size
 
 _BLOCK = 128
 # Scores per loop iteration. On a CPU they should fit the cache. An accelerator wants few launches.
@@ -40,7 +41,7 @@ def run(call: Call) -> Array:
 def _sum_over_pairs(call: Call) -> Array:
     """Two passes: one for each query's largest score, and one for the weighted sum of values."""
     dtype, scale = call.queries.values.dtype, call.scale
-    queries, keys, first, last, pairs = tile(call, _BLOCK)
+    queries, keys, first, last, pairs = tile(call, lambda x: block_size(x, _BLOCK))
     q = queries.gather(call.queries.values.astype(wide(dtype)))
     k, v = keys.gather(maskable(widen(call)))
 
