@@ -25,10 +25,10 @@ def linear_recurrence(
 ) -> tuple[Array, Ragged]:
     """Computes ``h = a[t] * h + b[t]`` along every sequence, in parallel over time.
 
-    It multiplies runs of ``a`` together, so their product must stay finite, as it does for decays.
-    The options, and what is returned, are as in ``dynamic_rnn``. The final state is float32 or
-    wider. Flags also go with ``reverse``, and part the same episodes: nothing flows back into a
-    step that is ``done``.
+    A parallel scan multiplies consecutive values of ``a`` together, so their products must stay
+    finite, as they do for decays. The options and the results are as in ``dynamic_rnn``, and the
+    final state is float32 or wider. With ``reverse``, flags mark the same episodes as without it:
+    nothing flows back into a step that is ``done``.
 
     Args:
         a: Sequences with the lengths of ``b``, or one value for every step, such as a number. A

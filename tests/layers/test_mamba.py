@@ -1,4 +1,4 @@
-"""Mamba's selective scan, on the kernel and in plain JAX."""
+"""Mamba's selective scan, on each back end."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
+from seqkit._base import hardware
 from seqkit.kernels import wrapper
 from tests.helpers import assert_within, lay_out, layout_ids, randomised, temp_bytes
 from tests.layers import models
@@ -13,15 +14,12 @@ from tests.layers import models
 pytestmark = pytest.mark.core
 
 
-@pytest.mark.variants(1)
-@pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize("flags", ["done", "reset"])
-def test_the_kernel_gives_the_values_and_gradients_of_plain_jax(flags, monkeypatch):
-    monkeypatch.setattr(wrapper, "run", wrapper.run.__wrapped__)
+def assert_matches_the_scan(flags, back_end):
     rng, lengths = np.random.default_rng(0), (70, 0, 33, 1)
     ids = layout_ids("scattered", lengths, 2, 81)
     x = lay_out([np.float32(rng.normal(size=(n, 19))) for n in lengths], ids, padding=np.nan)
     layer, given = models.slow(sk.Mamba.init, 19, state_size=5), rng.random(ids.shape) < 0.03
+    given[ids == 2] = np.arange(33) == 32  # A flag on a last step.
 
     def results():
         def loss(layer, state, values):
@@ -33,9 +31,27 @@ def test_the_kernel_gives_the_values_and_gradients_of_plain_jax(flags, monkeypat
         start = randomised(layer.zero_state(4))
         return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(layer, start, x.values)
 
+    assert dict(sk.which_kernels(layer, x))["selective_scan"].kernel == back_end
     got = results()
     with sk.without_kernels():
         assert_within(got, results(), 2**-16)
+
+
+@pytest.mark.variants(1)
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("flags", ["done", "reset"])
+def test_the_kernel_gives_the_values_and_gradients_of_plain_jax(flags, monkeypatch):
+    monkeypatch.setattr(wrapper, "run", wrapper.run.__wrapped__)
+    assert_matches_the_scan(flags, "native")
+
+
+@pytest.mark.variants(1)
+@pytest.mark.parametrize("flags", ["done", "reset"])
+def test_an_accelerators_chunks_give_the_values_and_gradients_of_the_scan(flags, monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    assert_matches_the_scan(flags, "accelerator")
+    jax.clear_caches()
 
 
 @pytest.mark.variants(1)

@@ -1,4 +1,4 @@
-"""``linear_attention``: checks a call, and hands it to a back end."""
+"""``linear_attention``: the entry points, and the list of back ends."""
 
 import functools
 
@@ -41,24 +41,28 @@ def linear_attention(
         S = S + outer(k[t], u)
         y[t] = scale * S.T @ q[t]
 
-    The batches need the same lengths, in any layouts.
+    This covers Mamba-2, RetNet, gated linear attention and (gated) DeltaNet. All batches must have
+    the same sequence lengths, but their layouts may differ.
 
     Args:
-        queries: ``[rows, time, heads, K]``. The outputs are laid out like them. With fewer heads
-            than the values, each serves neighbouring ones.
-        keys: Likewise. The delta rule is stable while ``beta * |k| ** 2`` is at most 2.
+        queries: ``[rows, time, heads, K]``. The outputs are laid out like them. They may have
+            fewer heads than the values, as in grouped-query attention: consecutive value heads
+            then share one.
+        keys: Shaped like ``queries``. The delta rule is stable while ``beta * |k| ** 2`` is at
+            most 2.
         values: ``[rows, time, heads, V]``.
-        log_decay: ``[rows, time, heads]``, or ``[rows, time, heads, K]`` for each channel's own.
+        log_decay: ``[rows, time, heads]``, or ``[rows, time, heads, K]`` for a decay by channel.
             It may be as low as ``-inf``.
-        beta: ``[rows, time, heads]``. It turns the delta rule on.
+        beta: ``[rows, time, heads]``, the writing strength. Passing it turns the delta rule on.
         initial_state: ``[num_segments, heads, K, V]``, or a scalar. Zeros by default.
-        scale: By default ``K ** -0.5``.
-        reverse: As in ``linear_recurrence``.
-        reset: Likewise.
-        done: Likewise.
-        reset_to: Likewise: the state after a flag, shaped as ``initial_state``.
-        kernel: "xla" works in chunks of matrix products, on any device. "native" is C++ for a CPU,
-            which "auto" takes if it can.
+        scale: Multiplies the outputs. By default ``K ** -0.5``.
+        reverse: Runs each sequence from its end. Outputs stay aligned with their inputs.
+        reset: Flags each episode's first step, as in ``linear_recurrence``.
+        done: Flags each episode's last step instead.
+        reset_to: The state that an episode starts from after a flag, shaped like
+            ``initial_state``. Zeros by default.
+        kernel: "xla" is the chunkwise form in plain JAX, for any device. "native" is C++ for a
+            CPU, which "auto" takes if it can.
 
     Returns:
         The final states, in float32 or wider, and the outputs ``[rows, time, heads, V]``.
@@ -122,7 +126,7 @@ def _checked(arrays: dict[str, Array]) -> Steps:
         raise ValueError(
             f"queries, keys and values have steps {q.shape[2:]}, {k.shape[2:]} and {v.shape[2:]}. "
             "Pass [heads, K], [heads, K] and [heads, V], with an axis of 1 for a single head. "
-            "The values may have a multiple of the others' heads."
+            "The values' heads may be a multiple of the queries' and keys' heads."
         )
     log_decay, beta = arrays.get("log_decay"), arrays.get("beta")
     if beta is not None:
@@ -152,12 +156,12 @@ def _run(
 ) -> tuple[Array, Array]:
     dtype = common_dtype(*x.values[:3])
     steps = jax.tree.map(lambda leaf: leaf.astype(wide(dtype)), x.values)
-    # In the order of travel, one flag cuts before its step, and the other after.
+    # In the direction of the scan, one flag resets the state before its step, and the other after.
     before, after = (done, reset) if reverse else (reset, done)
     if after is not None:
         firsts = (layout.ends if reverse else layout.starts)(x.segment_ids)
         before = jnp.roll(after, -1 if reverse else 1, axis=1) & ~firsts
-    # A state is a factor too, and may be past float16's range where no output is.
+    # States enter products too, and can overflow float16 even if no output does.
     options = Options(kernel, reverse, wide(dtype) if dtype == jnp.float16 else dtype)
     restart = None if before is None else reset_to
     call = Call(x.with_values(steps._replace(cut=before)), initial, restart, options)

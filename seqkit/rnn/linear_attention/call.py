@@ -14,7 +14,7 @@ Result: TypeAlias = tuple[Array, Array]
 
 
 class Steps(NamedTuple):
-    """Each is ``[rows, time, heads, features]``, with one feature where a head has one number."""
+    """Each is ``[rows, time, heads, features]``, with one feature for a scalar per head."""
 
     queries: Array
     keys: Array
@@ -31,7 +31,7 @@ class Options:
     kernel: str
     reverse: bool
     dtype: np.dtype
-    """The least precision that the factors of a product may have."""
+    """The dtype to which the factors of a matrix product may be rounded."""
 
 
 class Call(NamedTuple):

@@ -15,13 +15,13 @@ from seqkit.rnn.linear_attention.call import Call, Result, Steps
 
 LIBRARY = Library("linear_attention", interface=1)
 _BLOCK = 32  # As kBlock in native/linear_attention/call.h.
-_Record = tuple[Array | None, Array | None]
+_Residuals = tuple[Array | None, Array | None]
 
 
 def declines(call: Call) -> Refusal | None:
     steps = call.x.values
     if 0 in steps.keys.shape[2:] + steps.values.shape[2:]:
-        return Refusal("needs heads that are not empty")
+        return Refusal("needs at least one head, and head sizes above zero")
     return native.cannot_take(LIBRARY, call.options.kernel, call, steps.keys.dtype)
 
 
@@ -29,13 +29,13 @@ def run(call: Call) -> Result:
     return wrapper.run(_DEFINITION, _PASSES, call.options.kernel, call)
 
 
-def _forward(keep: bool, call: Call) -> tuple[Result, _Record]:
+def _forward(keep: bool, call: Call) -> tuple[Result, _Residuals]:
     x, (_, k, v, _, beta, _) = call.x, call.x.values
     state = v.shape[2], k.shape[3], v.shape[3]
     results = [
         Type(v.shape, v.dtype),
         Type((x.num_segments, *state), v.dtype),
-        # Parts of these two are never written. As integers they cannot be NaNs.
+        # Parts of these two are never written. Typed as integers, they cannot look like NaN.
         Type(v.shape, np.uint32) if keep and beta is not None else None,
         Type((-(-x.segment_ids.size // _BLOCK), *state), np.uint32) if keep else None,
     ]
@@ -43,12 +43,12 @@ def _forward(keep: bool, call: Call) -> tuple[Result, _Record]:
     return (finals, y), (errors, checkpoints)
 
 
-def _backward(wanted: Call, call: Call, result: Result, record: _Record, d: Result) -> Call:
+def _backward(wanted: Call, call: Call, result: Result, residuals: _Residuals, d: Result) -> Call:
     def floats(call: Call) -> list[Array | None]:
         return [*call.x.values[:5], call.initial, call.reset_to]
 
     results = native.types_if(floats(wanted), floats(call))
-    *d_steps, d_initial, d_reset_to = _run("backward", call, [*record, d[1], d[0]], results)
+    *d_steps, d_initial, d_reset_to = _run("backward", call, [*residuals, d[1], d[0]], results)
     x = assemble(Steps._make([*d_steps, None]), call.x.segment_ids, call.x.segment_mask)
     return Call(x, d_initial, d_reset_to, call.options)
 

@@ -9,7 +9,7 @@ from seqkit.rnn.selective_scan.xla import selective_scan_step
 
 __all__ = ["Selection", "selective_scan", "selective_scan_step"]
 
-BACKENDS = Backends("selective_scan", __name__)
+BACKENDS = Backends("selective_scan", __name__, ("native", "accelerator", "xla"))
 
 
 def selective_scan(

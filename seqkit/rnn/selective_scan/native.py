@@ -1,4 +1,4 @@
-"""The selective scan in C++, with the arrays of native/selective_scan in order."""
+"""``selective_scan`` in C++. Arrays are passed in the order that native/selective_scan reads."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ def _forward(keep: bool, call: Call) -> tuple[Result, Array | None]:
     results = [
         Type(call.x.values.values.shape, np.float32),
         Type((call.x.num_segments, *call.rates.shape), np.float32),
-        # Some of these are never written. As integers they cannot be NaNs.
+        # Some of these are never written. Typed as integers, they cannot look like NaN.
         Type((blocks, *call.rates.shape), np.uint32) if keep else None,
     ]
     y, finals, checkpoints = _run("forward", call, [], results)
