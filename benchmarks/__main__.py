@@ -19,6 +19,7 @@ from benchmarks import (
     cells,
     classes,
     data,
+    gpu_cases,
     layers,
     limit,
     measure,
@@ -54,8 +55,15 @@ SUITES = {
     )
 }
 
-# These take long, need transformers, and run only if they are named.
-LARGE = {s.__name__: s for s in (pretrained.pretrained_generation, pretrained.pretrained_training)}
+# These need transformers or a GPU, take long, and run only if they are named.
+LARGE = {
+    suite.__name__: suite
+    for suite in (
+        pretrained.pretrained_generation,
+        pretrained.pretrained_training,
+        gpu_cases.gpu_operations,
+    )
+}
 
 
 def hardware() -> str:

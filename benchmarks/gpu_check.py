@@ -62,21 +62,20 @@ H100 = {
 
 class Loop(NamedTuple):
     backward: bool
-    turns: int | None
+    iterations: int | None
     launches: int
-    """In one turn, its condition included."""
+    """In one iteration, its condition included."""
 
     @property
     def per_step(self) -> float:
-        return self.launches * (self.turns or TIME) / TIME
+        return self.launches * (self.iterations or TIME) / TIME
 
 
 @functools.cache
 def h100(deterministic: bool = False) -> Devices:
     figures = " ".join(f"{name}: {value}" for name, value in H100.items())
-    config = (
-        f'platform_name: "CUDA" gpu_device_info {{ {figures} }} dnn_version_info {{ major: 9 }}'
-    )
+    cudnn = "dnn_version_info { major: 9 minor: 10 }"
+    config = f'platform_name: "CUDA" gpu_device_info {{ {figures} }} {cudnn}'
     topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
     return Devices(topology.devices, deterministic=deterministic)
 
@@ -84,7 +83,7 @@ def h100(deterministic: bool = False) -> Devices:
 def compile_step(
     devices: Devices, cell: Any, cell_options: dict[str, Any], dtype: str, kernel: Any = "scan"
 ) -> tuple[str, str]:
-    """Returns the compiled program, and XLA's list of what it launches."""
+    """Reiterations the compiled program, and XLA's list of what it launches."""
     options = sentiment.Options(
         emb_dim=HIDDEN, hidden_dim=HIDDEN, stacked_num=1, dtype=dtype, kernel=kernel
     )
@@ -123,9 +122,9 @@ def loops(program: str, listing: str) -> list[Loop]:
         inside = itertools.takewhile(
             lambda line, at=lines[start]: _indent(line) > _indent(at), thunks
         )
-        turns = re.search(r'"known_trip_count":\{"n":"(\d+)"', header)
+        iterations = re.search(r'"known_trip_count":\{"n":"(\d+)"', header)
         launches = sum("kCommandBuffer" not in line for line in inside)
-        found.append(Loop("transpose(" in header, turns and int(turns[1]), launches))
+        found.append(Loop("transpose(" in header, iterations and int(iterations[1]), launches))
     return found
 
 
@@ -137,32 +136,34 @@ def pooling_kernels(mode: Any) -> int:
     """The kernels of pooling a batch of the recipe's size."""
     ids = np.zeros((ROWS, TIME), np.int32)
     x = sk.Ragged(np.zeros((ROWS, TIME, HIDDEN), np.float32), ids - 1, np.ones(128, bool))
-    listing = _compiled(_lowered(lambda x: sk.pool(x, mode), x))[1]
+    listing = _compiled(lowered_for_h100(lambda x: sk.pool(x, mode), x))[1]
     return len(re.findall(r"\d+: k(?!CommandBuffer)", listing))
 
 
-def _lowered(function: Any, *arguments: Any) -> jax.stages.Lowered:
+def lowered_for_h100(
+    function: Any, *arguments: Any, donate: tuple[int, ...] = ()
+) -> jax.stages.Lowered:
     there = h100().whole
     types = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=there), arguments
     )
     with jax.sharding.use_abstract_mesh(h100().mesh.abstract_mesh):
-        return jax.jit(function).lower(*types)
+        return jax.jit(function, donate_argnums=donate).lower(*types)
 
 
 def attention_is_sound() -> bool:
-    """Linear attention must take a few turns, known ahead, and softmax attention little memory."""
+    """Linear attention's loops must be short and of known length, and attention's memory small."""
     x = sk.Ragged(np.zeros((ROWS, TIME)), np.full((ROWS, TIME), -1), np.ones(128, bool))
     sound = True
     for name, form in attention.FORMS.items():
         gradient = attention.gradient_of(attention.chunked)
-        found = loops(*_compiled(_lowered(gradient, attention.steps_for(x, *form), x)))
-        turns = [loop.turns for loop in found]
-        sound &= (fine := len(turns) == 2 and all(n and n <= TIME // 16 for n in turns))
-        print(f"Linear attention, {name}: loops of {turns} turns. {'OK' if fine else 'Too many'}")
+        found = loops(*_compiled(lowered_for_h100(gradient, attention.steps_for(x, *form), x)))
+        iterations = [loop.iterations for loop in found]
+        sound &= (fine := len(iterations) == 2 and all(n and n <= TIME // 16 for n in iterations))
+        print(f"Linear attention, {name}: trip counts {iterations}. {'OK' if fine else 'Too many'}")
     gradient = attention.gradient_of(attention.self_attention)
     x = sk.Ragged.from_offsets(np.zeros(6144, np.float32), np.arange(0, 6145, 128))
-    program = _lowered(gradient, np.zeros((3, 1, 6144, 4, 32), np.float32), x).compile()
+    program = lowered_for_h100(gradient, np.zeros((3, 1, 6144, 4, 32), np.float32), x).compile()
     mebibytes = program.memory_analysis().temp_size_in_bytes / 2**20
     print(f"Attention: {mebibytes:.0f} MiB. {'OK' if mebibytes < 200 else 'Over 200'}")
     return sound and mebibytes < 200
@@ -173,11 +174,11 @@ def layers_are_sound() -> bool:
     x = sk.Ragged(np.zeros((ROWS, TIME)), np.full((ROWS, TIME), -1), np.ones(128, bool))
     values, sound = np.zeros((ROWS, TIME, HIDDEN), np.float32), True
     for name, layer in layers.one_of_each(HIDDEN).items():
-        program = _lowered(layers.layer_gradient, layer, values, x).compile()
+        program = lowered_for_h100(layers.layer_gradient, layer, values, x).compile()
         floats = program.memory_analysis().temp_size_in_bytes / values.nbytes
         step = jax.vmap(type(layer).step, (None, 0, 0))
         state = layer.zero_state(ROWS, max_length=TIME)
-        text, listing = _compiled(_lowered(step, layer, state, values[:, 0]))
+        text, listing = _compiled(lowered_for_h100(step, layer, state, values[:, 0]))
         kernels = len(re.findall(r"\d+: k(?!CommandBuffer)", listing))
         fine = floats < LAYER_FLOATS and kernels <= STEP_KERNELS and not loops(text, listing)
         print(
@@ -189,7 +190,7 @@ def layers_are_sound() -> bool:
 
 
 def faults(found: list[Loop], limits: tuple[int, int]) -> list[str]:
-    if any(loop.turns is None for loop in found):
+    if any(loop.iterations is None for loop in found):
         return ["a loop's trip count is data"]
     if [loop.backward for loop in found] != [False, True]:
         return [f"expected one forward loop and one backward loop, but found {found}"]

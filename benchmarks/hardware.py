@@ -26,6 +26,7 @@ class Stage(NamedTuple):
 # The most valuable figures come first, and the fused kernel, which may hang, last.
 STAGES = [
     Stage("imdb", 22),
+    Stage("gpu_operations", 25),
     Stage("tests/gpu", 17),
     Stage("rows", 7),
     Stage("whole_layers", 7),

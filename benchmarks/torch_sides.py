@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import seqkit as sk
@@ -160,6 +161,40 @@ def attention_side(steps: list[list[np.ndarray]], train: bool) -> Side:
     ]
     tolerance = 1e-3 if on_cpu() else 1e-2
     return Side("PyTorch", finished(step), sum(map(len, steps[0])), numbers, tolerance)
+
+
+def _vjp_side(name: str, function: Any, arrays: list[Any], cotangent: Any, tokens: int) -> Side:
+    def step() -> list[torch.Tensor]:
+        y = function(*arrays)
+        return [y, *torch.autograd.grad(y, arrays, cotangent)]
+
+    numbers = [tensor.detach().double().norm().item() for tensor in step()]
+    return Side(name, finished(step), tokens, numbers, tolerance=3e-2)
+
+
+def flash_attention_side(*steps: np.ndarray) -> Side:
+    """Takes the queries, keys, values and cotangent, each ``[batch, time, heads, size]``."""
+    *qkv, cotangent = (_tensor(a).bfloat16().transpose(1, 2) for a in steps)
+
+    def attend(*qkv: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
+
+    qkv, tokens = [a.requires_grad_() for a in qkv], steps[0][..., 0, 0].size
+    return _vjp_side("PyTorch, flash attention", attend, qkv, cotangent, tokens)
+
+
+def ctc_side(logits: np.ndarray, labels: np.ndarray, cotangent: Any) -> Side:
+    """``logits`` is ``[batch, time, classes]``, and ``labels`` is ``[batch, length]``."""
+    targets = _tensor(labels).long()
+    lengths = [(a.shape[1],) * len(a) for a in (logits, labels)]
+
+    def loss(logits: torch.Tensor) -> torch.Tensor:
+        log_probs = logits.log_softmax(2, dtype=torch.float32).transpose(0, 1)
+        return torch.nn.functional.ctc_loss(log_probs, targets, *lengths, reduction="none")
+
+    given = [_tensor(logits).bfloat16().requires_grad_()]
+    return _vjp_side("PyTorch", loss, given, _tensor(cotangent), logits[..., 0].size)
 
 
 def products_sides(kernels: list[Any]) -> list[Side]:
