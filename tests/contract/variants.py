@@ -21,8 +21,7 @@ _FAMILIES = {
     "causal_conv_done_xla": "causal_conv_xla",
     "linear_attention_channels_delta_done": "linear_attention_reverse linear_attention_reset_to",
     "linear_attention_channels_delta_done_xla": """
-        linear_attention_reverse_xla linear_attention_reset_to_xla
-        linear_attention_reset_to_accelerator""",
+        linear_attention_reverse_xla linear_attention_reset_to_xla""",
     # The layer's own code is checked with the kernels, and the back ends by the entries above.
     "attention_cached": "attention_cached_xla attention_cached_accelerator",
     "mamba2": "mamba2_xla mamba2_accelerator",
