@@ -191,9 +191,10 @@ def varying_as(tree: PyTree, like: PyTree) -> PyTree:
     JAX all-reduces the gradient of a replicated value at the place where that value starts to vary.
     Marking it before a loop gives one all-reduce instead of one in every iteration.
     """
+    axes = varying_axes(like)
 
     def mark(leaf: Array) -> Array:
-        missing = tuple(axis for axis in varying_axes(like) if axis not in varying_axes(leaf))
+        missing = tuple(axis for axis in axes if axis not in varying_axes(leaf))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree)
