@@ -12,8 +12,7 @@ struct Shape {
   Index heads, key_heads, key_size, value_size;
   Index capacity;  // Of the KV cache, or 0 if there is none.
   Index half;      // Whether keys and values are bfloat16. All else is float32.
-  Index causal;    // As for attend.
-  Index window;    // The sliding window, or 0 for none.
+  Index masked;    // Whether a query may be kept from some keys of its own sequence.
   Index cores;
 
   Index query_slots() const { return query_rows * query_time; }
@@ -33,8 +32,11 @@ class Call : protected Shape {
   double work() const {
     double pairs = 0;
     for (Index id = 0; id < segments; ++id) {
-      const Index keys = std::min(KeyCount(id), window ? 2 * window : kFar);
-      pairs += 1.0 * RoundUp(query_ids_[id].size() * group_size(), kPanel) * keys;
+      const Range slots = query_ids_[id];
+      Index keys = 0;
+      for (Index slot = slots.begin; slot < slots.end; ++slot)
+        keys = std::max(keys, Seen(id, slot).size());
+      pairs += 1.0 * RoundUp(slots.size() * group_size(), kPanel) * keys;
     }
     return 2 * pairs * key_heads * (key_size + value_size);
   }
@@ -44,8 +46,8 @@ class Call : protected Shape {
       : Shape(shape),
         query_ids_(Integers(arrays, query_slots(), kRequired), query_rows, query_time, segments),
         key_ids_(Integers(arrays, key_slots(), kRequired), key_rows, key_time, segments),
-        offset_(Integers(arrays, segments, kOptional)),
-        lookback_(Integers(arrays, query_slots(), kOptional)),
+        first_keys_(Integers(arrays, query_slots(), kRequired)),
+        last_keys_(Integers(arrays, query_slots(), kRequired)),
         cache_lengths_(Integers(arrays, capacity ? segments : 0, kRequired)),
         scale_(arrays.Next<float>(1, kRequired)),
         queries_(ByQuery(arrays, key_size, kRequired)),
@@ -63,14 +65,10 @@ class Call : protected Shape {
     const Range slots = query_ids_[id];
     const Range columns =
         Range{i * kQueries, (i + 1) * kQueries}.Below(slots.size() * group_size());
-    const Index offset = offset_ ? std::max(offset_[id], 0) : 0, span = window ? window - 1 : kFar;
     tile.id = id, tile.key_head = key_head, tile.count = columns.size();
     for (Index c = 0; c < tile.count; ++c) {
-      const Index step = (columns.begin + c) / group_size(), slot = slots.begin + step;
-      const Index at = offset + step,
-                  behind = lookback_ ? std::min<Index>(span, lookback_[slot]) : span;
-      const Index end = std::min(causal ? at + 1 : at + span + 1, KeyCount(id));
-      tile.seen[c] = Range{std::max<Index>(at - behind, 0), end}.Below(end);
+      const Index slot = slots.begin + (columns.begin + c) / group_size();
+      tile.seen[c] = Seen(id, slot);
       tile.rows[c] = slot * heads + key_head * group_size() + (columns.begin + c) % group_size();
       queries_[tile.rows[c]].Prefetch();
     }
@@ -100,7 +98,7 @@ class Call : protected Shape {
   }
 
   const Sequences query_ids_, key_ids_;
-  const std::int32_t *offset_, *lookback_, *cache_lengths_;
+  const std::int32_t *first_keys_, *last_keys_, *cache_lengths_;
   const float* scale_;
   const Matrix<float> queries_;
   const Source keys_, values_;
@@ -121,6 +119,13 @@ class Call : protected Shape {
   }
   Index KeyCount(Index id) const { return CachedCount(id) + key_ids_[id].size(); }
 
+  // The positions of the keys that a query sees, from visible_keys in seqkit/ops/attention/call.py.
+  // They are clamped, so that a broken layout cannot lead outside the arrays.
+  Range Seen(Index id, Index slot) const {
+    const Index end = std::clamp<Index>(Index{last_keys_[slot]} + 1, 0, KeyCount(id));
+    return {std::clamp<Index>(first_keys_[slot], 0, end), end};
+  }
+
   template <class Real>
   [[gnu::noinline]] void Fetch(const Tile& tile, Index end) const {
     constexpr Index kAhead = 8;
@@ -132,7 +137,7 @@ class Call : protected Shape {
       }
       const Row<float> key = tile.keys[k], value = tile.values[k];
       key.Copy(At<Real>(keys_, tile, position)), value.Copy(At<Real>(values_, tile, position));
-      if (!(causal || window) || value.IsFinite()) continue;
+      if (!masked || value.IsFinite()) continue;
       // A weight of zero would not hide a non-finite value from the queries that must not see it.
       // The mask on the scores does hide a key, so the NaN moves there.
       value.Clear(), key.data[0] = std::numeric_limits<float>::quiet_NaN();

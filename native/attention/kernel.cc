@@ -14,7 +14,7 @@ Shape ShapeOf(Attributes attributes) {
 
 }  // namespace
 
-const int operation::kInterface = 1;
+const int operation::kInterface = 2;
 
 std::size_t operation::WorkspaceBytes(Attributes attributes, bool backward) {
   return (backward ? BytesFor<Backward, Shape> : BytesFor<Forward, Shape>)(ShapeOf(attributes));

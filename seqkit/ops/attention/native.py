@@ -13,11 +13,10 @@ from seqkit.kernels.choice import Refusal
 from seqkit.kernels.library import Direction, Library
 from seqkit.kernels.native import Type
 from seqkit.ops.attention import xla
-from seqkit.ops.attention.call import Call
+from seqkit.ops.attention.call import Call, visible_keys
 from seqkit.ragged import assemble
 
-LIBRARY = Library("attention", interface=1)
-_WIDEST = 2**31
+LIBRARY = Library("attention", interface=2)
 
 
 def declines(call: Call) -> Refusal | None:
@@ -74,7 +73,7 @@ def _value_size(call: Call) -> int:
 def _run(
     direction: Direction, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
 ) -> list[Array]:
-    queries, keys_values, scale, options, offset, lookback, cache = call
+    queries, keys_values, cache = call.queries, call.keys_values, call.cache
     key_ids = jnp.zeros((0, 0), jnp.int32) if keys_values is None else keys_values.segment_ids
     _, _, heads, width = queries.values.shape
     keys = jax.tree.leaves(_floats(call))[1]
@@ -82,9 +81,9 @@ def _run(
     # The fields of Shape in native/attention/call.h.
     sizes = *queries.segment_ids.shape, *key_ids.shape, queries.num_segments
     sizes += heads, key_heads, width, _value_size(call), capacity
-    window = min(options.window or 0, _WIDEST)
-    shape = *sizes, keys.dtype == jnp.bfloat16, options.causal, window, native.cores()
-    arrays = [queries.segment_ids, key_ids, offset, lookback, cache[2] if cache else None, scale]
+    shape = *sizes, keys.dtype == jnp.bfloat16, call.options.masked, native.cores()
+    lengths = cache.length if cache else None
+    arrays = [queries.segment_ids, key_ids, *visible_keys(call), lengths, call.scale]
     return native.run_pass(LIBRARY, direction, shape, [*arrays, *_floats(call), *more], results)
 
 

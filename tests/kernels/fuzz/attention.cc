@@ -4,21 +4,11 @@
 namespace seqkit::test {
 namespace {
 
-enum {
-  kQueryIds,
-  kKeyIds,
-  kOffset,
-  kLookback,
-  kWritten,
-  kScale,
-  kQueries,
-  kKeys,
-  kValues = kKeys + 2
-};
+enum { kQueryIds, kKeyIds, kFirst, kLast, kWritten, kScale, kQueries, kKeys, kValues = kKeys + 2 };
 
 struct Sizes {
   Index rows, time, key_rows, key_time, segments, heads, key_heads, keys, values;
-  Index capacity, half, causal, window, cores;
+  Index capacity, half, masked, cores;
 };
 
 // A sequence's keys or values for one head: the cache's, oldest first, and then the batch's.
@@ -41,13 +31,11 @@ Arguments Reference(const Sizes& n, const Arguments& in) {
     const Index id = i / n.heads, key_head = i % n.heads / (n.heads / n.key_heads);
     const auto keys = InOrder(n, in, kKeys, id, key_head);
     const auto values = InOrder(n, in, kValues, id, key_head);
-    Index at = At(in[kOffset], id);
     for (const Index slot : SlotsOf(in[kQueryIds], id)) {
       const Index row = slot * n.heads + i % n.heads;
       double total = 0;
       for (Index k = 0; k < Index(keys.size()); ++k) {
-        if ((n.causal && k > at) || (n.window && std::abs(at - k) >= n.window)) continue;
-        if (!in[kLookback].empty() && at - k > in[kLookback][slot]) continue;
+        if (k < in[kFirst][slot] || k > in[kLast][slot]) continue;
         const double* query = &in[kQueries][row * n.keys];
         const double score = std::inner_product(query, query + n.keys, keys[k], 0.0);
         const double weight = std::exp(in[kScale][0] * score);
@@ -55,7 +43,6 @@ Arguments Reference(const Sizes& n, const Arguments& in) {
         total += weight;
       }
       for (Index v = 0; total && v < n.values; ++v) y[row * n.values + v] /= total;
-      ++at;
     }
   }
   return {y};
@@ -72,7 +59,7 @@ Problem Draw(Random& random) {
   n.keys = random.Between(1, random.OneIn(4) ? 70 : 20);
   n.values = random.Between(1, random.OneIn(4) ? 70 : 20);
   n.capacity = random.OneIn(3) * random.Between(1, longest), n.half = random.OneIn(3);
-  n.causal = !random.OneIn(3), n.window = random.OneIn(2) * random.Between(1, longest / 2);
+  n.masked = !random.OneIn(4);
   n.cores = random.Cores();
   Doubles ids = random.Ids(n.rows, n.time, n.segments), key_ids = ids;
   if (random.OneIn(2)) {
@@ -80,22 +67,27 @@ Problem Draw(Random& random) {
   } else {
     key_ids = random.Ids(n.key_rows, n.key_time, n.segments);
   }
-  Doubles offset(random.OneIn(2) * n.segments), written(n.capacity ? n.segments : 0);
-  for (double& each : offset) each = random.Between(0, longest / 2);
+  Doubles written(n.capacity ? n.segments : 0);
   for (double& each : written) each = random.Between(0, 3 * n.capacity);
-  Doubles lookback(random.OneIn(2) * ids.size(), 1000);
-  for (std::size_t slot = 1; slot < lookback.size(); ++slot) {
-    lookback[slot] = random.OneIn(30) ? 0 : lookback[slot - 1] + 1;
+  // A sliding range of keys, which now and then jumps ahead as it does at the end of an episode.
+  Doubles first(ids.size()), last(ids.size(), 3 * longest);
+  for (Index id = 0; n.masked && id < n.segments; ++id) {
+    const Index ahead = random.OneIn(3) * random.Between(0, longest);
+    const Index behind = random.Between(0, longest), episodes = random.OneIn(2);
+    Index at = random.OneIn(2) * random.Between(0, longest / 2), start = 0;
+    for (const Index slot : SlotsOf(ids, id)) {
+      if (episodes && random.OneIn(30)) start = at;
+      first[slot] = std::max(at - behind, start), last[slot] = at++ + ahead;
+    }
   }
 
   Problem problem;
   if ((problem.broken = random.OneIn(4))) {
-    for (Doubles* each : {&ids, &key_ids, &offset, &lookback, &written})
-      random.Break(*each, n.segments);
+    for (Doubles* each : {&ids, &key_ids, &first, &last, &written}) random.Break(*each, n.segments);
   }
-  problem.attributes = {n.rows, n.time,   n.key_rows, n.key_time, n.segments, n.heads,  n.key_heads,
-                        n.keys, n.values, n.capacity, n.half,     n.causal,   n.window, n.cores};
-  for (const Doubles& each : {ids, key_ids, offset, lookback, written}) problem.Add(each, kInteger);
+  problem.attributes = {n.rows, n.time,   n.key_rows, n.key_time, n.segments, n.heads, n.key_heads,
+                        n.keys, n.values, n.capacity, n.half,     n.masked,   n.cores};
+  for (const Doubles& each : {ids, key_ids, first, last, written}) problem.Add(each, kInteger);
   problem.Add(random.Numbers(1));
   problem.Add(random.Steps(ids, n.heads * n.keys));
   for (const Index width : {n.key_heads * n.keys, n.key_heads * n.values}) {
