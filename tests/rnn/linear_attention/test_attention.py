@@ -10,6 +10,8 @@ import pytest
 
 import seqkit as sk
 from seqkit._base import hardware
+from seqkit.ragged.blocks import Blocks
+from seqkit.rnn.linear_attention import lanes
 from tests import reference
 from tests.helpers import assert_close, assert_within, lay_out, layout_ids, temp_bytes
 
@@ -25,6 +27,15 @@ FORMS = {
     "channel": ((HEADS, K), False),
     "channel_delta": ((HEADS, K), True),
 }
+
+
+@pytest.fixture
+def pretending(monkeypatch):
+    """The choices made for an accelerator, on a CPU."""
+    jax.clear_caches()
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    yield
+    jax.clear_caches()
 
 
 def sequence(rng, steps, form, hard):
@@ -109,14 +120,41 @@ def test_flags_and_reverse(form, flag, reverse):
     assert_matches_the_loop(form, flag=flag, reverse=reverse)
 
 
-@pytest.mark.variants(1)
+@pytest.mark.variants(2)
+@pytest.mark.usefixtures("pretending")
 @pytest.mark.parametrize("either_path", ["xla"], indirect=True)
-@pytest.mark.parametrize("form", ["head", "head_delta"])
-def test_an_accelerators_lanes(form, monkeypatch):
-    jax.clear_caches()
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    assert_matches_the_loop(form)
-    jax.clear_caches()
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("head", {"hard": True}),
+        ("head_delta", {"flag": "done", "reverse": True, "reset_to": True}),
+        ("channel", {"flag": "reset"}),
+    ],
+)
+def test_an_accelerators_lanes(form, options):
+    assert_matches_the_loop(form, **options)
+
+
+@pytest.mark.usefixtures("pretending")
+@pytest.mark.parametrize("either_path", ["xla"], indirect=True)
+def test_lanes_run_each_chunk_once_and_in_order_however_sequences_wrap_around():
+    @jax.jit
+    def scheduled(x):
+        blocks, owners = lanes.schedule(Blocks.of(x, 4))
+        return blocks.slots, blocks.places, owners
+
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        cuts = [np.sort(rng.integers(0, 31, 2)) for _ in range(4)] + [[0, 0]]
+        ids = np.stack([3 * i + np.searchsorted(c, range(30), "right") for i, c in enumerate(cuts)])
+        ids = rng.permutation(15)[ids]
+        slots, places, owners = jax.device_get(scheduled(sk.Ragged(ids, ids, np.ones(15, bool))))
+        assert owners.shape[0] <= 9  # A row has 8 chunks.
+        assert slots.ravel()[places.ravel()].tolist() == list(range(ids.size))
+        for i in range(15):
+            assert (owners == i).sum(axis=1).max() <= 1
+            steps = slots[owners.ravel() == i].ravel()
+            assert steps[steps >= 0].tolist() == np.flatnonzero(ids == i).tolist()
 
 
 @pytest.mark.parametrize("shape", [(1,), (1, 2)])
@@ -168,14 +206,16 @@ def test_no_output_depends_on_a_later_step(form, reverse):
         return sk.linear_attention(**batches, reverse=reverse)[1].values[0]
 
     for name, junk in itertools.product(steps, (np.nan, np.inf, 3e38)):
-        spoiled = steps[name].copy()
-        spoiled[40] = junk
-        got = outputs({**steps, name: spoiled})
+        changed = steps[name].copy()
+        changed[40] = junk
+        got = outputs({**steps, name: changed})
         assert_close(got[earlier], outputs(steps)[earlier], 0)
         assert junk == junk or np.isnan(got[40]).all()
 
 
-def test_the_delta_rule_in_bfloat16_on_a_key_that_repeats():
+def test_the_delta_rule_in_bfloat16_on_a_key_that_repeats(either_path, request):
+    if either_path == "xla":  # Only an accelerator multiplies in bfloat16.
+        request.getfixturevalue("pretending")
     rng = np.random.default_rng(0)
     key = rng.normal(size=16)
     steps = {"keys": np.tile(key / np.linalg.norm(key), (64, 1, 1)), "beta": np.full((64, 1), 1.9)}
@@ -184,6 +224,45 @@ def test_the_delta_rule_in_bfloat16_on_a_key_that_repeats():
     state, y = sk.linear_attention(**{n: sk.Ragged.from_padded(a[None]) for n, a in steps.items()})
     want = reference.linear_attention(jnp.zeros((1, 16, 16)), **jax.tree.map(jnp.float32, steps))
     assert_within((state[0], y.values[0]), want, 0.02)
+
+
+@pytest.mark.variants(2)
+@pytest.mark.usefixtures("pretending")
+@pytest.mark.parametrize("either_path", ["xla"], indirect=True)
+@pytest.mark.parametrize("form", ["head", "head_delta", "repeated_key", "delta"])
+def test_an_accelerators_bfloat16_products_with_shared_keys(form):
+    rng = np.random.default_rng(0)
+    steps = sequence(rng, 200, "delta" if form == "repeated_key" else form, hard=False)
+    if form == "repeated_key":
+        steps |= {
+            "keys": np.tile(steps["keys"][0], (200, 1, 1)),
+            "beta": np.ones((200, HEADS)),
+        }
+    steps |= {name: steps[name][:, :1] for name in ("queries", "keys")}
+    steps, d_y = jax.tree.map(jnp.bfloat16, (steps, rng.normal(size=(200, HEADS, V))))
+
+    def ours(steps):
+        batches = {
+            n: sk.Ragged.from_padded(a.reshape(2, 100, *a.shape[1:])) for n, a in steps.items()
+        }
+        return sk.linear_attention(**batches)[1].values.reshape(d_y.shape)
+
+    def loop(steps):
+        steps = steps | {n: jnp.repeat(steps[n], HEADS, axis=1) for n in ("queries", "keys")}
+        zero, reset = jnp.zeros((HEADS, K, V)), jnp.arange(200) == 100
+        return reference.linear_attention(zero, **steps, reset=reset)[1]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def with_gradients(function, steps, d_y):
+        y, pull_back = jax.vjp(function, steps)
+        return y, pull_back(d_y)
+
+    got, want = (
+        with_gradients(ours, steps, d_y),
+        with_gradients(loop, *jax.tree.map(jnp.float32, (steps, d_y))),
+    )
+    assert_within(got[0], want[0], 0.02)
+    assert_within(got[1], want[1], 2**-5)
 
 
 @pytest.mark.variants(3)
