@@ -15,6 +15,8 @@ ADDRESS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLI
 flags_address := $(HERE) $(ADDRESS)
 flags_address-portable := -DSEQKIT_PORTABLE $(ADDRESS)
 flags_address-avx2 := -mavx2 -mfma $(ADDRESS)
+# AVX-512's vector size and bfloat16 instructions, emulated in portable code.
+flags_address-bf16 := -DSEQKIT_PORTABLE -DSEQKIT_EMULATE_BF16 -Wno-psabi $(ADDRESS)
 flags_thread := $(HERE) -O1 -g1 -fsanitize=thread
 flags_neon := -O2 -static
 $(BUILD)/neon/%: CXX := aarch64-linux-gnu-g++
@@ -28,10 +30,10 @@ RUNS := $(SANITISED) $(if $(HERE),neon)
 .PHONY: all sanitisers short ffi $(RUNS)
 .SECONDARY:
 .SECONDEXPANSION:
-all: ffi $(RUNS)
-sanitisers: ffi $(SANITISED)
-# For CI: memory errors in every kernel, and data races in the one whose threads share the most.
-short: ffi address run/thread/rnn
+all: ffi $(RUNS) run/address-bf16/matmul
+sanitisers: ffi $(SANITISED) run/address-bf16/matmul
+# For CI: memory errors in every kernel, and data races in the two whose threads share the most.
+short: ffi address run/thread/rnn run/thread/matmul
 
 ffi:
 	$(CXX) $(FLAGS) -isystem $(JAXLIB)/include -fsyntax-only native/core/ffi.cc
