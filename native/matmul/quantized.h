@@ -3,35 +3,42 @@
 // Both formats sum a group's integers times x first, and apply the group's scale to that sum.
 #pragma once
 
+#include "core/thin.h"
 #include "matmul/call.h"
 
 namespace seqkit {
 
 // One step of the dot products, over kGroups groups. Prepare turns that part of x into kFloats
-// floats, and Add adds its products with four rows to four vectors of sums.
+// floats, and Add adds its products with four rows to four vectors of sums. At the end of a row,
+// only `count` of the groups exist.
 template <int kBits>
 struct GroupDots;
 
 template <>
 struct GroupDots<8> {
-  static constexpr Index kGroups = 1, kFloats = kGroup;
+  static constexpr Index kGroups = 2, kFloats = kGroups * kGroup;
 
   static void Prepare(Row<float> x, Index first, float* to) {
-    for (Index i = 0; i < kGroup; i += kLanes) Store(to + i, x[first + i]);
+    for (Index i = 0; i < kFloats; i += kLanes) Store(to + i, x[first + i]);
   }
 
   [[gnu::always_inline]] static void Add(const float* x, const QuantizedRow<8> (&rows)[4],
-                                         Index group, Index, Vec (&sums)[4]) {
-    Unrolled<4>([&](int r) {
-      const std::int8_t* values = rows[r].values + group * kGroup;
-      Vec sum = ToFloats(LoadBytes(values)) * Load(x);
+                                         Index first, Index count, Vec (&sums)[4]) {
+#pragma GCC unroll 2
+    for (Index group = first; group < first + count; ++group, x += kGroup) {
+      Unrolled<4>([&](int r) {
+        const std::int8_t* values = rows[r].values + group * kGroup;
+        Vec sum = ToFloats(LoadBytes(values)) * Load(x);
 #pragma GCC unroll 8
-      for (int i = kLanes; i < kGroup; i += kLanes) {
-        sum = MultiplyAdd(ToFloats(LoadBytes(values + i)), Load(x + i), sum);
-      }
-      const Words scale = (Read<std::uint16_t>(rows[r].scales + group) + Words{}) << 16;
-      sums[r] = MultiplyAdd(sum, (Vec)scale, sums[r]);
-    });
+        for (int i = kLanes; i < kGroup; i += kLanes) {
+          sum = MultiplyAdd(ToFloats(LoadBytes(values + i)), Load(x + i), sum);
+        }
+        // Broadcasting before the shift keeps the scale out of the integer registers.
+        using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
+        const Words scale = (Words)(Read<std::uint16_t>(rows[r].scales + group) + Shorts{}) << 16;
+        sums[r] = MultiplyAdd(sum, (Vec)scale, sums[r]);
+      });
+    }
   }
 };
 
@@ -64,7 +71,6 @@ struct GroupDots<4> {
     }
   }
 
-  // Only `count` of the kGroups groups exist.
   [[gnu::always_inline]] static void Add(const float* x, const QuantizedRow<4> (&rows)[4],
                                          Index group, Index count, Vec (&sums)[4]) {
     Words words[4];
@@ -123,34 +129,28 @@ template <int kBits>
                                                        Quantized<kBits> weights, Matrix<float> out,
                                                        Index rows, Range columns) {
   using Dots = GroupDots<kBits>;
-  constexpr Index kGroups = Dots::kGroups, kBytes = 4 * kGroups * Quantized<kBits>::kGroupBytes;
+  constexpr Index kGroups = Dots::kGroups;
   const Index groups = weights.groups;
-  // Four rows are one contiguous piece of memory. Each step prefetches as much of a later piece as
-  // it reads of this one.
-  const Index lead = 4 * DivideUp(512, groups * Quantized<kBits>::kGroupBytes);
-  for (Index first = columns.begin; first < columns.end; first += 4) {
-    const Index count = std::min<Index>(4, columns.end - first);
+  thin::ForQuarters(columns, [&](const Index(&at)[4]) {
     QuantizedRow<kBits> four[4];
-    Unrolled<4>([&](int c) { four[c] = weights[first + std::min<Index>(c, count - 1)]; });
-    const QuantizedRow<kBits> later = weights[first + lead + 4 <= out.width ? first + lead : first];
+    Unrolled<4>([&](int c) {
+      four[c] = weights[at[c]];
+      thin::PrefetchAhead(four[c].scales + groups, 2 * kLine);
+    });
     for (Index row = 0; row < rows; ++row) {
       const float* x = prepared.data + row * prepared.stride;
       Vec sums[4] = {};
       Index group = 0;
       for (; group + kGroups <= groups; group += kGroups, x += Dots::kFloats) {
-        const auto ahead = std::uintptr_t(later.values) + group / kGroups * kBytes;
-        Unrolled<DivideUp(kBytes, kLine)>(
-            [&](int i) { __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * kLine)); });
-        __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(later.scales) + 8 * group));
+        Unrolled<4>(
+            [&](int c) { thin::PrefetchAhead(four[c].values + group * weights.kGroupBytes); });
         Dots::Add(x, four, group, kGroups, sums);
       }
-      if (kGroups > 1 && group < groups)
-        Dots::Add(x, four, group, (groups - group) % kGroups, sums);
+      if (groups % kGroups) Dots::Add(x, four, group, std::size_t(groups) % kGroups, sums);
       const Quad dots = Sums(sums);
-      float* to = out.data + row * out.stride + first;
-      count == 4 ? std::memcpy(to, &dots, sizeof dots) : std::memcpy(to, &dots, count * 4);
+      Unrolled<4>([&](int c) { out.data[row * out.stride + at[c]] = dots[c]; });
     }
-  }
+  });
 }
 
 }  // namespace seqkit

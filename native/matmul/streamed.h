@@ -31,26 +31,31 @@ class Streamed : Shape {
   }
 
   // Loading a weight is counted as 16 multiplications.
-  double work() const {
-    return (rows + 16.0) * inputs * std::accumulate(outputs, outputs + matrices, 0.0);
-  }
+  double work() const { return (rows + 16.0) * bytes() * 8 / kBits; }
 
   void Run(Worker& worker) const {
     if (rows == 0) return;
     if constexpr (kQuantized) {
       worker.ForEach(rows, [&](Index row) { Prepare<kBits>(x_[row], prepared_[row].data); });
     }
+    // Each task starts new streams, so a worker gets several only if they are long.
+    const Index each = std::clamp<double>(bytes() / worker.team_size() / (1 << 18), 1, 16);
     const Index parts =
-        transposed ? 4 * worker.team_size() : DivideUp(worker.team_size(), slices());
+        transposed ? each * worker.team_size() : DivideUp(worker.team_size(), slices());
     // The matrices alternate, so that each worker's share of the tasks is equally large.
     worker.ForEach(slices() * parts * matrices, [&](Index task) {
       const Index m = task % matrices, i = task / matrices;
-      Multiply(m, i / parts, Range{0, outputs[m]}.Part(i % parts, parts, transposed ? 4 : 32));
+      Multiply(m, i / parts,
+               Range{0, outputs[m]}.Part(i % parts, parts, transposed ? kPanel : 2 * kPanel));
     });
     for (const Total& y : y_) y.Finish(worker);
   }
 
  private:
+  double bytes() const {
+    return inputs * std::accumulate(outputs, outputs + matrices, 0.0) * kBits / 8;
+  }
+
   // Contiguous memory is read fastest, so each task takes whole rows of the weights where it can.
   Index slices() const { return transposed || inputs < 256 ? 1 : 4; }
 
@@ -62,7 +67,8 @@ class Streamed : Shape {
       MultiplyThinTransposed(x_, weights_[m], y, {0, rows}, columns);
     } else {
       const Range k = Range{0, inputs}.Part(slice, slices());
-      MultiplyThin(x_.Columns(k.begin, k.size()), weights_[m].From(k.begin), y, {0, rows}, columns);
+      MultiplyThin</*kSpread=*/true>(x_.Columns(k.begin, k.size()), weights_[m].From(k.begin), y,
+                                     {0, rows}, columns);
     }
   }
 
