@@ -77,7 +77,8 @@ bench: $(VENV)/.bench
 test-native: $(VENV)/.dev
 	$(MAKE) -f tests/kernels/fuzz/Makefile PYTHON=$(BIN)/python $(BUILDS)
 
-NATIVE_TESTS := tests/rnn/backends/native tests/kernels/test_native.py tests/layers/test_mamba.py
+NATIVE_TESTS := tests/rnn/backends/native tests/layers/test_mamba.py \
+	$(addprefix tests/kernels/,test_cache_write.py test_matmul.py test_native.py)
 
 # The native kernels' tests, on a build by Clang.
 test-clang: install-clang
