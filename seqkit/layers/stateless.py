@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -22,6 +23,7 @@ from seqkit.layers.dense import (
     checked_input,
     init_products,
     project,
+    project_each,
     require_floating,
 )
 from seqkit.ragged import Ragged, poison_broken, require_ragged
@@ -222,9 +224,13 @@ class MLP(Stateless):
         return checked_input(name, x, leading, width, self.input_kernel)
 
     def _apply(self, x: Array) -> Array:
-        activation, h = _ACTIVATIONS[self.activation], widen(project(self, "input", x))
-        if self.gate_kernel is None:
-            h = activation(h)
-        else:
-            h *= activation(widen(project(self, "gate", x)))
-        return project(self, "output", h.astype(x.dtype))
+        names = ("input",) if self.gate_kernel is None else ("input", "gate")
+        return project(self, "output", _activate(self.activation, *project_each(self, names, x)))
+
+
+@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def _activate(name: str, h: Array, gate: Array | None = None) -> Array:
+    """The backward pass recomputes this, instead of keeping several float32 intermediates."""
+    activation = _ACTIVATIONS[name]
+    y = activation(widen(h)) if gate is None else widen(h) * activation(widen(gate))
+    return y.astype(h.dtype)
