@@ -148,8 +148,8 @@ def merge_weights(model: Model) -> Model:
     a bfloat16 base rounds the update.
 
     Examples:
-        >>> sk.merge_weights(sk.quantize(jnp.eye(2), bits=4)).tolist()
-        [[1.0, 0.0], [0.0, 1.0]]
+        >>> sk.merge_weights(sk.quantize(jnp.array([[1.0], [0.5]]), bits=4)).tolist()
+        [[1.0], [0.5]]
     """
     return as_arrays(model)
 

@@ -113,8 +113,8 @@ def load_adapter(
     source = Source(name_or_folder, revision, files.ADAPTER_CONFIG)
     config, tensors = files.read_adapter(source)
     _require_plain_lora(source.name, config)
-    stored = Checkpoint(Source.as_loaded(like, None))
     modules, adapters = _modules(source.name, config, tensors), {}
+    stored = Checkpoint(Source.as_loaded(like, None))
     unused = set(modules)
     for path, link in _links(stored).items():
         pieces, terms = list(_pieces(link, stored)), []

@@ -82,8 +82,10 @@ def stored_rows(weights: Quantized, dtype: DTypeLike) -> Array:
     *leading, groups = weights.scales.shape
     integers = weights.values.reshape(*leading, groups, GROUP * weights.bits // 8)
     if weights.bits == 4:
-        halves = [integers & np.uint8(15), integers >> np.uint8(4)]
-        integers = jnp.concatenate(halves, axis=-1).astype(jnp.int8) - np.int8(8)
+        # XLA can fuse a broadcast into the product that follows, but not a concatenation.
+        shifts = lax.expand_dims(jnp.uint8([[0], [4]]), range(integers.ndim - 1))
+        halves = (integers[..., None, :] >> shifts) & np.uint8(15)
+        integers = halves.reshape(*leading, groups, GROUP).astype(jnp.int8) - np.int8(8)
     # The product is exact in float32, since each factor has at most 8 significant bits.
     rows = integers.astype(jnp.float32) * weights.scales.astype(jnp.float32)[..., None]
     return rows.reshape(*leading, groups * GROUP)[..., : weights.inputs].astype(dtype)

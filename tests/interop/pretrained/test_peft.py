@@ -56,7 +56,7 @@ def test_we_load_an_adapter_with_several_ranks_and_scales(name, tmp_path):
     model = saved(name, like := tmp_path / "base")
     patterns = {
         "rank_pattern": {"v_proj": 1},
-        "alpha_pattern": {"in_proj_z": 2, "0.mlp.up_proj": 9},
+        "alpha_pattern": {"(in_proj_z|0.self_attn.k_proj)": 2, "0.mlp.up_proj": 9},
     }
     source = trained_in_peft(
         name, tmp_path / "new", target_modules="all-linear", use_rslora=True, **patterns
