@@ -22,7 +22,7 @@ SAMPLE = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}
 SLOW = {
     *("alternating", "attention_cached", "ctc_align", "ctc_beam_search", "deltanet"),
     *("function_block", "gru_shrink", "hostile_cell_native", "mamba", "mamba_xla", "mamba2"),
-    *("short_conv", "linear_attention_channels_delta_done_xla"),
+    *("short_conv", "linear_attention_channels_delta_done_xla", "lora_quantized"),
 }
 
 

@@ -388,6 +388,18 @@ def plain_matmul(x, w, transposed=False):
     return x @ (w.T if transposed else w)
 
 
+def tied_table(_, x):
+    rows = sk.lookup(QUANTIZED_TABLE, x.with_values(token_ids(x.values)))
+    x = x + rows.with_values(rows.values.astype(x.values.dtype))
+    return x.with_values(sk.matmul(x.values, QUANTIZED_TABLE, transposed=True))
+
+
+def plain_lora(adapters, s, i):
+    mlp = jax.tree.map(lambda a: a.astype(s.dtype), ROUNDED_MLP)
+    kernels = {path[1:]: getattr(mlp, path[1:]) + u.a @ u.b for path, u in adapters.items()}
+    return reference.mlp(dataclasses.replace(mlp, **kernels), s)
+
+
 def dropping(rnn, x):
     return rnn(x, key=KEY)
 
@@ -397,6 +409,9 @@ HOSTILE = Hostile(jnp.zeros((WIDTH, HIDDEN)), jnp.zeros((HIDDEN, HIDDEN)), jnp.z
 CRF = {"transitions": weights(WIDTH, WIDTH), "start": weights(WIDTH), "end": weights(WIDTH, seed=2)}
 ATTENTION = sk.Attention.init(KEY, WIDTH, heads=2, key_heads=1, head_size=2, window=2, gated=True)
 MLP = sk.MLP.init(KEY, WIDTH, 2, bias=True)
+QUANTIZED_MLP = sk.quantize(randomised(MLP), bits=4)
+QUANTIZED_TABLE = sk.quantize({"embedding": weights(3, WIDTH)})["embedding"]
+ROUNDED_MLP, ROUNDED_TABLE = sk.merge_weights((QUANTIZED_MLP, QUANTIZED_TABLE))
 BLOCK = sk.Sequential(
     [
         sk.Residual([sk.RMSNorm.init(WIDTH), sk.Attention.init(KEY, WIDTH, heads=1, rope_size=2)]),
@@ -519,6 +534,14 @@ OPERATIONS = {
         lambda w, x: wide_matmuls(w, sk.pool(x, "sum"), matmul),
         lambda w, s, i: wide_matmuls(w, s.sum(0), plain_matmul),
         weights(WIDTH, 2**14 // WIDTH + 1),
+    ),
+    "lora_quantized": Operation(
+        lambda adapters, x: sk.with_lora(QUANTIZED_MLP, adapters)(x)[1],
+        plain_lora,
+        randomised(sk.init_lora(MLP, KEY, rank=2)),
+    ),
+    "tied_table_quantized": Operation(
+        tied_table, lambda _, s, i: (s + (t := ROUNDED_TABLE.astype(s.dtype))[token_ids(s)]) @ t.T
     ),
     "rank_steps": Operation(through_steps, lambda _, s, i: jnp.cumsum(s, axis=0)),
     "nce": sampled(sk.nce_loss, logistic),
