@@ -59,14 +59,24 @@ def run_pass(
     attributes: Sequence[int],
     arguments: Sequence[Array | None],
     results: Sequence[ShapeDtypeStruct | None],
+    *,
+    in_place: bool = False,
 ) -> list[Any]:
-    """Calls ``operation::Run``. XLA has no optional arrays, so None is passed as an empty one."""
+    """Calls ``operation::Run``. XLA has no optional arrays, so None is passed as an empty one.
+
+    With ``in_place``, the first result takes over the first argument's memory.
+    """
     empty = jnp.zeros(0, np.uint8)
     workspace = ShapeDtypeStruct((library.workspace_bytes(direction, attributes),), np.uint8)
     nothing = ShapeDtypeStruct(empty.shape, empty.dtype)
     types = [*(nothing if each is None else each for each in results), workspace]
     # Each call already uses every core, so a sequential vmap loses little.
-    kernel = jax.ffi.ffi_call(library.target(direction), types, vmap_method="sequential")
+    kernel = jax.ffi.ffi_call(
+        library.target(direction),
+        types,
+        vmap_method="sequential",
+        input_output_aliases={0: 0} if in_place else None,
+    )
     *made, _ = kernel(
         *varying_as([empty if array is None else array for array in arguments], arguments),
         attributes=np.array(attributes, np.int64),

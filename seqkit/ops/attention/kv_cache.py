@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base.arrays import select
+from seqkit.ops.attention.cache_write import cache_write
 from seqkit.ops.restructure import concatenate
 from seqkit.ragged import Ragged, layout, steps_at
 from seqkit.ragged.flags import Episodes
@@ -53,10 +54,7 @@ def _ages(capacity: int, length: Array) -> Array:
 def append_step(cache: KVCache, key: Array, value: Array) -> KVCache:
     """One example's KV cache, after one more step."""
     entry = cache.length % capacity_of(cache)
-    keys, values = (
-        lax.dynamic_update_index_in_dim(cached, new, entry, 1)
-        for cached, new in zip(cache[:2], (key, value), strict=True)
-    )
+    keys, values = cache_write(cache.keys, key, entry), cache_write(cache.values, value, entry)
     return KVCache(keys, values, cache.length + 1)
 
 
