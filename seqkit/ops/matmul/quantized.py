@@ -82,7 +82,7 @@ def stored_rows(weights: Quantized, dtype: DTypeLike) -> Array:
     *leading, groups = weights.scales.shape
     integers = weights.values.reshape(*leading, groups, GROUP * weights.bits // 8)
     if weights.bits == 4:
-        # XLA can fuse a broadcast into the product that follows, but not a concatenation.
+        # On a GPU, a broadcast takes fewer launches than concatenating the halves.
         shifts = lax.expand_dims(jnp.uint8([[0], [4]]), range(integers.ndim - 1))
         halves = (integers[..., None, :] >> shifts) & np.uint8(15)
         integers = halves.reshape(*leading, groups, GROUP).astype(jnp.int8) - np.int8(8)
