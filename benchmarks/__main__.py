@@ -22,6 +22,7 @@ from benchmarks import (
     gpu_cases,
     layers,
     limit,
+    lora,
     measure,
     parts,
     pretrained,
@@ -29,6 +30,7 @@ from benchmarks import (
     setting,
     speech,
     tokens,
+    weights,
 )
 from benchmarks.reviews import reviews
 from seqkit.recipes.training.heap import keep_heap
@@ -51,16 +53,19 @@ SUITES = {
             layers.stack_scaling,
             layers.depth,
         ),
-        *(data.stream, data.table, classes.sparse, classes.softmax, cases.fused),
+        *(data.stream, data.table, classes.sparse, classes.softmax),
+        *(weights.mixed_precision, cases.fused),
     )
 }
 
-# These need transformers or a GPU, take long, and run only if they are named.
+# These need transformers, a GPU or much memory, take long, and run only if they are named.
 LARGE = {
     suite.__name__: suite
     for suite in (
         pretrained.pretrained_generation,
         pretrained.pretrained_training,
+        weights.weight_formats,
+        lora.lora,
         gpu_cases.gpu_operations,
     )
 }
@@ -132,6 +137,7 @@ def main() -> None:
     optional = {
         "flax",
         "grain",
+        "llama_cpp",
         "onnxruntime",
         "pandas",
         "pyctcdecode",

@@ -28,10 +28,10 @@ def _step_side(name: str, classes: int, words: np.ndarray, sparse: bool) -> Side
         return params[1].nce_loss(x, words[1], key=key, noise=noise, num_samples=SAMPLES).mean()
 
     def step(state: Any, words: jax.Array) -> Any:
-        params, moments, key = state
+        params, opt_state, key = state
         _, grads = sk.sparse_value_and_grad(loss, sparse=sparse)(params, words, key)
-        updates, moments = optimizer.update(grads, moments, params)
-        return sk.apply_updates(params, updates), moments, jax.random.split(key)[0]
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return sk.apply_updates(params, updates), opt_state, jax.random.split(key)[0]
 
     state, batches = [(params, optimizer.init(params), key)], list(jnp.asarray(words))
     program = jax.jit(step, donate_argnums=0).lower(state[0], batches[0]).compile()

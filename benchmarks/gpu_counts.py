@@ -79,16 +79,20 @@ CHECKS = {
     "decoding_128_filled": Check(decoding, 80, 0.5, round_trips=4, branch=0),
     "decoding_4096_filled": Check(decoding, 80, 2.7, round_trips=4),
     "attend_one_row": attention(training(gpu_cases.attend, ONE_ROW), 8500, 650, iterations=214),
+    "mamba2_one_row": Check(training(gpu_cases.mamba2, ONE_ROW), 3000, 21, 3, 0.9),
+    "mamba2_short_sequences": Check(
+        training(gpu_cases.mamba2, Layout(sequences=1024)), 3000, 100, 12
+    ),
+    "delta_rule_by_channel": Check(training(gpu_cases.delta_rule, by_channel=True), 2200, 72, 6),
     "ctc_loss_one_row": Check(training(gpu_cases.ctc_loss, ONE_ROW), 20_000, 8, 1),
     "crf_loss_short_rows": Check(training(gpu_cases.crf_loss, SHORT_ROWS), 500, 8, 1),
-    "hybrid_model": Check(training(gpu_cases.hybrid_model), round_trips=math.inf, iterations=10),
+    "hybrid_model": attention(training(gpu_cases.hybrid_model), 8500, 1200, 85, iterations=10),
 }
 SHORT = ["attend_cudnn", "mamba2", "softmax_loss", "crf_loss_300_tags"]
 
 
 def passes(name: str, check: Check) -> bool:
-    with sk.without_kernels():  # The CPU's kernels must not stand in where they happen to be built.
-        program = check.lower().compile(QUICK)
+    program = check.lower().compile(QUICK)
     counts = hlo.count(program.as_text(), check.iterations, check.branch)
     measured = {
         "launches": counts.launches,

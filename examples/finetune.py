@@ -122,7 +122,7 @@ def main(
         trained, opt_state, value = train(trained, opt_state, base, batch)
         if step % 10 == 0:
             print(f"Step {step} of {steps}: {value:.3f}")
-    model = sk.merge_weights(assembled(trained, base))
+    model = assembled(trained, base)
     losses.append(report("After", model))
 
     (sk.interop.save_adapter if lora else sk.interop.save_pretrained)(trained, out, like=name)
@@ -134,7 +134,7 @@ def main(
         gap = np.abs(logits_in_pytorch(out, tokens, lora) - ours[: len(tokens)]).max()
         print(f"{peer} gives the same logits for it, within {gap:.0e}.")
     if lora:
-        losses.append(report("At 8 bits", sk.quantize(model, bits=8)))
+        losses.append(report("At 8 bits", sk.quantize(sk.merge_weights(model), bits=8)))
     return losses
 
 

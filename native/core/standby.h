@@ -20,8 +20,13 @@ class Standby {
     Standby& standby = Instance();
     const auto job = std::make_shared<Job>(size, [pass](Worker& worker) { pass->Run(worker); });
     standby.Post(job);
-    for (Index i = 1 + standby.helpers_.value.load(std::memory_order_relaxed); i < size; ++i) {
-      resources.schedule([&standby] { standby.Help(); });
+    // A helper counts from when it is scheduled, or those that are slow to wake would pile up.
+    std::atomic<Index>& helpers = standby.helpers_.value;
+    for (Index count = helpers.load(); count < size - 1;) {
+      if (helpers.compare_exchange_weak(count, count + 1)) {
+        resources.schedule([&standby] { standby.Help(); });
+        ++count;
+      }
     }
     job->Work(0);
   }
@@ -59,7 +64,6 @@ class Standby {
   }
 
   void Help() {
-    helpers_.value.fetch_add(1, std::memory_order_relaxed);
     for (Index seen = 0; AwaitPostAfter(seen);) {
       Lock();
       const std::shared_ptr<Job> job = latest_;

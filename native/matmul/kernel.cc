@@ -40,8 +40,11 @@ void operation::Run(Attributes attributes, bool backward, Arrays& arrays,
   const auto shape = attributes.As<Shape>();
   Require(!backward);
   WithPass(shape, [&](auto tag) {
+    using Pass = typename decltype(tag)::Pass;
+    // After a large product, XLA's own operations need the threads.
+    if (shape.blocked) return RunPass<Pass>(shape, arrays, resources);
     Arena arena(resources.workspace);
-    const auto pass = std::make_shared<const typename decltype(tag)::Pass>(shape, arrays, arena);
+    const auto pass = std::make_shared<const Pass>(shape, arrays, arena);
     const Index most = std::min<Index>(resources.threads, shape.cores);
     Standby::Run(pass, WorkersFor(pass->work(), most), resources);
   });

@@ -210,7 +210,7 @@ def flatten_slots(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), tree)
 
 
-def poison_value(dtype: DTypeLike) -> ArrayLike:
+def invalid_marker(dtype: DTypeLike) -> ArrayLike:
     """The marker of invalid data: NaN, the lowest signed integer or the highest unsigned one."""
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
@@ -219,7 +219,7 @@ def poison_value(dtype: DTypeLike) -> ArrayLike:
 
 
 @compiling.jit
-def poison(bad: Array, tree: PyTree) -> PyTree:
+def mark_invalid(bad: Array, tree: PyTree) -> PyTree:
     """Sets each leaf to NaN, or to its integer marker, where ``bad`` is true on the first axes.
 
     This is how a function reports bad input under ``jit``, where it cannot raise an error.
@@ -230,17 +230,17 @@ def poison(bad: Array, tree: PyTree) -> PyTree:
             return leaf
         if is_floating(leaf):  # Adding, unlike selecting, costs nothing in the backward pass.
             return leaf + align(jnp.where(bad, jnp.nan, -0.0).astype(leaf.dtype), leaf)
-        return jnp.where(align(bad, leaf), poison_value(leaf.dtype), leaf)
+        return jnp.where(align(bad, leaf), invalid_marker(leaf.dtype), leaf)
 
     return jax.tree.map(marked, tree)
 
 
-def is_poisoned(integers: Array) -> Array:
+def is_marked_invalid(integers: Array) -> Array:
     """Where integers hold the marker of invalid data. Never true for a dtype that has none."""
-    return (integers == poison_value(integers.dtype)) & can_be_poisoned(integers)
+    return (integers == invalid_marker(integers.dtype)) & can_mark_invalid(integers)
 
 
-def can_be_poisoned(tree: PyTree) -> bool:
+def can_mark_invalid(tree: PyTree) -> bool:
     """Whether every leaf has a marker of invalid data that real data will not hold.
 
     Floats and signed integers of 32 bits or more do. Real data can take any value of a narrower or

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base.arrays import AnyArray, PyTree, flatten, is_concrete, is_symbolic, poison
+from seqkit._base.arrays import AnyArray, PyTree, flatten, is_concrete, is_symbolic, mark_invalid
 from seqkit._base.narrowing import narrowed, unmasked
 
 
@@ -117,7 +117,9 @@ def nan_for_invalid_flags(results: Array, *given: Any) -> Array:
     """
     for invalid in map(invalid_flags, given):
         if invalid is not None:
-            results = poison(invalid.any(axis=tuple(range(results.ndim, invalid.ndim))), results)
+            results = mark_invalid(
+                invalid.any(axis=tuple(range(results.ndim, invalid.ndim))), results
+            )
     return results
 
 

@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, poison, select
+from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, mark_invalid, select
 from seqkit.decoding import beams, sampling
 from seqkit.decoding.problem import Ends, Hypotheses, TokenStep, checked, solved
 from seqkit.ragged import Ragged
@@ -189,7 +189,7 @@ def _for_each(name: str, value: ArrayLike, batch: int) -> Array:
 
 
 def _decoded(found: Hypotheses, finished: Array, in_use: Array | None = None) -> Decoded:
-    x = Ragged.from_padded(poison(jnp.isnan(found.scores), found.tokens), found.lengths)
+    x = Ragged.from_padded(mark_invalid(jnp.isnan(found.scores), found.tokens), found.lengths)
     tokens = Ragged(
         select(x.mask, x.values), x.segment_ids, x.segment_mask if in_use is None else in_use
     )

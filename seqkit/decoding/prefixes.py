@@ -15,7 +15,7 @@ from seqkit.decoding.problem import Problem, TokenStep, checked, solved
 from seqkit.ops.filtering import filter
 from seqkit.ops.losses.ctc import classes_and_blank
 from seqkit.ops.losses.lattice import NEVER, log_add, log_probs_of
-from seqkit.ragged import Ragged, layout, poison_broken, poison_slots, require_ragged
+from seqkit.ragged import Ragged, layout, mark_broken, mark_invalid_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
 
@@ -79,7 +79,7 @@ def ctc_beam_search(
                 "Give it a token for each, under the same number."
             )
         tokens, scores = solved(_search, model, logits, weight, bonus, **sizes)
-    return Decoded(*poison_broken((tokens, scores), logits), jnp.asarray(logits.segment_mask))
+    return Decoded(*mark_broken((tokens, scores), logits), jnp.asarray(logits.segment_mask))
 
 
 class _Beam(NamedTuple):
@@ -188,7 +188,7 @@ def _search(
     last = layout.bounds(ids, logits.num_segments)[1]
     scores = jnp.where(last < 0, end_score(first), take(scores.T.ravel(), last))
     lost = take(jnp.isnan(scores), ids)
-    found = filter(poison_slots(logits.with_values(tokens), lost), (tokens != blank) | lost)
+    found = filter(mark_invalid_slots(logits.with_values(tokens), lost), (tokens != blank) | lost)
     return found, jnp.where(scores < NEVER / 2, -jnp.inf, scores)
 
 

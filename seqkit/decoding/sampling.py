@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base.arrays import PyTree, poison, select, varying_axes
+from seqkit._base.arrays import PyTree, mark_invalid, select, varying_axes
 from seqkit._base.loops import until
 from seqkit.decoding.problem import Hypotheses, Problem
 
@@ -62,7 +62,7 @@ def extend(
         lambda carry, t: carry.finished.all(), advance, carry, problem.max_length
     )
     resume = select(finished, found.resume if snapshots else given, problem.resume(state, token))
-    scores = found.scores if sampling is None else poison(~_is_valid(sampling), found.scores)
+    scores = found.scores if sampling is None else mark_invalid(~_is_valid(sampling), found.scores)
     return found._replace(scores=scores, resume=resume), finished
 
 

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import at_most, is_concrete, poison, select, take, wide, widen
+from seqkit._base.arrays import at_most, is_concrete, mark_invalid, select, take, wide, widen
 from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
@@ -27,7 +27,7 @@ from seqkit.layers.dense import (
     require_multiple,
 )
 from seqkit.ops.attention import KERNELS, Kernel, KVCache, capacity_of, decode_step, self_attend
-from seqkit.ragged import Ragged, poison_broken, require_ragged
+from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
 
@@ -37,7 +37,7 @@ _LONGEST = 2**31 - 1  # The most steps that a KV cache's int32 length can count.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention:
-    """Causal self-attention, without the norm and the residual around it::
+    """Causal self-attention, without the norm and the residual around it:
 
         q = rotate(query_gain * rms_norm(x @ query_kernel))    # for each head
         k = rotate(key_gain * rms_norm(x @ key_kernel))
@@ -191,7 +191,7 @@ class Attention:
         cache, y, positions = _run(self, x, initial_state, reset, done, kernel)
         if initial_state is not None:
             y = self._within_capacity(cache, positions, y)
-        return poison_broken((cache, x.with_values(y)), *sources)
+        return mark_broken((cache, x.with_values(y)), *sources)
 
     def step(self, state: KVCache, x: Array) -> tuple[KVCache, Array]:
         """One step of one example, ``[width]``."""
@@ -289,7 +289,7 @@ class Attention:
                 f"The KV cache has a capacity of {capacity} steps, but a sequence reaches step "
                 f"{int(jnp.max(positions)) + 1}. Raise max_length in zero_state."
             )
-        return poison(bad, y)
+        return mark_invalid(bad, y)
 
 
 def _rotary_angles(position: Array, frequencies: np.ndarray, dtype: np.dtype) -> Array:

@@ -12,10 +12,10 @@ from jax import Array, lax
 from seqkit._base.arrays import (
     PyTree,
     flatten,
+    invalid_marker,
     is_floating,
     is_half,
-    poison,
-    poison_value,
+    mark_invalid,
     select,
     widen,
 )
@@ -99,7 +99,7 @@ class _Trial:
         x = Ragged(None, jnp.asarray(ids), jnp.ones(5, bool))
 
         def placed(leaf: np.ndarray) -> np.ndarray:
-            filler = np.full_like(leaf, poison_value(leaf.dtype) if junk else 0)
+            filler = np.full_like(leaf, invalid_marker(leaf.dtype) if junk else 0)
             filler[ids >= 0] = leaf[ids, np.asarray(x.positions)][ids >= 0]
             return filler
 
@@ -164,7 +164,7 @@ def _check_layouts(trial: _Trial) -> None:
 
     packed = trial.batch("packed")
     with_nan = jax.tree.map(
-        lambda a: poison(packed.segment_ids == 1, a) if is_floating(a) else a, packed.values
+        lambda a: mark_invalid(packed.segment_ids == 1, a) if is_floating(a) else a, packed.values
     )
     got, others = trial.run(_whole, packed.with_values(with_nan)), np.array([0, 2, 3, 4])
     trial.expect("Sequences are isolated", "beside a NaN", _of(got, others), _of(want, others))

@@ -17,7 +17,7 @@ from seqkit._base.summary import layer_repr
 from seqkit.layers.containers import exact_structure, register_container
 from seqkit.layers.protocol import Layer
 from seqkit.ops.dropout import dropout
-from seqkit.ragged import Ragged, laid_out_like, poison_broken, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags
 from seqkit.rnn.cells.base import Cell
 
@@ -90,7 +90,7 @@ class Sequential:
             )
             if y.segment_ids is not x.segment_ids:
                 y = laid_out_like("A layer's output", y, "its input", x)
-                y = poison_broken(y, y)
+                y = mark_broken(y, y)
             return y.values, state
 
         if self.remat:

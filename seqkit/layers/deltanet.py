@@ -33,7 +33,7 @@ _LENGTH_EPSILON = 1e-6
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class GatedDeltaNet(Mixer[MatrixState]):
-    """The mixer of Gated DeltaNet (Yang et al., 2025), with no norm or residual around it::
+    """The mixer of Gated DeltaNet (Yang et al., 2025), with no norm or residual around it:
 
         channels, z, b, dt = split(x @ input_kernel)
         q, k, v = split(silu(causal_conv(channels)))

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, as_index, is_concrete, poison, select
+from seqkit._base.arrays import PyTree, as_index, is_concrete, mark_invalid, select
 from seqkit._base.summary import layer_repr
 from seqkit.decoding import closures
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
@@ -29,7 +29,7 @@ from seqkit.ops.pooling import pool
 from seqkit.ops.restructure import slice
 from seqkit.ops.stepwise import shift
 from seqkit.packing import pack
-from seqkit.ragged import Ragged, assemble, flags_like, poison_broken, require_ragged
+from seqkit.ragged import Ragged, assemble, flags_like, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags
 from seqkit.ragged.sharding import by_rows, on_every_device
 from seqkit.rnn.foreign import unwrapped
@@ -98,7 +98,7 @@ class CausalLM:
         checks.shape("x", token, (), "one token (vmap maps a batch)")
         checks.in_range("x", token, size, f"The vocabulary has {size} tokens.")
         index, bad = as_index(token, size)
-        embedded = poison(bad, take_rows(self.embedding, index)).astype(self._dtype())
+        embedded = mark_invalid(bad, take_rows(self.embedding, index)).astype(self._dtype())
         state, y = self._body().step(state, embedded)
         return state, self._head().logits(y)
 
@@ -163,7 +163,7 @@ def _losses(y: Ragged, tokens: Ragged, head: OutputHead, where: Flags) -> Array:
     counted = flags_like("where", tokens.mask if where is None else where, tokens)
     targets, wanted = shift(tokens.with_values((tokens.values, counted.values)), steps=-1).values
     losses = head.softmax_loss(y.values, targets, where=wanted)
-    return poison_broken(pool(tokens.with_values(losses), "sum"), counted)
+    return mark_broken(pool(tokens.with_values(losses), "sum"), counted)
 
 
 @on_every_device

@@ -24,7 +24,7 @@ from seqkit.rnn.selective_scan import Selection, selective_scan, selective_scan_
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mamba(Mixer[MatrixState]):
-    """The mixer of Mamba (Gu and Dao, 2023), without the norm and the residual around it::
+    """The mixer of Mamba (Gu and Dao, 2023), without the norm and the residual around it:
 
         v, z = split(x @ input_kernel)
         v = silu(causal_conv(v) + conv_bias)

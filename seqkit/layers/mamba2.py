@@ -32,7 +32,7 @@ from seqkit.rnn.linear_attention import linear_attention, linear_attention_step
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mamba2(Mixer[MatrixState]):
-    """The mixer of Mamba-2 (Dao and Gu, 2024), without the norm and the residual around it::
+    """The mixer of Mamba-2 (Dao and Gu, 2024), without the norm and the residual around it:
 
         channels, z, dt = split(x @ input_kernel)
         v, k, q = split(silu(causal_conv(channels) + conv_bias))    # the paper's x, B and C

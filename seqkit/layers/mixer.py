@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import select
 from seqkit.layers.dense import check_weights, checked_input
-from seqkit.ragged import Ragged, poison_broken, require_ragged
+from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
 
@@ -67,7 +67,7 @@ class Mixer(abc.ABC, Generic[State]):
             initial_state = checks.state("initial_state", initial_state, zero)
         reset, done, sources = read_flags(x, False, reset, done)
         state, y = _run(self, x.with_values(values), initial_state, reset, done)
-        return poison_broken((state, x.with_values(y)), *sources)
+        return mark_broken((state, x.with_values(y)), *sources)
 
     def step(self, state: State, x: Array) -> tuple[State, Array]:
         """One step of one example, ``[width]``. Use it for decoding, or as a cell."""

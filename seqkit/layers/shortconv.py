@@ -22,7 +22,7 @@ from seqkit.ragged import Ragged
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShortConv(Mixer[Array]):
-    """The gated short convolution of LFM2 (Liquid AI, 2025). Its state is the last few ``b * v``::
+    """The gated short convolution of LFM2 (Liquid AI, 2025). Its state is the last few ``b * v``:
 
         b, c, v = split(x @ input_kernel)
         output = (c * (causal_conv(b * v) + conv_bias)) @ output_kernel

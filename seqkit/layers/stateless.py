@@ -26,7 +26,7 @@ from seqkit.layers.dense import (
     project_each,
     require_floating,
 )
-from seqkit.ragged import Ragged, poison_broken, require_ragged
+from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -48,7 +48,7 @@ class Stateless(abc.ABC):
 
     def _map(self, x: Ragged) -> Ragged:
         """Applies the layer to every slot. ``_apply`` must be safe on the zeros at padding."""
-        return poison_broken(x.with_values(_on_steps(self, x.mask, x.values)), x)
+        return mark_broken(x.with_values(_on_steps(self, x.mask, x.values)), x)
 
     def __call__(
         self,
@@ -66,7 +66,7 @@ class Stateless(abc.ABC):
         *_, sources = read_flags(x, False, reset, done)
         y = self._map(x.with_values(self._checked("x.values", x.values, x.segment_ids.shape)))
         # _map has already dealt with a broken layout of x, which boolean flags share.
-        return (), poison_broken(y, *(s for s in sources if s.segment_ids is not x.segment_ids))
+        return (), mark_broken(y, *(s for s in sources if s.segment_ids is not x.segment_ids))
 
     def step(self, state: tuple[()], x: PyTree) -> tuple[tuple[()], PyTree]:
         """One step of one example."""
@@ -166,7 +166,7 @@ class RMSNorm(Stateless):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MLP(Stateless):
-    """A feed-forward block, by default gated as in SwiGLU (Shazeer, 2020)::
+    """A feed-forward block, by default gated as in SwiGLU (Shazeer, 2020):
 
         h = activation(x @ gate_kernel) * (x @ input_kernel)
         h = activation(x @ input_kernel)    # if there is no gate

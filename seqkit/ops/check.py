@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import checkify
 
-from seqkit._base.arrays import align, as_index, is_floating, poison_value
+from seqkit._base.arrays import align, as_index, invalid_marker, is_floating
 from seqkit.ragged import Ragged, layout, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
@@ -55,7 +55,7 @@ def _faults(leaf: Array, num_classes: int | None) -> list[tuple[Array, str, str]
     if is_floating(leaf):
         faults.append((jnp.isnan(leaf), "NaN", f"Check the data, and any lookup. {_MARKED}"))
     if jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.dtype.itemsize >= 4:
-        mark = poison_value(leaf.dtype)
+        mark = invalid_marker(leaf.dtype)
         faults.append((leaf == mark, str(mark), _MARKED))
     if jnp.issubdtype(leaf.dtype, jnp.integer) and num_classes is not None:
         what = f"an id outside 0 to {num_classes - 1}"

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import at_most, is_concrete, poison, put
+from seqkit._base.arrays import at_most, is_concrete, mark_invalid, put
 from seqkit.ops.pooling import MODES, Mode, reduced
-from seqkit.ragged import Ragged, assemble, layout, poison_broken, require_ragged
+from seqkit.ragged import Ragged, assemble, layout, mark_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 
@@ -44,7 +44,7 @@ def downsample(x: Ragged, stride: int, mode: Mode = "first", *, time: int | None
     y, needed = _downsample(x, stride, mode, checks.integer("time", time, minimum=0), row_per_id)
     if is_concrete(needed) and int(needed) > time:
         raise ValueError(f"time is {time}, but a row of the result needs {needed}. Raise time.")
-    return poison_broken(y, x)
+    return mark_broken(y, x)
 
 
 @functools.partial(compiling.jit, static_argnames=("stride", "mode", "time", "row_per_id"))
@@ -70,4 +70,4 @@ def _downsample(
     needed = jnp.where(x.mask, column + 1, 0).max(initial=0)
     # Whole sequences may have been dropped. An id out of range marks them all as broken.
     new_ids = jnp.where(needed > time, -2, new_ids)
-    return assemble(poison(needed > time, values), new_ids, x.segment_mask), needed
+    return assemble(mark_invalid(needed > time, values), new_ids, x.segment_mask), needed

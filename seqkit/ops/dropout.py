@@ -8,7 +8,7 @@ from jax import Array
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import flatten, select
-from seqkit.ragged import Ragged, poison_broken, require_ragged
+from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 
@@ -27,7 +27,7 @@ def dropout(x: Ragged, rate: float, *, key: Array) -> Ragged:
     require_ragged("x", x)
     checks.rate("rate", rate)
     checks.floats("x.values", x.values)
-    return poison_broken(x.with_values(_dropout(x, float(rate), key).values), x)
+    return mark_broken(x.with_values(_dropout(x, float(rate), key).values), x)
 
 
 @functools.partial(compiling.jit, static_argnames="rate")

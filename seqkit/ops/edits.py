@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base import checks, compiling, loops
-from seqkit._base.arrays import common_dtype, is_poisoned, poison, take, varying_as
+from seqkit._base.arrays import common_dtype, is_marked_invalid, mark_invalid, take, varying_as
 from seqkit.ops.pooling import pool
-from seqkit.ragged import Ragged, layout, poison_broken, require_same_ids
+from seqkit.ragged import Ragged, layout, mark_broken, require_same_ids
 from seqkit.ragged.sharding import by_rows
 
 
@@ -32,7 +32,7 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
     values = [checks.integers(f"{name}.values", x.values) for name, x in (("a", a), ("b", b))]
     for name, x, array in zip("ab", (a, b), values, strict=True):
         checks.shape(f"{name}.values", array, x.segment_ids.shape, "[rows, time]")
-    return poison_broken(_distance(a.with_values(values[0]), b.with_values(values[1])), a, b)
+    return mark_broken(_distance(a.with_values(values[0]), b.with_values(values[1])), a, b)
 
 
 @compiling.jit
@@ -60,5 +60,7 @@ def _distance(a: Ragged, b: Ragged) -> Array:
 
     table = lax.fori_loop(jnp.int32(0), lengths.max(initial=0), step, varying_as(column, (a, b)))
     last = layout.bounds(b.segment_ids, segments)[1]
-    faulty = [pool(x.with_values(is_poisoned(x.values)), "max") for x in (a, b)]
-    return poison(faulty[0] | faulty[1], jnp.where(last < 0, lengths, take(table.ravel(), last)))
+    faulty = [pool(x.with_values(is_marked_invalid(x.values)), "max") for x in (a, b)]
+    return mark_invalid(
+        faulty[0] | faulty[1], jnp.where(last < 0, lengths, take(table.ravel(), last))
+    )

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from seqkit._base import compiling
 from seqkit._base.arrays import flatten_slots, put, take
-from seqkit.ragged import Ragged, assemble, flags_like, layout, poison_broken, require_ragged
+from seqkit.ragged import Ragged, assemble, flags_like, layout, mark_broken, require_ragged
 from seqkit.ragged.base import broken_in
 from seqkit.ragged.sharding import by_rows
 
@@ -30,7 +30,7 @@ def filter(x: Ragged, keep: Ragged | ArrayLike) -> Ragged:
     kept = keep.values
     if (broken := broken_in(x, keep)) is not None:
         kept |= layout.slots_of(broken, x.segment_ids)  # Keep slots to set to NaN.
-    return poison_broken(keep_steps(x, kept), x, keep)
+    return mark_broken(keep_steps(x, kept), x, keep)
 
 
 @compiling.jit

@@ -10,15 +10,15 @@ from seqkit._base.arrays import (
     PyTree,
     align,
     as_index,
-    can_be_poisoned,
+    can_mark_invalid,
     flatten_slots,
     is_concrete,
     is_weight_type,
-    poison,
+    mark_invalid,
     widen,
 )
 from seqkit.ops.matmul import as_arrays, take_rows
-from seqkit.ragged import Ragged, laid_out_like, poison_broken, poison_slots, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, mark_broken, mark_invalid_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
 
@@ -50,9 +50,9 @@ def lookup(table: PyTree, ids: Ragged) -> Ragged:
     require_ids("ids", ids, size, f"The table has {size} rows, so ids run from 0 to {size - 1}.")
     rows, bad = _lookup(table, ids)
     rows = ids.with_values(rows)
-    if not is_concrete(ids.values) and not can_be_poisoned(rows.values):
-        rows = poison_slots(rows, bad)
-    return poison_broken(rows, ids)
+    if not is_concrete(ids.values) and not can_mark_invalid(rows.values):
+        rows = mark_invalid_slots(rows, bad)
+    return mark_broken(rows, ids)
 
 
 def require_ids(name: str, ids: Ragged, size: int, remedy: str) -> None:
@@ -71,7 +71,7 @@ def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
     real = align(ids.mask, index)
     index = jnp.where(real, index, -1)
     rows = jax.tree.map(lambda leaf: take_rows(leaf, index), table, is_leaf=is_weight_type)
-    rows = poison(real & bad, rows)
+    rows = mark_invalid(real & bad, rows)
     return rows, (real & bad).any(axis=tuple(range(2, bad.ndim)))
 
 
@@ -101,7 +101,7 @@ def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
     require_ids("outer", outer, size, f"inner has {size} ids. Pass the level just above it.")
     checks.shape("outer.values", outer.values, outer.segment_ids.shape, "[rows, time]")
     results = laid_out_like("results", results, "outer", outer)
-    results = poison_broken(results, results, outer)
+    results = mark_broken(results, results, outer)
     index, bad = as_index(outer.values, size)
     index = jnp.where(outer.mask, index, -1).ravel()
 
@@ -110,4 +110,4 @@ def descend(results: Ragged, outer: Ragged, inner: Ragged) -> PyTree:
 
     # A bad index belongs to no inner sequence, so the fault is shown in all of them.
     faulty = jnp.broadcast_to((bad & outer.mask).any(), (size,))
-    return poison(faulty, jax.tree.map(gather, flatten_slots(results.values)))
+    return mark_invalid(faulty, jax.tree.map(gather, flatten_slots(results.values)))

@@ -14,8 +14,8 @@ from seqkit._base.arrays import (
     align,
     flatten_slots,
     is_floating,
-    is_poisoned,
-    poison,
+    is_marked_invalid,
+    mark_invalid,
     select,
     take,
     widen,
@@ -23,7 +23,7 @@ from seqkit._base.arrays import (
 from seqkit._base.numerics import logsumexp_by
 from seqkit.ops.filtering import keep_steps
 from seqkit.ops.segments import segment_argmax, segment_spread, segment_sum
-from seqkit.ragged import Ragged, flags_like, layout, poison_broken, require_ragged
+from seqkit.ragged import Ragged, flags_like, layout, mark_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 Mode = Literal[
@@ -67,12 +67,12 @@ def pool(
         like = jax.ShapeDtypeStruct(leaf.shape, jnp.int32) if mode == "argmax" else leaf
         checks.filler("empty", empty, like, exact=mode not in _FRACTIONAL)
     if where is None:
-        return poison_broken(reduced(x, mode, jnp.asarray(empty)), x)
+        return mark_broken(reduced(x, mode, jnp.asarray(empty)), x)
     where = flags_like("where", where, x)
     kept = keep_steps(x.with_values((x.values, x.positions)), where.values)
     values, positions = kept.values
     pooled = reduced(kept.with_values(values), mode, jnp.asarray(empty), positions)
-    return poison_broken(pooled, x, where)
+    return mark_broken(pooled, x, where)
 
 
 @functools.partial(compiling.jit, static_argnames="mode")
@@ -82,7 +82,7 @@ def reduced(x: Ragged, mode: Mode, empty: Array, positions: Array | None = None)
     def reduce_leaf(leaf: Array) -> Array:
         is_added = mode == "sum" or mode in _FRACTIONAL
         marked = (
-            is_poisoned(leaf)
+            is_marked_invalid(leaf)
             if is_added and jnp.issubdtype(leaf.dtype, jnp.signedinteger)
             else None
         )
@@ -100,7 +100,7 @@ def reduced(x: Ragged, mode: Mode, empty: Array, positions: Array | None = None)
         else:
             result = _picked(x, leaf, mode)
         if marked is not None:  # Unlike NaN, markers could add up to a plausible number.
-            result = poison(_summed(x, marked, "sum") > 0, result)
+            result = mark_invalid(_summed(x, marked, "sum") > 0, result)
         otherwise = jnp.broadcast_to(empty.astype(result.dtype), result.shape)
         has_steps = layout.lengths(x.segment_ids, x.num_segments) > 0
         return jnp.where(align(has_steps, result), result, otherwise)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, flatten_slots, select, take
-from seqkit.ragged import Ragged, assemble, layout, poison_broken, poison_slots, require_ragged
+from seqkit.ragged import Ragged, assemble, layout, mark_broken, mark_invalid_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
 
@@ -88,8 +88,8 @@ class RankTable(NamedTuple):
         checks.in_range("like.lengths", like.lengths, time + 1, f"There are only {time} steps.")
         slots = like.positions * count + take(_inverse(self.index), like.segment_ids)
         values = take(flatten_slots(steps), jnp.where(like.mask, slots, -1))
-        return poison_broken(
-            poison_slots(like.with_values(values), like.mask & (like.positions >= time)), like
+        return mark_broken(
+            mark_invalid_slots(like.with_values(values), like.mask & (like.positions >= time)), like
         )
 
 
@@ -139,9 +139,7 @@ def _for_each_state(
     def checked(node: Ragged | Array) -> Ragged | Array:
         if isinstance(node, Ragged):
             require_ragged("states", node)
-        node = (
-            poison_broken(node, node) if isinstance(node, Ragged) else checks.array("states", node)
-        )
+        node = mark_broken(node, node) if isinstance(node, Ragged) else checks.array("states", node)
         entries = node.segment_mask if isinstance(node, Ragged) else node
         checks.leading("states", entries, (count,), "num_segments")
         return function(node)

@@ -26,8 +26,8 @@ from seqkit.ragged import (
     Ragged,
     assemble,
     layout,
-    poison_broken,
-    poison_slots,
+    mark_broken,
+    mark_invalid_slots,
     require_ragged,
     require_same_ids,
     steps_at,
@@ -68,7 +68,7 @@ def _slice(x: Ragged, first: Array, count: Array, bad: Array) -> Ragged:
     (first, count), bad = take((first, count), x.segment_ids), layout.slots_of(bad, x.segment_ids)
     kept = bad | (x.positions >= first) & (x.positions < first + count)
     ids = jnp.where(kept, x.segment_ids, -1)
-    return poison_slots(assemble(select(kept, x.values), ids, x.segment_mask), bad)
+    return mark_invalid_slots(assemble(select(kept, x.values), ids, x.segment_mask), bad)
 
 
 @on_every_device
@@ -96,7 +96,7 @@ def concatenate(parts: Sequence[Ragged], *, time: int | None = None) -> Ragged:
         time = checks.integer("time", time, minimum=0)
         remedy = f"That is over time={time}. Raise time."
         checks.in_range("The joined lengths", _total_lengths(parts), time + 1, remedy)
-    return poison_broken(_concatenate(parts, time), *parts)
+    return mark_broken(_concatenate(parts, time), *parts)
 
 
 @functools.partial(compiling.jit, static_argnames="time")
@@ -114,7 +114,7 @@ def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
         from_part = steps_at(part, ids, positions)
         values = from_part if values is None else select(positions >= 0, from_part, values)
         positions -= take(_total_lengths([part]), ids)
-    return poison_slots(assemble(values, ids, in_use), take(lengths > ids.shape[1], ids))
+    return mark_invalid_slots(assemble(values, ids, in_use), take(lengths > ids.shape[1], ids))
 
 
 def _total_lengths(parts: Sequence[Ragged]) -> Array:
@@ -149,7 +149,7 @@ def _join(batches: Sequence[Ragged]) -> Ragged:
         parts.append((jax.tree.map(widened, select(x.mask, x.values)), ids, x.segment_mask))
         offset += x.num_segments
     joined = assemble(*jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts))
-    return poison_broken(joined, joined)
+    return mark_broken(joined, joined)
 
 
 @on_every_device
@@ -188,7 +188,7 @@ def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ra
     padded, lengths = take_with_repeats(rows, owners(ends, copies))
     ids = _one_row_each(jnp.abs(lengths), time)
     bad = (each < 0).any() | (ends.max(initial=0) > size) | (lengths < 0) | (lengths > time)
-    return poison_slots(assemble(padded, ids, in_use), take(bad, ids))
+    return mark_invalid_slots(assemble(padded, ids, in_use), take(bad, ids))
 
 
 def _capacity_for(each: Array, counts: ArrayLike, num_segments: int | None, x: Ragged) -> int:

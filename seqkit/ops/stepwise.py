@@ -20,7 +20,7 @@ from seqkit._base.arrays import (
 from seqkit.ops.downsampling import downsample
 from seqkit.ops.pooling import pool
 from seqkit.ops.segments import segment_spread
-from seqkit.ragged import Ragged, poison_broken, require_ragged, steps_at
+from seqkit.ragged import Ragged, mark_broken, require_ragged, steps_at
 from seqkit.ragged.sharding import by_rows
 
 
@@ -39,7 +39,7 @@ def expand(values: PyTree, like: Ragged) -> Ragged:
     require_ragged("like", like)
     values = checks.arrays("values", values)
     checks.leading("values", values, (like.num_segments,), "num_segments")
-    return poison_broken(like.with_values(_expand(values, like.segment_ids)), like)
+    return mark_broken(like.with_values(_expand(values, like.segment_ids)), like)
 
 
 @compiling.jit
@@ -66,7 +66,7 @@ def softmax(x: Ragged) -> Ragged:
     """
     require_ragged("x", x)
     checks.floats("x.values", x.values)
-    return poison_broken(x.with_values(_softmax(x).values), x)
+    return mark_broken(x.with_values(_softmax(x).values), x)
 
 
 @compiling.jit
@@ -91,7 +91,7 @@ def reverse(x: Ragged) -> Ragged:
     """
     require_ragged("x", x)
     mirrored = take(x.lengths, x.segment_ids) - 1 - x.positions
-    return poison_broken(x.with_values(steps_at(x, x.segment_ids, mirrored)), x)
+    return mark_broken(x.with_values(steps_at(x, x.segment_ids, mirrored)), x)
 
 
 @by_rows()
@@ -119,7 +119,7 @@ def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
         filler = jnp.broadcast_to(jnp.asarray(fill).astype(leaf.dtype), leaf.shape)
         return select(outside, filler, _neighbour(x, leaf, -steps))
 
-    return poison_broken(x.with_values(jax.tree.map(moved, x.values)), x)
+    return mark_broken(x.with_values(jax.tree.map(moved, x.values)), x)
 
 
 @by_rows()
@@ -171,7 +171,7 @@ def context_conv(
             widen(a.astype(dtype)) * w[None, None] for a, w in zip(taps, widen(kernel), strict=True)
         )
         result = functools.reduce(jnp.add, terms).astype(dtype)
-    return poison_broken(y.with_values(select(y.mask, result)), x)
+    return mark_broken(y.with_values(select(y.mask, result)), x)
 
 
 @functools.partial(compiling.jit, static_argnames="offset")

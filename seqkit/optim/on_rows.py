@@ -97,7 +97,8 @@ class OnRows:
         read = self._tables[table].ids < size
         counts = align(jnp.append(read.astype(jnp.int32), size - read.sum(dtype=jnp.int32)), rows)
         rows = rows * counts.astype(rows.dtype) if name == "reduce_sum" else rows
-        return [_Dense(*jaxprs.bind(equation, jnp.where(counts > 0, rows, _REDUCTIONS[name])))]
+        (result,) = jaxprs.bind(equation, jnp.where(counts > 0, rows, _REDUCTIONS[name]))
+        return [_Dense(result)]
 
     def _element_wise(self, equation: Any, operands: Sequence[_Value], table: int) -> Rows:
         parts = [self._rows_of(operand, table) for operand in operands]

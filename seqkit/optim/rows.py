@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base.arrays import PyTree, is_concrete, poison, put, take, varying_axes
+from seqkit._base.arrays import PyTree, is_concrete, mark_invalid, put, take, varying_axes
 from seqkit._base.summary import layer_repr
 
 
@@ -67,7 +67,7 @@ class SparseRows:
                 "Arithmetic has changed the ids of a SparseRows. Put every Optax transformation "
                 "inside sk.lazy, scale the loss and not its gradient, and use sum_over for psum."
             )
-        return dataclasses.replace(self, values=poison(self.seal != 1, self.values))
+        return dataclasses.replace(self, values=mark_invalid(self.seal != 1, self.values))
 
     def pick(self, table: Array) -> Array:
         """Gathers the same rows from another table."""

@@ -15,7 +15,7 @@ def laid_out_like(name: str, x: RaggedT, other_name: str, other: RaggedT) -> Rag
     """Moves the steps of ``x`` into the layout of ``other``, which must have the same lengths.
 
     A sequence whose lengths differ is an error. Under ``jit`` that sequence is marked as broken in
-    the result, which the caller must therefore pass to ``poison_broken``.
+    the result, which the caller must therefore pass to ``mark_broken``.
     """
     guards.require_same_ids(name, x, other_name, other)
     if x.segment_ids is other.segment_ids:
@@ -40,7 +40,7 @@ def flags_like(name: str, flags: RaggedT | ArrayLike, x: RaggedT) -> RaggedT:
     """Booleans laid out like ``x``, from a batch in any layout or an array ``[rows, time]``.
 
     A flag other than 0 or 1 is an error, except at padding. Under ``jit``, its sequence is marked
-    as broken in the result, which the caller must therefore pass to ``poison_broken``.
+    as broken in the result, which the caller must therefore pass to ``mark_broken``.
     """
     batch = laid_out_like(name, flags, "x", x) if isinstance(flags, RaggedBase) else x
     values = checks.array(name, batch.values if isinstance(flags, RaggedBase) else flags)

@@ -21,7 +21,7 @@ from seqkit._base.arrays import (
     grid,
     is_concrete,
     is_symbolic,
-    poison,
+    mark_invalid,
     select,
 )
 from seqkit._base.stand_ins import map_where
@@ -71,7 +71,7 @@ class Ragged(RaggedBase):
             ids = ids.astype(np.int32)
         else:
             ids = as_int32(ids)
-            values = poison(layout.slots_of(layout.broken(ids, in_use), ids), values)
+            values = mark_invalid(layout.slots_of(layout.broken(ids, in_use), ids), values)
         leaves = values, jnp.asarray(ids), jnp.asarray(in_use)
         self.__dict__.update(zip(_FIELDS, leaves, strict=True))
 
@@ -194,7 +194,7 @@ class Ragged(RaggedBase):
                 "function is a Flax module that draws random numbers or changes its variables, but "
                 "map needs a pure function. For dropout use sk.dropout, or call it on x.values."
             ) from error
-        return guards.poison_broken(self.with_values(values), self, *parts)
+        return guards.mark_broken(self.with_values(values), self, *parts)
 
     __array_ufunc__ = None  # Makes NumPy defer ``array + x`` to the reflected operators.
     __add__, __radd__ = arithmetic.both_ways(operator.add)
@@ -235,7 +235,7 @@ class Ragged(RaggedBase):
         time = checks.integer("time", time, minimum=0)
         checks.in_range("lengths", lengths, time + 1, f"That is over time={time}. Raise time.")
         ids, positions = grid(self.num_segments, time)
-        return poison(
+        return mark_invalid(
             (lengths > time) | (lengths < 0), alignment.steps_at(self, ids, positions)
         ), lengths
 
@@ -247,7 +247,7 @@ class Ragged(RaggedBase):
         """
         guards.require_ragged("x", self)
         count = jnp.cumsum(layout.starts(self.segment_ids), axis=1, dtype=jnp.int32)
-        return select(self.mask, guards.poison_broken(self, self).values), jnp.where(
+        return select(self.mask, guards.mark_broken(self, self).values), jnp.where(
             self.mask, count, 0
         )
 
@@ -297,7 +297,7 @@ def _wrapped(
 ) -> Ragged:
     """The batch, with NaN in the ``bad`` rows. A concrete ``source`` of the ids has none."""
     x = assemble(checked_values(name, values, ids), ids, in_use)
-    return x if is_concrete(source) else guards.poison_slots(x, bad[:, None])
+    return x if is_concrete(source) else guards.mark_invalid_slots(x, bad[:, None])
 
 
 def _flatten(x: Ragged) -> tuple[tuple[PyTree, Array, Array], cuts.Origin]:

@@ -19,7 +19,7 @@ def read_flags(
 ) -> tuple[Array | None, Array | None, list[Ragged]]:
     """Checks ``reset`` and ``done``, and returns them as booleans laid out like ``x``.
 
-    The third result lists the batches that the caller must pass to ``poison_broken``. That is what
+    The third result lists the batches that the caller must pass to ``mark_broken``. That is what
     gives NaN, under ``jit``, to a sequence with a flag other than 0 or 1.
     """
     if not is_concrete(reverse):

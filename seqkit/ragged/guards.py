@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from seqkit._base import checks
-from seqkit._base.arrays import can_be_poisoned, poison
+from seqkit._base.arrays import can_mark_invalid, mark_invalid
 from seqkit.ragged import layout
 from seqkit.ragged.base import RaggedBase, RaggedT, broken_in, has_concrete_layout
 
@@ -40,7 +40,7 @@ def require_ragged(name: str, x: object) -> None:
         layout.validate(np.asarray(x.segment_ids), np.asarray(x.segment_mask))
 
 
-def poison_broken(results: T, *sources: RaggedBase) -> T:
+def mark_broken(results: T, *sources: RaggedBase) -> T:
     """Sets to NaN the results of each sequence whose layout is broken in any of the sources.
 
     Every public operation ends with this call. Results are batches, or arrays ``[num_segments,
@@ -51,16 +51,16 @@ def poison_broken(results: T, *sources: RaggedBase) -> T:
 
     def marked(node: RaggedBase | Array) -> RaggedBase | Array:
         if not isinstance(node, RaggedBase):
-            return poison(broken, node)
-        return poison_slots(node, layout.slots_of(broken, node.segment_ids))
+            return mark_invalid(broken, node)
+        return mark_invalid_slots(node, layout.slots_of(broken, node.segment_ids))
 
     return jax.tree.map(marked, results, is_leaf=lambda node: isinstance(node, RaggedBase))
 
 
-def poison_slots(x: RaggedT, bad: Array) -> RaggedT:
+def mark_invalid_slots(x: RaggedT, bad: Array) -> RaggedT:
     """Marks the ``bad`` slots as invalid: in the values, and in the ids if they have no marker."""
-    ids = x.segment_ids if can_be_poisoned(x.values) else layout.with_fault(x.segment_ids, bad)
-    return x._replace(values=poison(bad, x.values), segment_ids=ids)
+    ids = x.segment_ids if can_mark_invalid(x.values) else layout.with_fault(x.segment_ids, bad)
+    return x._replace(values=mark_invalid(bad, x.values), segment_ids=ids)
 
 
 def require_same_ids(name: str, x: RaggedBase, other_name: str, other: RaggedBase) -> None:

@@ -133,7 +133,7 @@ def _run_sharded(
                 together, lambda: run(list(layouts.values())), lambda: run([x.segment_ids])
             )
 
-    return guards.poison_broken(program(), *batches)
+    return guards.mark_broken(program(), *batches)
 
 
 def _has_steps(layouts: list[Array], num_segments: int) -> Array:

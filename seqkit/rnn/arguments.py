@@ -39,7 +39,7 @@ def checked(
     recurrent_dropout: float,
     key: Array | None,
 ) -> tuple[Call, list[Ragged]]:
-    """The ``Call`` for a back end, and the batches to pass to ``poison_broken``."""
+    """The ``Call`` for a back end, and the batches to pass to ``mark_broken``."""
     require_ragged("x", x)
     checks.choice("kernel", kernel, KERNELS)
     *flags, sources = read_flags(x, reverse, reset, done)

@@ -6,7 +6,7 @@ from jax import Array
 
 from seqkit._base.arrays import PyTree
 from seqkit.kernels.choice import KernelChoice
-from seqkit.ragged import Ragged, assemble, poison_broken
+from seqkit.ragged import Ragged, assemble, mark_broken
 from seqkit.ragged.flags import Flags
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn import arguments
@@ -33,7 +33,7 @@ def dynamic_rnn(
     recurrent_dropout: float = 0.0,
     key: Array | None = None,
 ) -> tuple[PyTree, Ragged]:
-    """Runs a cell along every sequence of a batch. For each sequence ``i``, it computes::
+    """Runs a cell along every sequence of a batch. For each sequence ``i``, it computes:
 
         state = initial_state[i]
         for t in range(length):
@@ -103,7 +103,7 @@ def dynamic_rnn(
         key=key,
     )
     finals, outputs = BACKENDS.run(call.options.kernel, call)
-    return poison_broken((finals, assemble(outputs, x.segment_ids, x.segment_mask)), *sources)
+    return mark_broken((finals, assemble(outputs, x.segment_ids, x.segment_mask)), *sources)
 
 
 def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoice:

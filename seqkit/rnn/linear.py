@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import align, common_dtype, wide
-from seqkit.ragged import Ragged, laid_out_like, poison_broken, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.backends import associative
@@ -62,4 +62,4 @@ def linear_recurrence(
     initial, restart = (checks.state(n, given[n], like) if n in given else None for n in states)
     x = b.with_values((decay.astype(like.dtype), values.astype(like.dtype)))
     finals, steps = associative.recur(x, initial, reset, done, bool(reverse), restart)
-    return poison_broken((finals, b.with_values(steps.astype(dtype))), a, *sources)
+    return mark_broken((finals, b.with_values(steps.astype(dtype))), a, *sources)

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import seqkit as sk
-from seqkit._base.arrays import poison
+from seqkit._base.arrays import mark_invalid
 from tests.helpers import assert_close, equations, lay_out, randomised, sum_cell
 
 KEY, WIDTH, CLASSES = jax.random.key(0), 4, 5
@@ -231,6 +231,8 @@ def test_booleans_are_not_checked(case):
 
     def additions_of_nan(flags):
         program = jax.make_jaxpr(lambda flags: function(**{case[1]: flags}))(flags)
-        return sum(poison.__name__ in e.params.get("name", "") for e, _ in equations(program.jaxpr))
+        return sum(
+            mark_invalid.__name__ in e.params.get("name", "") for e, _ in equations(program.jaxpr)
+        )
 
     assert additions_of_nan(flags == 1) == 0 < additions_of_nan(flags)

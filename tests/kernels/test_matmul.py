@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from seqkit.ops.matmul import affines, matmul, native
+from seqkit.ops.matmul import BACKENDS, affines, matmul, native
+from seqkit.ops.matmul.call import Call, Options
 from seqkit.ops.matmul.quantized import quantize_matrix, stored_rows
 from tests.helpers import assert_close, assert_within, randomised
 
@@ -126,3 +127,22 @@ def test_groups_along_the_outputs_go_to_the_definition():
     ((_, choice),) = sk.which_kernels(matmul, x, weights, transposed=True)
     assert "groups lie along the inputs" in choice.declined["native"]
     assert_close(matmul(x, weights, transposed=True), np.matmul(*doubles(matrix, x)))
+
+
+@pytest.mark.parametrize(
+    ("instructions", "dtype", "outputs", "kernel"),
+    [
+        ("avx512bf16", "bfloat16", 256, "native"),
+        ("avx512bf16", "float32", 256, "xla"),
+        ("avx2", "bfloat16", 256, "native"),
+        ("avx2", "bfloat16", 16, "xla"),
+        ("portable", "bfloat16", 256, "xla"),
+    ],
+)
+def test_many_rows_go_to_the_kernel_only_where_it_is_faster(
+    instructions, dtype, outputs, kernel, monkeypatch
+):
+    monkeypatch.setattr(type(native.LIBRARY), "chosen", lambda self: instructions)
+    monkeypatch.setattr(type(native.LIBRARY), "unavailable", lambda self: None)
+    call = Call(jnp.ones((99, 1024), dtype), jnp.ones((1024, outputs)), Options(False, dtype))
+    assert BACKENDS.choose("auto", call).kernel == kernel

@@ -85,7 +85,7 @@ def test_no_spans_at_all_score_zero():
     assert counted == sk.span_f1([["O"]], [["O"]]) == sk.SpanScores(0, 0, 0, 0, {})
 
 
-def test_an_id_out_of_range_under_jit_spoils_only_its_sequence_and_gives_no_score():
+def test_an_id_out_of_range_under_jit_invalidates_only_its_sequence_and_gives_no_score():
     count = jax.jit(lambda x: sk.span_counts(x, x, tags=["O", "B"]))
     counts = count(sk.pack([[1, 2], [1]], time=3))
     np.testing.assert_array_equal(counts[:, 0], [[np.nan] * 3, [1] * 3])

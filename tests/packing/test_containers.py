@@ -68,10 +68,11 @@ TABLES = {
 }
 
 
-def outcome(door, data):
+def outcome(entry_point, data):
     try:
         return [
-            (np.asarray(a).dtype, repr(np.asarray(a).tolist())) for a in jax.tree.leaves(door(data))
+            (np.asarray(a).dtype, repr(np.asarray(a).tolist()))
+            for a in jax.tree.leaves(entry_point(data))
         ]
     except (TypeError, ValueError) as error:
         return type(error), str(error)
@@ -90,18 +91,18 @@ def test_sequences_give_the_same_from_every_container(seed):
     data = [numbers(rng, n, seed % 2, gaps) for n in (3, *rng.integers(0, 6, 11))]
     if seed % 5 == 4:
         data[rng.integers(1, len(data))] = None
-    for door in (
+    for entry_point in (
         sk.pack,
         lambda data: list(sk.batches(data, **SHAPE, seed=0)),
         lambda data: list(sk.stream(data, **SHAPE, buffer=2)),
     ):
-        want = outcome(door, data)
+        want = outcome(entry_point, data)
         assert (None in data) == (want[0] is TypeError)
         for name, hold in HOLDERS.items():
-            assert outcome(door, hold(data)) == want, name
-        want = outcome(door, [{"x": sequence} for sequence in data])
+            assert outcome(entry_point, hold(data)) == want, name
+        want = outcome(entry_point, [{"x": sequence} for sequence in data])
         for name, hold in TABLES.items():
-            assert outcome(door, hold(data)) == want, name
+            assert outcome(entry_point, hold(data)) == want, name
 
 
 COLUMNS = {
@@ -123,19 +124,19 @@ def test_a_table_gives_the_same_from_every_container(seed):
     gaps = {"key": 0.2 * (seed % 4 == 1), "order": 0.2 * (seed % 4 == 2), "value": 0.3}
     table = {name: numbers(rng, 15, seed % 3, share) for name, share in gaps.items()}
 
-    def door(table):
+    def entry_point(table):
         return sk.from_table(table, by="key", order_by="order")
 
     def held(hold):
         return {name: hold(values) for name, values in table.items()}
 
-    want = outcome(door, table)
+    want = outcome(entry_point, table)
     assert (None in table["key"] + table["order"]) == (want[0] is ValueError)
     others = {name: held(hold) for name, hold in COLUMNS.items()}
     others |= {name: pa.table(held(hold)) for name, hold in ARROW.items()}
     others |= {"pandas": pd.DataFrame(table), "polars": pl.DataFrame(table)}
     for name, other in (others | {"hugging face": hf.Dataset.from_dict(table)}).items():
-        assert outcome(door, other) == want, name
+        assert outcome(entry_point, other) == want, name
 
 
 def test_a_missing_number_is_nan():
@@ -150,8 +151,8 @@ def test_an_array_that_is_filled_again_is_taken_as_it_was():
             buffer[:] = i
             yield {"x": buffer, "nested": (buffer[:1],)}
 
-    for door in (sk.batches, sk.stream):
-        (batch,) = door(examples(np.zeros(1, int)), rows=1, time=4)
+    for entry_point in (sk.batches, sk.stream):
+        (batch,) = entry_point(examples(np.zeros(1, int)), rows=1, time=4)
         assert batch[0]["x"].values.tolist() == [[0, 1, 2, 3]]
 
 

@@ -105,7 +105,7 @@ def test_putting_a_cut_batch_together_does_nothing():
         assert [e.primitive.name for e, _ in equations(traced(x))] == ["shard_map"]
 
 
-DOORS = {
+ENTRY_POINTS = {
     "lengths": lambda x: x.lengths,
     "to_row": lambda x: sums(x.to_row()),
     "rank_table": lambda x: sk.rank_table(x).lengths,
@@ -123,16 +123,16 @@ DOORS = {
 
 
 @pytest.mark.variants(3)
-@pytest.mark.parametrize("door", DOORS)
-def test_a_cut_is_found_at_any_door_and_sound_batches_pass_it(door):
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+def test_a_cut_is_found_at_any_entry_point_and_sound_batches_pass_it(entry_point):
     x = sk.pack([[1.0], [2.0], [3.0], [4.0]], rows=2)
     for specs in (ROWS, jax.tree.map(lambda a: ROWS if a.ndim == 2 else PartitionSpec(), x)):
         with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="num_shards"):
-            jax.jit(on_two_devices(DOORS[door], specs))(x).block_until_ready()
+            jax.jit(on_two_devices(ENTRY_POINTS[entry_point], specs))(x).block_until_ready()
     parts = sk.pack([[1.0], [2.0]], rows=1), sk.pack([[3.0, 4.0], []], rows=1)
     end_to_end = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    got = jax.jit(on_two_devices(DOORS[door]))(end_to_end)
-    assert_close(got, jnp.concatenate([DOORS[door](part) for part in parts]))
+    got = jax.jit(on_two_devices(ENTRY_POINTS[entry_point]))(end_to_end)
+    assert_close(got, jnp.concatenate([ENTRY_POINTS[entry_point](part) for part in parts]))
 
 
 def test_a_function_that_was_compiled_for_shards_still_refuses_a_cut():

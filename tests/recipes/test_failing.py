@@ -57,10 +57,10 @@ def test_predictions_that_cannot_be_written_are_a_failure(monkeypatch, capsys):
 @pytest.mark.variants(1)
 @pytest.mark.parametrize("steps_left", [0, 1])
 def test_divergence_in_the_last_steps_is_an_error_and_is_not_saved(steps_left, monkeypatch, capsys):
-    def spoiling(rate, steps, **_):
+    def diverging(rate, steps, **_):
         return optax.sgd(lambda step: jnp.where(step < steps - 1 - steps_left, rate, jnp.nan))
 
-    monkeypatch.setattr("seqkit.recipes.training.adam", spoiling)
+    monkeypatch.setattr("seqkit.recipes.training.adam", diverging)
     assert main([*TRAIN, "--quiet"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "Lower --learning-rate" in line

@@ -34,7 +34,10 @@ _KNOWN = {
     *("megatron_core", "qalora_group_size", "eva_config", "fan_in_fan_out"),
 }
 # Other initialisations, such as PiSSA, change the base model's weights.
-_ALLOWED = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+_ALLOWED: dict[str, list[object]] = {
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
 
 
 def save_adapter(

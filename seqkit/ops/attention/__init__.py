@@ -15,12 +15,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import as_int32, common_dtype, is_concrete, poison, take, wide
+from seqkit._base.arrays import as_int32, common_dtype, is_concrete, mark_invalid, take, wide
 from seqkit.kernels.choice import Backends
 from seqkit.ops.attention import kv_cache
 from seqkit.ops.attention.call import Call, Options, between, visible_keys
 from seqkit.ops.attention.kv_cache import KVCache, capacity_of
-from seqkit.ragged import Ragged, assemble, laid_out_like, layout, poison_broken, require_same_ids
+from seqkit.ragged import Ragged, assemble, laid_out_like, layout, mark_broken, require_same_ids
 from seqkit.ragged.flags import Episodes
 from seqkit.ragged.sharding import by_rows, on_every_device
 
@@ -161,8 +161,8 @@ def attend(
     options = Options(kernel, bool(causal), window)
     y = _run(queries.with_values(q), keys.with_values((k, v)), scale, options, offset)
     if offset is not None:
-        y = poison(take(offset < 0, queries.segment_ids), y)
-    return poison_broken(queries.with_values(y.reshape(shape)), queries, keys, values)
+        y = mark_invalid(take(offset < 0, queries.segment_ids), y)
+    return mark_broken(queries.with_values(y.reshape(shape)), queries, keys, values)
 
 
 @compiling.jit

@@ -9,7 +9,7 @@ from seqkit._base import checks, compiling
 from seqkit._base.arrays import flatten_slots, multiply_dtype, select, take, wide, widen
 from seqkit.kernels.choice import Backends
 from seqkit.ops.convolution.call import Call
-from seqkit.ragged import Ragged, layout, poison_broken, require_ragged
+from seqkit.ragged import Ragged, layout, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
 
@@ -62,7 +62,7 @@ def causal_conv(
         initial = checks.state("initial_state", initial_state, like, axes)
     reset, done, sources = read_flags(x, False, reset, done)
     state, y = convolve(x.with_values(values.astype(dtype)), kernel, initial, reset, done)
-    return poison_broken((state, x.with_values(y)), *sources)
+    return mark_broken((state, x.with_values(y)), *sources)
 
 
 @compiling.jit

@@ -12,12 +12,20 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling, hardware
-from seqkit._base.arrays import as_index, common_dtype, is_symbolic, poison, select, take, wide
+from seqkit._base.arrays import (
+    as_index,
+    common_dtype,
+    is_symbolic,
+    mark_invalid,
+    select,
+    take,
+    wide,
+)
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.losses import crf_accelerator
 from seqkit.ops.losses.crf_forward import forward, has_next, has_previous
 from seqkit.ops.pooling import pool
-from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, layout, mark_broken, require_ragged
 from seqkit.ragged.sharding import by_rows
 
 
@@ -56,7 +64,7 @@ def crf_loss(
     require_ids("labels", labels, tags, f"There are {tags} tags.")
     checks.shape("labels.values", labels.values, labels.segment_ids.shape, "[rows, time]")
     labels = laid_out_like("labels", labels, "emissions", emissions)
-    return poison_broken(_loss(emissions, labels.values, model), emissions, labels)
+    return mark_broken(_loss(emissions, labels.values, model), emissions, labels)
 
 
 @by_rows()
@@ -97,9 +105,7 @@ def crf_marginals(
         >>> sk.crf_marginals(sk.pack([[[0.0, 0.0]]]), transitions=jnp.eye(2)).values.tolist()
         [[[0.5, 0.5]]]
     """
-    return poison_broken(
-        _marginals(emissions, _model(emissions, transitions, start, end)), emissions
-    )
+    return mark_broken(_marginals(emissions, _model(emissions, transitions, start, end)), emissions)
 
 
 class _Model(NamedTuple):
@@ -158,7 +164,7 @@ def _loss(x: Ragged, labels: Array, model: _Model) -> Array:
     gold += take(model.transitions.ravel(), pairs)
     # Subtracting at each step, before the sum, keeps a long sequence's small loss precise.
     terms = jnp.where(normalisers == -jnp.inf, jnp.inf, normalisers - gold)
-    losses = pool(x.with_values(poison(bad, terms)), "sum")
+    losses = pool(x.with_values(mark_invalid(bad, terms)), "sum")
     return jnp.where(_has_no_path(x, normalisers), lax.stop_gradient(losses), losses)
 
 

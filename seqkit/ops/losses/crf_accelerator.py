@@ -76,8 +76,8 @@ def _forward(ids: Array, unary: Array, transitions: Array) -> tuple[Array, Array
     # Every prefix holds the start of a sequence, so the rows of its matrix are all equal.
     scores = lax.associative_scan(_join_spans, spans, axis=1).last_tag[:, :, 0]
     # One ordinary step from these scores gives each normaliser as precisely as the loop does.
-    steps = flatten_slots((jnp.roll(scores, 1, axis=1), unary, continues))
-    scores, normalisers = forward_step(*steps, transitions)
+    previous, emissions, flags = flatten_slots((jnp.roll(scores, 1, axis=1), unary, continues))
+    scores, normalisers = forward_step(previous, emissions, flags, transitions)
     return scores.reshape(unary.shape), normalisers.reshape(ids.shape)
 
 

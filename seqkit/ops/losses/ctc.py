@@ -21,8 +21,8 @@ from seqkit.ops.losses.lattice import Lattice, log_add
 from seqkit.ragged import (
     Ragged,
     layout,
-    poison_broken,
-    poison_slots,
+    mark_broken,
+    mark_invalid_slots,
     require_ragged,
     require_same_ids,
 )
@@ -59,7 +59,7 @@ def ctc_loss(
         [0.75, 0.0]
     """
     blank, bound = _checked(logits, labels, blank, max_labels)
-    return poison_broken(_loss(logits, labels, blank, bound), logits, labels)
+    return mark_broken(_loss(logits, labels, blank, bound), logits, labels)
 
 
 @by_rows()
@@ -81,7 +81,7 @@ def ctc_align(
         [[0, 0, -1, 1]]
     """
     blank, bound = _checked(logits, labels, blank, max_labels)
-    return poison_broken(_align(logits, labels, blank, bound), logits, labels)
+    return mark_broken(_align(logits, labels, blank, bound), logits, labels)
 
 
 @by_rows()
@@ -108,7 +108,7 @@ def ctc_decode(logits: Ragged, *, blank: int = 0, previous: ArrayLike | None = N
     previous = checks.integers("previous", blank if previous is None else previous)
     previous = checks.one_or_each("previous", previous, logits.num_segments, "num_segments")
     checks.in_range("previous", previous, classes, f"There are {classes} classes.")
-    return poison_broken(_decode(logits, previous, blank), logits)
+    return mark_broken(_decode(logits, previous, blank), logits)
 
 
 def _checked(
@@ -153,7 +153,9 @@ def classes_and_blank(logits: Ragged, blank: int) -> tuple[int, int]:
 def _decode(logits: Ragged, previous: Array, blank: int) -> Ragged:
     previous, bad = take(as_index(previous, logits.values.shape[2]), logits.segment_ids)
     lost = jnp.isnan(logits.values).any(axis=-1) | bad
-    best = poison_slots(logits.with_values(logits.values.argmax(axis=-1).astype(jnp.int32)), lost)
+    best = mark_invalid_slots(
+        logits.with_values(logits.values.argmax(axis=-1).astype(jnp.int32)), lost
+    )
     before = jnp.where(
         layout.starts(logits.segment_ids), previous, jnp.roll(best.values, 1, axis=1)
     )
@@ -173,4 +175,4 @@ def _loss(logits: Ragged, labels: Ragged, blank: int, bound: int | None) -> Arra
 def _align(logits: Ragged, labels: Ragged, blank: int, bound: int | None) -> tuple[Array, Ragged]:
     scores, path = Lattice.of(logits, labels, blank, bound).best_path()
     lost = take(jnp.isnan(scores), logits.segment_ids)
-    return scores, poison_slots(logits.with_values(path), lost)
+    return scores, mark_invalid_slots(logits.with_values(path), lost)

@@ -95,7 +95,8 @@ def _recursion(emissions: Array, skips: Array, first: Array) -> Array:
         entered = select(first < 0, total, jnp.where(begins, 0, NEVER).astype(total.dtype))
         return entered, entered
 
-    inputs = tuple(a.swapaxes(0, 1) for a in (jnp.roll(emissions, 1, axis=1), skips, first))
+    inputs = jnp.roll(emissions, 1, axis=1), skips, first
+    inputs = jax.tree.map(lambda a: a.swapaxes(0, 1), inputs)
     initial = varying_as(jnp.zeros_like(emissions[:, 0]), inputs)
     return lax.scan(step, initial, inputs, unroll=_UNROLL)[1].swapaxes(0, 1)
 

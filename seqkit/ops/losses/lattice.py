@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from seqkit._base.arrays import PyTree, as_index, poison, select, take, varying_as, widen
+from seqkit._base.arrays import PyTree, as_index, mark_invalid, select, take, varying_as, widen
 from seqkit.ops.pooling import pool
 from seqkit.ragged import Ragged, layout
 
@@ -104,7 +104,7 @@ class Lattice(NamedTuple):
         """Corrects the scores of empty sequences, impossible transcripts and faulty labels."""
         empty = layout.bounds(self.frames.segment_ids, self.frames.num_segments)[1] < 0
         total = jnp.where(empty, jnp.where(self.counts == 0, 0, NEVER), total)
-        return poison(self.faulty, jnp.where(total < NEVER / 2, -jnp.inf, total))
+        return mark_invalid(self.faulty, jnp.where(total < NEVER / 2, -jnp.inf, total))
 
     def best_path(self) -> tuple[Array, Array]:
         """The Viterbi score and path. Backtracking is the gradient with respect to the marks."""

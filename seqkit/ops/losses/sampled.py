@@ -27,7 +27,7 @@ def nce_loss(
     label_mask: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
-    """Noise-contrastive estimation (Gutmann and Hyvärinen, 2010), for each example::
+    """Noise-contrastive estimation (Gutmann and Hyvärinen, 2010), for each example:
 
         logit(c) = bias[c] + sum(x @ w[c] for x, w in zip(inputs, weights))
         odds(c) = log(score(logit(c))) - log(K * q(c))

@@ -26,6 +26,7 @@ LIBRARY = Library("matmul", interface=2)
 FEWEST_WEIGHTS = 2**14  # With fewer, XLA was measured to be faster.
 # With more rows than these, packing the weights is faster than streaming them.
 MOST_ROWS, MOST_QUANTIZED_ROWS = 32, 8
+_NARROWEST = 64  # With fewer inputs or outputs, as in a LoRA adapter, packing costs too much.
 _MOST_MATRICES = 3
 _FLOATS = ("float32", "bfloat16")
 
@@ -42,7 +43,7 @@ def declines(call: Call) -> Refusal | None:
     if refusal := native.cannot_take(LIBRARY, "auto", call, call.x.dtype):
         return refusal
     if not at_most(call.rows, MOST_ROWS) and not _packing_pays(call):
-        return Refusal(f"is no faster than XLA for more than {MOST_ROWS} rows of this dtype")
+        return Refusal(f"is not known to beat XLA for over {MOST_ROWS} rows by these weights")
     return None
 
 
@@ -71,9 +72,14 @@ def _cannot_read(weights: Stored, options: Options) -> Refusal | None:
 
 def _packing_pays(call: Call) -> bool:
     """Whether the kernel is known to be faster than XLA for many rows."""
-    if call.x.dtype.name not in _FLOATS or LIBRARY.chosen() == "portable":
+    weights, instructions = call.matrices[0], LIBRARY.chosen()
+    if call.x.dtype.name not in _FLOATS or min(weights.shape) < _NARROWEST:
         return False
-    return _bits(call.x) < 32 or _bits(call.matrices[0]) < 32
+    if isinstance(weights, Quantized):  # XLA would first dequantise the whole matrix.
+        return instructions != "portable"
+    if instructions == "avx512bf16":  # XLA does not use the bfloat16 instructions.
+        return call.x.dtype == jnp.bfloat16
+    return instructions == "avx2" and jnp.bfloat16 in (call.x.dtype, weights.dtype)
 
 
 def _forward(keep: bool, call: Call) -> tuple[Any, None]:

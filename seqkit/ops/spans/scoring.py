@@ -14,11 +14,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import as_index, poison, take
+from seqkit._base.arrays import as_index, mark_invalid, take
 from seqkit.ops.lookup import require_ids
 from seqkit.ops.pooling import pool
 from seqkit.ops.spans.schemes import OUTSIDE, Tag, find_spans, parsed, strict_scheme
-from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken
+from seqkit.ragged import Ragged, laid_out_like, layout, mark_broken
 from seqkit.ragged.sharding import by_rows
 
 
@@ -132,7 +132,7 @@ def span_counts(
         checks.shape(f"{name}.values", x.values, x.segment_ids.shape, "[rows, time]")
     predicted = laid_out_like("predicted", predicted, "true", true)
     counts = _counts(true, predicted.values, known, strict_scheme(known, strict, scheme))
-    return poison_broken(counts, true, predicted)
+    return mark_broken(counts, true, predicted)
 
 
 @functools.partial(compiling.jit, static_argnames=("tags", "scheme"))
@@ -165,7 +165,7 @@ def _counts(true: Ragged, predicted: Array, tags: tuple[Tag, ...], scheme: str |
     found, other_start, other_bad = ends(predicted)
     right = wanted & found & (start == other_start)[..., None]
     counts = jnp.stack([right, wanted, found], axis=-1).astype(jnp.float32)
-    return pool(true.with_values(poison(bad | other_bad, counts)), "sum")
+    return pool(true.with_values(mark_invalid(bad | other_bad, counts)), "sum")
 
 
 def _types(tags: Iterable[Tag]) -> list[str]:

@@ -33,7 +33,7 @@ Update = Literal["keep", "replace"]
 class GRU(Cell):
     """A GRU cell, with gates in the order r, z, n. Its state is its output.
 
-    With ``σ`` for ``gate_activation``, and ``W_r, W_z, W_n`` for the recurrent kernel's thirds::
+    With ``σ`` for ``gate_activation``, and ``W_r, W_z, W_n`` for the recurrent kernel's thirds:
 
         x_r, x_z, x_n = split(x @ input_kernel + bias)
         r, z = σ(x_r + h @ W_r), σ(x_z + h @ W_z)

@@ -37,7 +37,7 @@ class LSTMState(NamedTuple):
 class LSTM(Cell):
     """An LSTM cell, with gates in the order i, f, g, o.
 
-    With ``σ`` for ``gate_activation``::
+    With ``σ`` for ``gate_activation``:
 
         i, f, g, o = split(x @ input_kernel + h @ recurrent_kernel + bias)
         c = σ(f + p_f * c) * c + σ(i + p_i * c) * activation(g)

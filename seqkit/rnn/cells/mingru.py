@@ -37,7 +37,7 @@ class LinearCell(Cell):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MinGRU(LinearCell):
-    """The minimal GRU of Feng et al. (arXiv:2410.01201), whose gate does not read the state::
+    """The minimal GRU of Feng et al. (arXiv:2410.01201), whose gate does not read the state:
 
         z, n = split(x @ input_kernel + bias)
         h = (1 - sigmoid(z)) * h + sigmoid(z) * n

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import common_dtype, select, take, wide
 from seqkit.kernels.choice import KERNELS, Backends, Kernel
-from seqkit.ragged import Ragged, laid_out_like, layout, poison_broken, require_ragged
+from seqkit.ragged import Ragged, laid_out_like, layout, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn.linear_attention.call import Call, Options, Steps
@@ -34,7 +34,7 @@ def linear_attention(
     reset_to: ArrayLike | None = None,
     kernel: Kernel = "auto",
 ) -> tuple[Array, Ragged]:
-    """Linear attention, gated or not, with or without the delta rule. Each head computes::
+    """Linear attention, gated or not, with or without the delta rule. Each head computes:
 
         S = exp(log_decay[t])[:, None] * S
         u = v[t] if beta is None else beta[t] * (v[t] - S.T @ k[t])
@@ -92,7 +92,7 @@ def linear_attention(
     scale = max(width, 1) ** -0.5 if scale is None else scale
     x = queries.with_values(steps)
     results = _run(x, initial, scale, reset, done, restart, bool(reverse), kernel)
-    return poison_broken((results[0], queries.with_values(results[1])), *sources, *batches.values())
+    return mark_broken((results[0], queries.with_values(results[1])), *sources, *batches.values())
 
 
 def linear_attention_step(

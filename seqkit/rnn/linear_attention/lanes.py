@@ -2,7 +2,7 @@
 
 This is McNaughton's wrap-around rule. The chunks fill lane 0, then lane 1 and so on, with no gaps.
 A sequence that wraps around runs its first chunks at the start of the next lane, and its other
-chunks at the end of the previous one. For sequences ``a``, ``b`` and ``c``, in 4 iterations::
+chunks at the end of the previous one. For sequences ``a``, ``b`` and ``c``, in 4 iterations:
 
     lane 0:  a0 a1 a2 b2
     lane 1:  b0 b1 c0 c1

@@ -1,6 +1,6 @@
 """The sequential part of the chunkwise form: the loop that passes the state from chunk to chunk.
 
-For each chunk, with ``S`` the state that enters it::
+For each chunk, with ``S`` the state that enters it:
 
     written = inverse(I + coupling) @ (targets - read_keys @ S)        # only with the delta rule
     S = total * S + gain + keys.T @ written

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from seqkit._base.arrays import poison, select
+from seqkit._base.arrays import mark_invalid, select
 from seqkit.rnn.backends import associative
 from seqkit.rnn.linear_attention import chunks, decay
 from seqkit.rnn.linear_attention.call import Call, Result
@@ -41,4 +41,4 @@ def _in_episodes(call: Call) -> Result:
     x = x.with_values(select(finite_steps, steps)._replace(cut=cut))
     initial, reset_to = jax.tree.map(select, finite_states, (initial, reset_to))
     finals, y = chunks.run(Call(x, initial, reset_to, options))
-    return poison(jnp.isnan(reached[0]), finals), poison(jnp.isnan(reached[1]), y)
+    return mark_invalid(jnp.isnan(reached[0]), finals), mark_invalid(jnp.isnan(reached[1]), y)

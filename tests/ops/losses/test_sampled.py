@@ -85,11 +85,11 @@ def test_training_recovers_a_known_distribution(name):
     optimizer = optax.adam(optax.linear_schedule(0.03, 0, 2000))
 
     def step(state, key):
-        head, moments = state
+        head, opt_state = state
         options = {"key": key, "noise": noise, "num_samples": 500}
         grads = jax.grad(lambda h: getattr(h, name)(jnp.eye(2)[contexts], labels, **options).mean())
-        updates, moments = optimizer.update(grads(head), moments)
-        return (optax.apply_updates(head, updates), moments), None
+        updates, opt_state = optimizer.update(grads(head), opt_state)
+        return (optax.apply_updates(head, updates), opt_state), None
 
     (head, _), _ = jax.lax.scan(step, (head, optimizer.init(head)), jax.random.split(KEY, 2000))
     if name == "nce_loss":
