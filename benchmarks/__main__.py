@@ -123,7 +123,14 @@ def main() -> None:
             print(report.table_rows(records), flush=True)
             results["records"] += records
             results["left_out"] |= setting.missing
-            loaded = {"jax", "flax", "onnxruntime", "torch", "transformers"} & sys.modules.keys()
+            loaded = {
+                "jax",
+                "flax",
+                "llama_cpp",
+                "onnxruntime",
+                "torch",
+                "transformers",
+            } & sys.modules.keys()
             results["versions"] |= {name: sys.modules[name].__version__ for name in loaded}
             # The process may be killed at any moment, and must not leave half of the results.
             path.with_suffix(".new").write_text(json.dumps(results, indent=1) + "\n")

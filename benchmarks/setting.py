@@ -44,5 +44,5 @@ def attempt(name: str, make: Callable[[], T]) -> T | None:
 
 @functools.cache
 def peer(name: str) -> ModuleType | None:
-    """The sides of "flax", "onnxruntime", "torch" or "transformers", if that can be loaded."""
+    """The module of a peer such as "torch" or "llama_cpp", or None if it cannot be loaded."""
     return attempt(name, lambda: importlib.import_module(f"benchmarks.{name}_sides"))
