@@ -23,6 +23,7 @@ SLOW = {
     *("alternating", "attention_cached", "ctc_align", "ctc_beam_search", "deltanet"),
     *("function_block", "gru_shrink", "hostile_cell_native", "mamba", "mamba_xla", "mamba2"),
     *("short_conv", "linear_attention_channels_delta_done_xla", "lora_quantized"),
+    *("attend_window_xla", "crf", "ctc_loss", "function", "lstm_done_reset_to_scan"),
 }
 
 

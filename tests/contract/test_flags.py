@@ -112,6 +112,8 @@ NO_FLAGS_READ = {
     ("Layer.__call__", "done"),
     ("Decoded", "finished"),  # A result, which only holds them.
     ("UnigramNoise", "keep"),  # Probabilities.
+    ("quantize", "where"),  # A function that picks matrices.
+    ("init_lora", "where"),
 }
 
 

@@ -45,7 +45,7 @@ def test_the_kernel_gives_the_values_and_gradients_of_plain_jax(flags, monkeypat
     assert_matches_the_scan(flags, "native")
 
 
-@pytest.mark.variants(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("flags", ["done", "reset"])
 def test_an_accelerators_chunks_give_the_values_and_gradients_of_the_scan(flags, monkeypatch):
     jax.clear_caches()

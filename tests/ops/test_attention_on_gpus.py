@@ -66,7 +66,7 @@ def dense_results(batches, scale, causal=False, window=None, offset=0):
     return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(values, jnp.float32(scale))
 
 
-@pytest.mark.variants(2)
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     ("options", "scale"),
     [({"causal": True}, 0.5), ({"window": 21, "offset": 9}, -1.0), ({}, 0.0)],
@@ -137,7 +137,7 @@ def test_a_decoding_step_reads_a_bucket_that_holds_the_longest_kv_cache(patch):
     assert_close(got, jax.jit(gradient)(cache, x))
 
 
-@pytest.mark.variants(2)
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     ("options", "dtype"),
     [
@@ -202,7 +202,7 @@ def raising(*_, **__):
     raise RuntimeError("No execution plans support the graph.")
 
 
-@pytest.mark.variants(2)
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [

@@ -33,10 +33,9 @@ def losses_and_gradient(logits, labels, blank):
 
 
 @pytest.mark.core
+@pytest.mark.variants(1)
 @pytest.mark.parametrize(
-    ("form", "blank"),
-    [("cpu", 0), ("accelerator", -1), pytest.param("cpu", -1, marks=pytest.mark.exhaustive)],
-    indirect=["form"],
+    ("form", "blank"), [("cpu", 0), ("accelerator", -1), ("cpu", -1)], indirect=["form"]
 )
 def test_against_pytorch(form, blank):
     torch = pytest.importorskip("torch")
