@@ -16,7 +16,8 @@ from seqkit.layers.attention import Attention
 from seqkit.layers.checker import check_layer
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.deltanet import GatedDeltaNet
-from seqkit.layers.language import CausalLM, generate
+from seqkit.layers.generation import generate
+from seqkit.layers.language import CausalLM
 from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.protocol import Layer

@@ -1,6 +1,7 @@
 """The protocol that every layer implements."""
 
-from typing import Protocol, runtime_checkable
+import inspect
+from typing import NoReturn, Protocol, runtime_checkable
 
 from jax import Array
 from jax.typing import DTypeLike
@@ -16,6 +17,13 @@ class Layer(Protocol):
 
     All three give the same results. A class needs only these methods, and no base class.
     ``sk.check_layer`` tests an implementation against the protocol.
+
+    Two things are optional:
+
+    - A layer whose outputs depend on later steps has the attribute ``looks_ahead = True``. It runs
+      on whole sequences only: its ``step`` and an ``initial_state`` raise a ``ValueError``.
+    - A layer that reads a second batch, as cross-attention does, gives ``__call__`` the keyword
+      ``context``. It keeps what it needs of that batch in the state that it returns.
     """
 
     def __call__(
@@ -53,3 +61,19 @@ class Layer(Protocol):
             dtype: The dtype of the inputs to come. By default, that of the weights.
             max_length: The capacity of a KV cache, in steps. A layer without one ignores it.
         """
+
+
+def looks_ahead(layer: object) -> bool:
+    return bool(getattr(layer, "looks_ahead", False))
+
+
+def takes_context(layer: Layer) -> bool:
+    return "context" in inspect.signature(layer.__call__).parameters
+
+
+def refuse_streaming(layer: object, what: str, remedy: str) -> NoReturn:
+    """The error for the ``step`` or the ``initial_state`` of a layer that looks ahead."""
+    raise ValueError(
+        f"This {type(layer).__name__} looks ahead, so it runs on whole sequences only and cannot "
+        f"{what}. {remedy}"
+    )

@@ -14,7 +14,7 @@ import re
 
 import pytest
 
-from tests.contract.variants import VARIANTS
+from tests.contract.entries import IN_THIS_FOLDER, VARIANTS
 
 # Between them, these meet each transform by every route that an operation can take.
 SAMPLE = {"pool_mean", "function_map", "attend_window", "lstm_done_native"}
@@ -38,5 +38,5 @@ def pytest_collection_modifyitems(items):
             item.add_marker("any_jax")
         elif name in VARIANTS:
             item.add_marker("exhaustive" if is_core else "release")
-        elif name in SLOW or re.search("_accelerator|_cudnn", name) or not is_core:
+        elif name in SLOW | IN_THIS_FOLDER or re.search("_accelerator|_cudnn", name) or not is_core:
             item.add_marker("exhaustive")

@@ -5,7 +5,8 @@ import re
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from tests.contract.operations import OPERATIONS, SEGMENTS
+from tests.contract.entries import OPERATIONS
+from tests.contract.operations import SEGMENTS
 
 # These move sequences from row to row, or are given a batch that the test has moved.
 MOVING = {"concatenate", "repeat", "join", "rank_steps", "attend", "crf", "function_map"}

@@ -9,7 +9,7 @@ import pytest
 import seqkit as sk
 from seqkit._base import hardware
 from tests.contract import test_promises as contract
-from tests.contract.operations import OPERATIONS
+from tests.contract.entries import OPERATIONS
 from tests.contract.pretending import ACCELERATOR, patched
 from tests.helpers import assert_close, equations, lay_out, layout_ids, randomised
 

@@ -6,10 +6,10 @@ import pytest
 import seqkit as sk
 from seqkit.kernels.choice import Unsupported
 from seqkit.rnn.backends import BACKENDS
-from tests.contract.operations import LAYERS, OPERATIONS, WITH_KERNELS, recurrent
+from tests.contract.entries import OPERATIONS, VARIANTS
+from tests.contract.operations import LAYERS, WITH_KERNELS, recurrent
 from tests.contract.pretending import patched
 from tests.contract.test_promises import batch, sequences
-from tests.contract.variants import VARIANTS
 from tests.helpers import has_native
 
 

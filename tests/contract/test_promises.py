@@ -14,7 +14,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import seqkit as sk
 from tests.contract import deployment
-from tests.contract.operations import OPERATIONS, SEGMENTS, WIDTH, WITH_KERNELS, base_name
+from tests.contract.entries import OPERATIONS
+from tests.contract.operations import SEGMENTS, WIDTH, WITH_KERNELS, base_name
 from tests.contract.pretending import patched
 from tests.helpers import (
     LAYOUTS,

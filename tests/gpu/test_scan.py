@@ -14,7 +14,7 @@ import seqkit as sk
 from benchmarks.setting import REHEARSING, size
 from seqkit.recipes.training import loop
 from tests import reference
-from tests.contract.operations import OPERATIONS
+from tests.contract.entries import OPERATIONS
 from tests.contract.test_accelerator import assert_right
 from tests.helpers import assert_close, randomised
 
