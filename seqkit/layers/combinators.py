@@ -15,7 +15,7 @@ from seqkit._base import checks
 from seqkit._base.arrays import PyTree, flatten, select, varying_as
 from seqkit._base.summary import layer_repr
 from seqkit.layers.containers import exact_structure, register_container
-from seqkit.layers.protocol import Layer
+from seqkit.layers.protocol import Layer, looks_ahead, takes_context
 from seqkit.ops.dropout import dropout
 from seqkit.ragged import Ragged, laid_out_like, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags
@@ -58,6 +58,16 @@ class Sequential:
         if isinstance(self.layers, list | Iterator):
             object.__setattr__(self, "layers", tuple(self.layers))
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether any of the layers sees later steps."""
+        return any(map(looks_ahead, self._layers()))
+
+    @property
+    def reads_context(self) -> bool:
+        """Whether any of the layers reads a ``context``."""
+        return any(map(reads_context, self._layers()))
+
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> States:
@@ -74,9 +84,16 @@ class Sequential:
         reset: Flags = None,
         done: Flags = None,
         key: Array | None = None,
+        context: Ragged | None = None,
     ) -> tuple[States, Ragged]:
-        """Runs every layer, as any ``Layer`` does. Each gets the flags, and a key of its own."""
+        """Runs every layer, as any ``Layer`` does. Each gets the flags, and a key of its own.
+
+        ``context`` goes to the layers that take one, such as ``CrossAttention``. It is an error if
+        none does.
+        """
         require_ragged("x", x)
+        if context is not None:
+            require_reader(self)
         layers = self._layers()
         states = (None,) * len(layers)
         if initial_state is not None:
@@ -85,9 +102,10 @@ class Sequential:
         def run(values: PyTree, entry: tuple[Layer, PyTree, Array | int]) -> tuple[PyTree, PyTree]:
             layer, state, index = entry
             layer_key = None if key is None else jax.random.fold_in(key, index)
-            state, y = layer(
-                x.with_values(values), initial_state=state, reset=reset, done=done, key=layer_key
-            )
+            options = {"initial_state": state, "reset": reset, "done": done, "key": layer_key}
+            if context is not None and reads_context(layer):
+                options["context"] = context
+            state, y = layer(x.with_values(values), **options)
             if y.segment_ids is not x.segment_ids:
                 y = laid_out_like("A layer's output", y, "its input", x)
                 y = mark_broken(y, y)
@@ -98,7 +116,8 @@ class Sequential:
         if self.scan and layers:
             each = _stacked(layers, "layers"), _stacked(states, "initial_state")
             indices = jnp.arange(len(layers), dtype=jnp.int32)
-            values, finals = lax.scan(run, varying_as(x.values, (x, each)), (*each, indices))
+            start = varying_as(x.values, (x, each, context))
+            values, finals = lax.scan(run, start, (*each, indices))
             leaves, structure = flatten(finals)
             parts = [jnp.unstack(leaf) for leaf in leaves]
             unstacked = (structure.unflatten(part[i] for part in parts) for i in range(len(layers)))
@@ -157,9 +176,12 @@ class Residual(Sequential):
         reset: Flags = None,
         done: Flags = None,
         key: Array | None = None,
+        context: Ragged | None = None,
     ) -> tuple[States, Ragged]:
         """Runs the layers, and adds their outputs to ``x``."""
-        state, y = super().__call__(x, initial_state=initial_state, reset=reset, done=done, key=key)
+        state, y = super().__call__(
+            x, initial_state=initial_state, reset=reset, done=done, key=key, context=context
+        )
         if key is not None and self.dropout:
             y = dropout(y, self.dropout, key=jax.random.fold_in(key, len(self.layers)))
         return state, x.with_values(self._added(select(x.mask, x.values), y.values))
@@ -189,6 +211,20 @@ def require_layer(name: str, layer: object) -> None:
     else:
         return
     raise TypeError(f"{name} is a {type(layer).__name__}, not a layer. {remedy}")
+
+
+def reads_context(layer: Layer) -> bool:
+    """A container takes the keyword whatever it holds, so it says whether anything reads it."""
+    return takes_context(layer) and getattr(layer, "reads_context", True)
+
+
+def require_reader(layer: Layer) -> None:
+    """Refuses a context that would be ignored."""
+    if not reads_context(layer):
+        raise ValueError(
+            f"A context was given, but nothing in this {type(layer).__name__} reads one. "
+            "Add an sk.CrossAttention, or leave context out."
+        )
 
 
 def _stacked(trees: Sequence[PyTree], name: str) -> PyTree:
