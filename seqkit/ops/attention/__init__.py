@@ -2,6 +2,7 @@
 
 ``attend`` goes from each sequence of one batch to the sequence with the same id in another.
 ``self_attend`` and ``decode_step`` serve the ``Attention`` layer, and also update its KV cache.
+``cross_step`` is a decoding step of the ``CrossAttention`` layer.
 """
 
 import functools
@@ -15,11 +16,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import as_int32, common_dtype, is_concrete, mark_invalid, take, wide
+from seqkit._base.arrays import (
+    as_int32,
+    common_dtype,
+    is_concrete,
+    mark_invalid,
+    select,
+    take,
+    wide,
+)
 from seqkit.kernels.choice import Backends
 from seqkit.ops.attention import kv_cache
 from seqkit.ops.attention.call import Call, Options, between, visible_keys
 from seqkit.ops.attention.kv_cache import KVCache, capacity_of
+from seqkit.ops.attention.shared import SharedKeys
 from seqkit.ragged import Ragged, assemble, laid_out_like, layout, mark_broken, require_same_ids
 from seqkit.ragged.flags import Episodes
 from seqkit.ragged.sharding import by_rows, on_every_device
@@ -31,6 +41,7 @@ __all__ = [
     "attend",
     "attention_mask",
     "capacity_of",
+    "cross_step",
     "decode_step",
     "self_attend",
 ]
@@ -221,3 +232,25 @@ def decode_step(
     settings = jnp.asarray(scale, wide(q.dtype)), Options("auto", True, window)
     offset = jnp.maximum(kv_cache.filled(batch) - 1, 0)
     return cache, BACKENDS.run("auto", Call(queries, None, *settings, offset, cache=batch))[0, 0]
+
+
+@functools.partial(compiling.jit, static_argnames="scale")
+def cross_step(q: Array, cache: KVCache, *, scale: float) -> Array:
+    """Attends from one example's query, ``[heads, width]``, to all the keys of a KV cache.
+
+    A ``vmap`` over queries alone, as over beams, does not copy the KV cache.
+    """
+
+    def attend_each(q: Array, cache: KVCache) -> Array:
+        count, key_heads, group, width = q.shape
+        ids = jnp.arange(count, dtype=jnp.int32)[:, None]
+        queries = assemble(q.reshape(count, 1, key_heads * group, width), ids, ids[:, 0] >= 0)
+        settings = jnp.asarray(scale, wide(q.dtype)), Options("auto", False, None)
+        return BACKENDS.run("auto", Call(queries, None, *settings, cache=cache)).reshape(q.shape)
+
+    # A decoding step needs a key, so an empty KV cache lends one, and the result is dropped.
+    length, capacity = cache.length, capacity_of(cache)
+    batch = jax.tree.map(lambda a: a[None], cache._replace(length=length.clip(1, capacity)))
+    grouped = q.reshape(1, cache.keys.shape[0], -1, q.shape[1])
+    y = SharedKeys(attend_each)(grouped, batch).reshape(q.shape)
+    return mark_invalid((length < 0) | (length > capacity), select(length > 0, y))
