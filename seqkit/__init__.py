@@ -15,6 +15,7 @@ from seqkit.kernels.choice import KernelChoice, which_kernels, without_kernels
 from seqkit.layers.attention import Attention
 from seqkit.layers.checker import check_layer
 from seqkit.layers.combinators import Residual, Sequential
+from seqkit.layers.cross_attention import ContextCache, CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.generation import generate
 from seqkit.layers.language import CausalLM
@@ -86,6 +87,8 @@ __all__ = [
     "Cell",
     "Checkpoint",
     "CheckpointError",
+    "ContextCache",
+    "CrossAttention",
     "Decoded",
     "Epoch",
     "GatedDeltaNet",
