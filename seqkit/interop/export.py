@@ -10,6 +10,7 @@ from seqkit.decoding.decoders import Decoded
 from seqkit.interop.pretrained.parts import Times
 from seqkit.layers.attention import Attention
 from seqkit.layers.combinators import Residual, Sequential
+from seqkit.layers.cross_attention import ContextCache, CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.language import CausalLM
 from seqkit.layers.mamba import Mamba
@@ -76,5 +77,6 @@ for _kind in (
     *(LSTMState, MatrixState, LayerNorms, RankTable, SparseRows, Batch),
     *(Attention, KVCache, MLP, RMSNorm, Stepwise, Function, Sequential, Residual, CausalLM),
     *(UniformNoise, LogUniformNoise, UnigramNoise, Times, Quantized, LoRA, Adapter),
+    *(CrossAttention, ContextCache),
 ):
     _register(_kind)
