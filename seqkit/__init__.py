@@ -15,7 +15,7 @@ from seqkit.kernels.choice import KernelChoice, which_kernels, without_kernels
 from seqkit.layers.attention import Attention
 from seqkit.layers.checker import check_layer
 from seqkit.layers.combinators import Residual, Sequential
-from seqkit.layers.cross_attention import ContextCache, CrossAttention
+from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.generation import generate
 from seqkit.layers.language import CausalLM
@@ -28,6 +28,7 @@ from seqkit.layers.state_space import MatrixState
 from seqkit.layers.stateless import MLP, RMSNorm, Stepwise
 from seqkit.layers.weights import init_lora, merge_weights, quantize, with_lora
 from seqkit.ops.attention import KVCache, attend, attention_mask
+from seqkit.ops.attention.context_cache import ContextCache
 from seqkit.ops.check import check
 from seqkit.ops.convolution import causal_conv
 from seqkit.ops.downsampling import downsample

@@ -10,7 +10,7 @@ from seqkit.decoding.decoders import Decoded
 from seqkit.interop.pretrained.parts import Times
 from seqkit.layers.attention import Attention
 from seqkit.layers.combinators import Residual, Sequential
-from seqkit.layers.cross_attention import ContextCache, CrossAttention
+from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.language import CausalLM
 from seqkit.layers.mamba import Mamba
@@ -20,6 +20,7 @@ from seqkit.layers.stacked import StackedRNN
 from seqkit.layers.state_space import MatrixState
 from seqkit.layers.stateless import MLP, Function, RMSNorm, Stepwise
 from seqkit.ops.attention import KVCache
+from seqkit.ops.attention.context_cache import ContextCache
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.losses.noise import LogUniformNoise, UniformNoise, UnigramNoise
 from seqkit.ops.matmul.lora import Adapter, LoRA

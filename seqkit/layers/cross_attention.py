@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,26 +24,12 @@ from seqkit.layers.dense import (
     require_multiple,
 )
 from seqkit.ops.attention import KERNELS, Kernel, KVCache, attend, cross_step
+from seqkit.ops.attention.context_cache import ContextCache
 from seqkit.ragged import Ragged, assemble, mark_broken, require_ragged, require_same_ids, steps_at
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
 
 _MIN_CAPACITY = 64
-
-
-class ContextCache(NamedTuple):
-    """The state of a ``CrossAttention`` layer: the projected context, which no step changes.
-
-    Attributes:
-        keys: ``[..., key_heads, capacity, head_size]``, and zeros where unused. A capacity of 0
-            means that there has been no context yet.
-        values: The same shape, and zeros where unused.
-        length: int32 ``[...]``, how many steps the context has.
-    """
-
-    keys: Array
-    values: Array
-    length: Array
 
 
 @jax.tree_util.register_dataclass
