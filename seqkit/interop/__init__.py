@@ -5,6 +5,7 @@ from seqkit.interop.flax import from_flax, to_nnx
 from seqkit.interop.keras import from_keras
 from seqkit.interop.paddle import from_paddle
 from seqkit.interop.pretrained import load_pretrained, save_pretrained
+from seqkit.interop.pretrained.end_tokens import load_end_tokens
 from seqkit.interop.pretrained.peft import load_adapter, save_adapter
 from seqkit.interop.torch import from_torch, to_torch
 from seqkit.interop.transformers import from_transformers
@@ -16,6 +17,7 @@ __all__ = [
     "from_torch",
     "from_transformers",
     "load_adapter",
+    "load_end_tokens",
     "load_pretrained",
     "save_adapter",
     "save_pretrained",
