@@ -48,6 +48,13 @@ class Layer(NamedTuple):
         return total + lax.expand_dims(self.bias.astype(total.dtype), range(total.ndim - 1))
 
 
+class Pairs(NamedTuple):
+    """Some classes of some examples, as two flat arrays of indices. Negative ones name nothing."""
+
+    examples: Array
+    classes: Array
+
+
 def _matmul(x: Array, weights: Array) -> Array:
     return matmul(x, weights, transposed=True, dtype=wide(x.dtype))
 
@@ -69,23 +76,39 @@ def _matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
 
 
 @compiling.jit
-def softmax_losses(layer: Layer, inputs: tuple[Array, ...], labels: Array) -> Array:
-    """The cross-entropy of each example's label."""
-    if _block_size(layer, inputs) is None:
-        logits = layer.logits(inputs)
-        largest = lax.stop_gradient(logits).max(axis=-1)
-        total, target = _sum_of_exps(logits, largest), _select_logit(logits, labels)
-    else:
-        largest, total, target = _online_softmax(layer, inputs, labels)
+def softmax_losses(
+    layer: Layer, inputs: tuple[Array, ...], labels: Array, smoothing: Array | float | None = None
+) -> Array:
+    """The cross-entropy of each example's label, with ``smoothing`` of its mass on all classes."""
+    largest, total, target, *summed = _softmax(smoothing is not None, layer, inputs, labels)
+    if smoothing is not None:
+        share, mean = jnp.asarray(smoothing, target.dtype), summed[0] / layer.weights[0].shape[0]
+        # A logit may be -inf, which a weight of zero must not turn into NaN.
+        target = (1 - share) * jnp.where(share == 1, 0, target)
+        target += share * jnp.where(share == 0, 0, mean)
     return _shift(largest) - target + jnp.log(total)
+
+
+def _softmax(smooth: bool, layer: Layer, inputs: tuple[Array, ...], labels: Array) -> _Summary:
+    """The largest logit, then the ``_sums`` of the logits.
+
+    The largest logit is only a shift, which cancels in the loss, so it counts as a constant.
+    """
+    if _block_size(layer, inputs) is not None:
+        return _online_softmax(smooth, layer, inputs, labels)
+    logits = layer.logits(inputs)
+    largest = lax.stop_gradient(logits).max(axis=-1)
+    return largest, *_sums(smooth, logits, largest, _select_logit(logits, labels))
+
+
+def _sums(smooth: bool, logits: Array, largest: Array, target: Array) -> _Summary:
+    """The sum of ``exp(logits - largest)``, the label's logit, and if asked, the logits' sum."""
+    total = jnp.exp(logits - _shift(largest)[..., None]).sum(axis=-1)
+    return (total, target, logits.sum(axis=-1)) if smooth else (total, target)
 
 
 def _shift(largest: Array) -> Array:
     return jnp.where(jnp.isfinite(largest), largest, 0)
-
-
-def _sum_of_exps(logits: Array, largest: Array) -> Array:
-    return jnp.exp(logits - _shift(largest)[..., None]).sum(axis=-1)
 
 
 def _select_logit(logits: Array, index: Array) -> Array:
@@ -93,51 +116,59 @@ def _select_logit(logits: Array, index: Array) -> Array:
     return jnp.where(index[..., None] == _along_classes(logits), logits, 0).sum(axis=-1)
 
 
-@jax.custom_jvp
-def _online_softmax(layer: Layer, inputs: tuple[Array, ...], labels: Array) -> _Summary:
-    """The largest logit, the sum of ``exp(logits - largest)``, and the label's logit.
-
-    The largest logit is only a shift, which cancels in the loss, so it counts as a constant.
-    """
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _online_softmax(
+    smooth: bool, layer: Layer, inputs: tuple[Array, ...], labels: Array
+) -> _Summary:
+    """``_softmax``, in blocks."""
 
     def summary(logits: Array, first: Array) -> _Summary:
         largest, index = logits.max(axis=-1), (labels - first)[..., None]
         # This pass is never differentiated, so it can gather, and need not read the block again.
         target = jnp.take_along_axis(logits, jnp.maximum(index, 0), -1, "fill", fill_value=0)
-        return largest, _sum_of_exps(logits, largest), jnp.where(index < 0, 0, target)[..., 0]
+        return largest, *_sums(smooth, logits, largest, jnp.where(index < 0, 0, target)[..., 0])
 
     def merged(a: _Summary, b: _Summary) -> _Summary:
         largest = jnp.maximum(a[0], b[0])
         old, new = (each[1] * jnp.exp(each[0] - _shift(largest)) for each in (a, b))
-        return largest, old + new, a[2] + b[2]
+        return largest, old + new, *_added(a[2:], b[2:])
 
     return _fold(layer, inputs, summary, merged)
 
 
 @_online_softmax.defjvp
-def _online_softmax_jvp(primals: PyTree, tangents: PyTree) -> tuple[_Summary, _Summary]:
+def _online_softmax_jvp(
+    smooth: bool, primals: PyTree, tangents: PyTree
+) -> tuple[_Summary, _Summary]:
     """With the maximum known, the backward pass reads each recomputed block only once."""
-    found = _online_softmax(*primals)
+    found = _online_softmax(smooth, *primals)
     labels, largest = primals[2], lax.stop_gradient(found[0])
 
     def summary(logits: Array, first: Array) -> _Summary:
-        return _sum_of_exps(logits, largest), _select_logit(logits, labels - first)
+        return _sums(smooth, logits, largest, _select_logit(logits, labels - first))
 
     def sums(layer: Layer, inputs: tuple[Array, ...]) -> _Summary:
-        return _fold(layer, inputs, summary, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        return _fold(layer, inputs, summary, _added)
 
     return found, (jnp.zeros_like(largest), *jax.jvp(sums, primals[:2], tangents[:2])[1])
 
 
+def _added(a: _Summary, b: _Summary) -> _Summary:
+    return tuple(map(jnp.add, a, b))
+
+
 @functools.partial(compiling.jit, static_argnames=("k", "sigmoid"))
 def best_classes(
-    layer: Layer, inputs: tuple[Array, ...], k: int, sigmoid: bool
+    layer: Layer, inputs: tuple[Array, ...], k: int, sigmoid: bool, excluded: Pairs | None = None
 ) -> tuple[Array, Array]:
     """The ``k`` highest log-probabilities of each example, and their classes."""
 
     def summary(logits: Array, first: Array) -> tuple[Array, Array, Array]:
-        scores = jax.nn.log_sigmoid(logits) if sigmoid else logits
-        best, classes = lax.top_k(scores, min(k, scores.shape[-1]))
+        scores = allowed = jax.nn.log_sigmoid(logits) if sigmoid else logits
+        if excluded is not None:
+            at = scores.at[excluded.examples, excluded.classes - first]
+            allowed = at.set(-jnp.inf, mode="drop", wrap_negative_indices=False)
+        best, classes = lax.top_k(allowed, min(k, scores.shape[-1]))
         return logsumexp(scores, -1), best, classes + first
 
     def merged(a: _Summary, b: _Summary) -> tuple[Array, Array, Array]:
@@ -146,6 +177,8 @@ def best_classes(
         return logsumexp(jnp.stack([a[0], b[0]]), 0), best, classes
 
     total, best, classes = _fold(layer, inputs, summary, merged, fewest=k)
+    if excluded is not None:
+        classes = jnp.where(best == -jnp.inf, -1, classes)
     return best - total[..., None], classes
 
 

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks
-from seqkit._base.arrays import as_index, select
+from seqkit._base.arrays import as_index, is_concrete, mark_invalid, select
 from seqkit._base.summary import layer_repr
+from seqkit.ops.lookup import require_ids
 from seqkit.ops.losses import sampled
 from seqkit.ops.losses.candidates import Arrays, as_tuple, check_output_layer
-from seqkit.ops.losses.classes import Layer, best_classes, softmax_losses
+from seqkit.ops.losses.classes import Layer, Pairs, best_classes, softmax_losses
 from seqkit.ops.losses.noise import Noise
+from seqkit.ragged import Ragged, mark_broken
+from seqkit.ragged.sharding import on_every_device
 
 Source = Callable[..., Array] | Array | Literal["tied"] | None
 
@@ -110,14 +115,27 @@ class OutputHead:
         return jax.nn.log_softmax(jax.nn.log_sigmoid(logits) if score == "sigmoid" else logits)
 
     def softmax_loss(
-        self, inputs: Arrays, labels: Array, *, where: ArrayLike | None = None
+        self,
+        inputs: Arrays,
+        labels: Array,
+        *,
+        where: ArrayLike | None = None,
+        label_smoothing: float | Array = 0.0,
     ) -> Array:
         """The cross-entropy ``-log_probs[label]`` of each example, and zero outside ``where``.
 
         It runs an online softmax over blocks of classes, so it needs no array ``[..., classes]``.
         A label out of range, or a flag other than 0 or 1, raises an error, or under ``jit`` makes
         that example's loss NaN.
+
+        Args:
+            inputs: ``[..., width]``, or a tuple with one for each matrix.
+            labels: Integers ``[...]``.
+            where: ``[...]``, false for examples to leave out.
+            label_smoothing: From 0 to 1: the share of the target that is spread evenly over all
+                classes, the label included, as in PyTorch and Optax. It may be traced.
         """
+        smoothing = _smoothing(label_smoothing)
         xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
         batch, size = xs[0].shape[:-1], ws[0].shape[0]
         labels = checks.integers("labels", labels)
@@ -125,14 +143,30 @@ class OutputHead:
         active = checks.mask("where", where, batch, "one flag for each example")
         checks.in_range("labels", labels, size, f"There are {size} classes.", where=active)
         index, bad = as_index(labels, size)
-        losses = softmax_losses(Layer(ws, bias), select(jnp.asarray(active), xs), index)
+        losses = softmax_losses(Layer(ws, bias), select(jnp.asarray(active), xs), index, smoothing)
         losses = jnp.where(active, jnp.where(bad, jnp.nan, losses), 0)
         return checks.nan_for_invalid_flags(losses, where)
 
-    def top_k(self, inputs: Arrays, k: int, *, score: sampled.Score = "exp") -> tuple[Array, Array]:
+    def top_k(
+        self, inputs: Arrays, k: int, *, score: sampled.Score = "exp", exclude: Ragged | None = None
+    ) -> tuple[Array, Array]:
         """The ``k`` highest of ``log_probs`` and their classes, each ``[..., k]``, best first.
 
         Like ``softmax_loss``, it works in blocks. Ties go to the lower class.
+
+        Args:
+            inputs: ``[..., width]``, or a tuple with one for each matrix.
+            k: How many classes to return.
+            score: As in ``log_probs``.
+            exclude: Classes never to return, such as the items that a user has seen: one sequence
+                for each example of inputs ``[examples, width]``. The others' log-probabilities do
+                not change. If fewer than ``k`` possible classes remain, the last places hold
+                ``-inf`` and the class -1.
+
+        Examples:
+            >>> head = sk.OutputHead((jnp.zeros((4, 1)),), jnp.arange(4.0))
+            >>> head.top_k(jnp.ones((2, 1)), 2, exclude=sk.pack([[3], [1, 2, 3]]))[1].tolist()
+            [[2, 1], [0, -1]]
         """
         checks.choice("score", score, ("exp", "sigmoid"))
         xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
@@ -140,7 +174,11 @@ class OutputHead:
             raise ValueError(
                 f"k is {k}, but there are {ws[0].shape[0]} classes. Pass at most that many."
             )
-        return best_classes(Layer(ws, bias), xs, int(k), score == "sigmoid")
+        if exclude is None:
+            return best_classes(Layer(ws, bias), xs, int(k), score == "sigmoid")
+        pairs, faulty = _excluded(exclude, xs[0].shape, ws[0].shape[0])
+        found = best_classes(Layer(ws, bias), xs, int(k), score == "sigmoid", pairs)
+        return mark_invalid(faulty, found)
 
     def nce_loss(
         self,
@@ -186,6 +224,33 @@ class OutputHead:
         if any(matrix is None for matrix in self.weights):
             raise ValueError("The head has a tied input. Supply the matrix: head.tie(embedding).")
         return as_tuple("weights", self.weights)
+
+
+def _smoothing(share: Any) -> Array | float | None:
+    """Checks ``label_smoothing``. None stands for a known 0, and NaN for a bad traced value."""
+    if not isinstance(share, numbers.Real | np.ndarray | jax.Array) or np.ndim(share):
+        raise TypeError(f"label_smoothing is {share!r}. Pass one number from 0 to 1.")
+    if not is_concrete(share):
+        return jnp.where((share >= 0) & (share <= 1), share.astype(float), jnp.nan)
+    if not 0 <= float(share) <= 1:
+        raise ValueError(f"label_smoothing is {share}. Pass a number from 0 to 1, such as 0.1.")
+    return float(share) or None
+
+
+@on_every_device
+def _excluded(exclude: Ragged, shape: tuple[int, ...], size: int) -> tuple[Pairs, Array]:
+    """Checks ``exclude``. Returns its pairs, and which examples have a bad class or layout."""
+    require_ids("exclude", exclude, size, f"There are {size} classes.")
+    checks.shape("exclude.values", exclude.values, exclude.segment_ids.shape, "[rows, time]")
+    if shape[:-1] != (exclude.num_segments,):
+        raise ValueError(
+            f"exclude has {exclude.num_segments} sequences, but inputs has shape {shape}. "
+            "Pass inputs [examples, width], and one sequence for each example."
+        )
+    classes, bad = as_index(exclude.values, size)
+    pairs = Pairs(jnp.ravel(exclude.segment_ids), classes.ravel())
+    faults = jax.ops.segment_sum(bad.ravel().astype(float), pairs.examples, shape[0])
+    return pairs, mark_broken(faults, exclude) != 0
 
 
 def _matrix(source: Source, key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array | None:
