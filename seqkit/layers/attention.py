@@ -1,10 +1,11 @@
-"""Causal self-attention as a layer."""
+"""Self-attention as a layer."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +27,33 @@ from seqkit.layers.dense import (
     project_each,
     require_multiple,
 )
-from seqkit.ops.attention import KERNELS, Kernel, KVCache, capacity_of, decode_step, self_attend
+from seqkit.layers.protocol import refuse_streaming
+from seqkit.layers.rotary import rotary_angles, rotary_frequencies, rotate
+from seqkit.ops.attention import (
+    KERNELS,
+    Kernel,
+    KVCache,
+    attend_both_ways,
+    capacity_of,
+    decode_step,
+    self_attend,
+)
 from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
 
 _LONGEST = 2**31 - 1  # The most steps that a KV cache's int32 length can count.
+_BE_CAUSAL = "Build it with causal=True."
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention:
-    """Causal self-attention, without the norm and the residual around it:
+    """Self-attention, by default causal, without the norm and the residual around it:
 
         q = rotate(query_gain * rms_norm(x @ query_kernel))    # for each head
         k = rotate(key_gain * rms_norm(x @ key_kernel))
-        y = attend(q, k, x @ value_kernel, causal=True, window=window, scale=scale)
+        y = attend(q, k, x @ value_kernel, causal=causal, window=window, scale=scale)
         output = (y * sigmoid(x @ gate_kernel)) @ output_kernel
 
     ``rotate`` is the rotary position embedding (RoPE, Su et al., 2021). It pairs each dimension in
@@ -64,12 +76,15 @@ class Attention:
         key_gain: The same for the keys.
         query_bias: The bias of the query projection, or None. The other four biases are alike.
         window: The sliding window: a step sees itself and the ``window - 1`` steps before it. None
-            means no limit.
+            means no limit. With ``causal=False`` it sees as many after it, or the window may be
+            ``(left, right)``, the numbers of steps that it sees before itself and after itself.
         rope: The base of the rotary frequencies, or a tuple of the frequencies in radians per
             step, or None for no position embedding.
         rope_size: With a base, the rotary dimensions per head, which come first. None means all.
         scale: Multiplies the scores. None means ``head_size ** -0.5``.
         epsilon: Added to the mean square in the RMS norms.
+        causal: False lets a step see later steps too, as in an encoder. The layer then looks ahead:
+            it runs on whole sequences only, and its KV cache has a capacity of 0.
 
     Examples:
         >>> layer = sk.Attention.init(jax.random.key(0), 8, heads=4, key_heads=2)
@@ -93,19 +108,29 @@ class Attention:
     value_bias: Array | None = None
     output_bias: Array | None = None
     gate_bias: Array | None = None
-    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    window: int | tuple[int, int] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
     rope: float | tuple[float, ...] | None = dataclasses.field(
         default=10000.0, metadata={"static": True}
     )
     rope_size: int | None = dataclasses.field(default=None, metadata={"static": True})
     scale: float | None = dataclasses.field(default=None, metadata={"static": True})
     epsilon: float = dataclasses.field(default=1e-6, metadata={"static": True})
+    causal: bool = dataclasses.field(default=True, metadata={"static": True})
 
     __repr__ = layer_repr
 
     def __post_init__(self) -> None:
         checks.integer("heads", self.heads)
-        if self.window is not None:
+        if isinstance(self.window, tuple | list):
+            if self.causal or len(self.window) != 2:
+                raise ValueError(
+                    f"window is {self.window}. Pass one number, or (left, right) with causal=False."
+                )
+            sides = tuple(checks.integer("window", side, minimum=0) for side in self.window)
+            object.__setattr__(self, "window", sides)
+        elif self.window is not None:
             checks.integer("window", self.window)
 
     @classmethod
@@ -117,7 +142,8 @@ class Attention:
         heads: int,
         key_heads: int | None = None,
         head_size: int | None = None,
-        window: int | None = None,
+        causal: bool = True,
+        window: int | tuple[int, int] | None = None,
         rope: float | Sequence[float] | None = 10000.0,
         rope_size: int | None = None,
         qk_norm: bool = False,
@@ -144,9 +170,8 @@ class Attention:
         if rope is not None:
             given = np.asarray(rope, float)
             rope = tuple(given.tolist()) if given.ndim else float(given)
-        layer = cls(
-            **weights, heads=heads, window=window, rope=rope, rope_size=rope_size, scale=scale
-        )
+        options: dict[str, Any] = {"window": window, "rope": rope, "rope_size": rope_size}
+        layer = cls(**weights, **options, heads=heads, scale=scale, causal=bool(causal))
         layer._frequencies()
         return layer
 
@@ -158,13 +183,17 @@ class Attention:
     def key_heads(self) -> int:
         return self.key_kernel.shape[-1] // self.head_size
 
+    @property
+    def looks_ahead(self) -> bool:
+        return not self.causal
+
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> KVCache:
         """An empty KV cache for ``max_length`` steps, or for the sliding window if that is less."""
-        limits = [] if self.window is None else [self.window]
+        limits = [] if self._causal_window() is None else [self.window]
         limits += [] if max_length is None else [checks.integer("max_length", max_length)]
-        capacity = functools.reduce(jax.core.min_dim, limits) if limits else 0
+        capacity = functools.reduce(jax.core.min_dim, limits) if limits and self.causal else 0
         return self._empty(batch, capacity, self.key_kernel.dtype if dtype is None else dtype)
 
     @by_rows(flags=("reset", "done"))
@@ -186,6 +215,8 @@ class Attention:
         checks.choice("kernel", kernel, KERNELS)
         x = x.with_values(self._checked("x.values", x.values, x.segment_ids.shape))
         if initial_state is not None:
+            if self.looks_ahead:
+                refuse_streaming(self, "continue from an initial_state", _BE_CAUSAL)
             initial_state = self._cache("initial_state", initial_state, (x.num_segments,), x.values)
         reset, done, sources = read_flags(x, False, reset, done)
         cache, y, positions = _run(self, x, initial_state, reset, done, kernel)
@@ -195,24 +226,24 @@ class Attention:
 
     def step(self, state: KVCache, x: Array) -> tuple[KVCache, Array]:
         """One step of one example, ``[width]``."""
+        if self.looks_ahead:
+            refuse_streaming(self, "be stepped", _BE_CAUSAL)
         x = self._checked("x", x, ())
         before = self._cache("state", state, (), x)
         q, k, v = self._heads(x, before.length)
-        cache, y = decode_step(q, k, v, before, scale=self._scale(), window=self.window)
+        cache, y = decode_step(q, k, v, before, scale=self._scale(), window=self._causal_window())
         return cache, self._within_capacity(cache, before.length, self._output(y, x))
 
     def _heads(self, x: Array, position: Array) -> tuple[Array, Array, Array]:
         """One step's queries, keys and values, each ``[heads, head_size]``."""
-        angles = _rotary_angles(position, self._frequencies(), wide(x.dtype))
+        angles = rotary_angles(position, self._frequencies(), wide(x.dtype))
         projected = project_each(self, ("query", "key", "value"), x)
         q, k, v = (z.reshape(-1, self.head_size) for z in projected)
 
         def rotated(z: Array, gain: Array | None) -> Array:
             z = widen(z)
             z = z if gain is None else rms_norm(z, self.epsilon) * gain.astype(z.dtype)[None]
-            a, b, rest = jnp.split(z, [len(angles), 2 * len(angles)], axis=1)
-            cos, sin = jnp.cos(angles)[None], jnp.sin(angles)[None]
-            return jnp.hstack([a * cos - b * sin, b * cos + a * sin, rest]).astype(x.dtype)
+            return rotate(z, angles).astype(x.dtype)
 
         return rotated(q, self.query_gain), rotated(k, self.key_gain), v
 
@@ -222,29 +253,19 @@ class Attention:
             y = (widen(y) * jax.nn.sigmoid(widen(project(self, "gate", x)))).astype(x.dtype)
         return project(self, "output", y)
 
+    def _causal_window(self) -> int | None:
+        return None if isinstance(self.window, tuple) else self.window
+
+    def _two_sided_window(self) -> tuple[int, int] | None:
+        if self.window is None or isinstance(self.window, tuple):
+            return self.window
+        return self.window - 1, self.window - 1
+
     def _scale(self) -> float:
         return self.head_size**-0.5 if self.scale is None else self.scale
 
     def _frequencies(self) -> np.ndarray:
-        """The rotary frequencies in radians per step, one for each pair of dimensions."""
-        if self.rope is None:
-            return np.zeros(0)
-        if isinstance(self.rope, tuple):
-            size = 2 * len(self.rope)
-        else:
-            size = self.head_size if self.rope_size is None else self.rope_size
-        if size % 2 or not 0 <= size <= self.head_size:
-            raise ValueError(
-                f"rope would rotate {size} of a head's {self.head_size} dimensions, in pairs. Pass "
-                "an even rope_size up to head_size, at most half as many frequencies, or rope=None."
-            )
-        if isinstance(self.rope, tuple):
-            if not np.isfinite(self.rope).all():
-                raise ValueError(f"rope is {self.rope}. Pass finite frequencies.")
-            return np.array(self.rope, float)
-        if not self.rope > 0:
-            raise ValueError(f"rope is {self.rope}. Pass a base above 0, or None for no positions.")
-        return self.rope ** (-np.arange(0, size, 2) / size)
+        return rotary_frequencies(self.rope, self.rope_size, self.head_size)
 
     def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
         width = self.query_kernel.shape[-2]
@@ -277,7 +298,7 @@ class Attention:
         """Refuses steps that need a key which the KV cache cannot hold, or that it cannot count."""
         capacity = capacity_of(cache)
         overflows = bad = (positions < 0) | (positions == _LONGEST)
-        if self.window is None or not at_most(self.window - capacity, 0):
+        if (window := self._causal_window()) is None or not at_most(window - capacity, 0):
             bad |= positions >= capacity
         if is_concrete(bad) and overflows.any():
             raise ValueError(
@@ -290,20 +311,6 @@ class Attention:
                 f"{int(jnp.max(positions)) + 1}. Raise max_length in zero_state."
             )
         return mark_invalid(bad, y)
-
-
-def _rotary_angles(position: Array, frequencies: np.ndarray, dtype: np.dtype) -> Array:
-    """``position * frequencies``, less whole revolutions, to within the rounding of one revolution.
-
-    A float32 product would be off by a radian at position 2e7. So each frequency is written in
-    units of ``2 ** -32`` revolutions, as an integer plus a fraction. The product with the integer
-    wraps around in int32, which drops the whole revolutions exactly. The product with the fraction
-    is less than half a revolution, so floating point is accurate enough for it.
-    """
-    unit = 2 * np.pi / 2**32
-    whole, fraction = np.divmod(frequencies / unit, 1)
-    wrapped = position * (whole % 2**32).astype(np.uint32).view(np.int32)
-    return (wrapped.astype(dtype) + position.astype(dtype) * fraction.astype(dtype)) * unit
 
 
 def _sizes(width: int, heads: int, key_heads: int, size: int) -> dict[str, tuple[int, int]]:
@@ -327,9 +334,12 @@ def _run(
         positions += select(episode.continuing, take(cache.length, x.segment_ids))
     qkv = x.with_values(over_slots(layer._heads, inputs, positions))
     lookback = None if reset is None and done is None else positions
-    cache, y = self_attend(
-        qkv, cache, episode, lookback, scale=layer._scale(), window=layer.window, kernel=kernel
-    )
+    options: dict[str, Any] = {"scale": layer._scale(), "kernel": kernel}
+    if layer.causal:
+        window = layer._causal_window()
+        cache, y = self_attend(qkv, cache, episode, lookback, window=window, **options)
+    else:
+        y = attend_both_ways(qkv, lookback, window=layer._two_sided_window(), **options)
     if cache is None:
         cache = layer._empty((x.num_segments,), 0, inputs.dtype)._replace(length=episode.tail)
     return cache, select(x.mask, over_slots(layer._output, y, inputs)), positions

@@ -98,6 +98,11 @@ class StackedRNN:
         return sum(cell.hidden_size for cell in self.cells[-self._directions :])
 
     @property
+    def looks_ahead(self) -> bool:
+        """Whether any cell runs in reverse."""
+        return self.direction != "forward" and len(self.cells) > 1
+
+    @property
     def _directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 

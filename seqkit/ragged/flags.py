@@ -68,3 +68,10 @@ def episodes(x: Ragged, reset: Array | None, done: Array | None) -> Episodes:
     at_end = jnp.where(ongoing, positions + 1, 0).ravel(), (ongoing & continuing).ravel()
     tail, unbroken = take(at_end, layout.bounds(ids, x.num_segments)[1])
     return Episodes(positions, continuing, tail, unbroken | (lengths == 0))
+
+
+def steps_left(positions: Array) -> Array:
+    """How many steps of its episode follow each step, from ``Episodes.positions``."""
+    time = lax.broadcasted_iota(jnp.int32, positions.shape, 1)
+    is_last = jnp.roll(positions, -1, axis=1) != positions + 1
+    return lax.cummin(jnp.where(is_last, time, jnp.iinfo(jnp.int32).max), 1, reverse=True) - time

@@ -2,7 +2,8 @@
 
 ``attend`` goes from each sequence of one batch to the sequence with the same id in another.
 ``self_attend`` and ``decode_step`` serve the ``Attention`` layer, and also update its KV cache.
-``cross_step`` is a decoding step of the ``CrossAttention`` layer.
+``attend_both_ways`` is that layer's form for encoders, and ``cross_step`` is a decoding step of the
+``CrossAttention`` layer.
 """
 
 import functools
@@ -27,11 +28,11 @@ from seqkit._base.arrays import (
 )
 from seqkit.kernels.choice import Backends
 from seqkit.ops.attention import kv_cache
-from seqkit.ops.attention.call import Call, Options, between, visible_keys
+from seqkit.ops.attention.call import FAR, Call, Options, between, visible_keys
 from seqkit.ops.attention.kv_cache import KVCache, capacity_of
 from seqkit.ops.attention.shared import SharedKeys
 from seqkit.ragged import Ragged, assemble, laid_out_like, layout, mark_broken, require_same_ids
-from seqkit.ragged.flags import Episodes
+from seqkit.ragged.flags import Episodes, steps_left
 from seqkit.ragged.sharding import by_rows, on_every_device
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "KVCache",
     "Kernel",
     "attend",
+    "attend_both_ways",
     "attention_mask",
     "capacity_of",
     "cross_step",
@@ -216,6 +218,34 @@ def self_attend(
     offset = None if cache is None else kv_cache.filled(cache)
     y = BACKENDS.run(kernel, Call(queries, keys_values, *settings, offset, lookback, cache))
     return None if cache is None else kv_cache.append_batch(cache, keys_values, episodes), y
+
+
+def attend_both_ways(
+    qkv: Ragged,
+    positions: Array | None,
+    *,
+    scale: float,
+    window: tuple[int, int] | None,
+    kernel: str,
+) -> Array:
+    """Bidirectional self-attention over a batch, for a layer that has checked its arguments.
+
+    Args:
+        qkv: As for ``self_attend``, and so are ``scale`` and ``kernel``.
+        positions: ``[rows, time]``, each step's index in its episode. None if there are no flags.
+        window: How many steps a query sees before itself and after itself, or None for all.
+    """
+    q, k, v = qkv.values
+    settings = jnp.asarray(scale, wide(q.dtype)), Options(kernel, False, None)
+    call = Call(qkv.with_values(q), qkv.with_values((k, v)), *settings)
+    if positions is not None or window is not None:
+        positions = qkv.positions if positions is None else positions
+        left, right = (min(side, FAR) for side in window or (FAR, FAR))
+        call = call._replace(
+            lookback=jnp.minimum(positions, left),
+            lookahead=jnp.minimum(steps_left(positions), right),
+        )
+    return BACKENDS.run(kernel, call)
 
 
 @functools.partial(compiling.jit, static_argnames=("scale", "window"))

@@ -22,11 +22,6 @@ class Options:
     causal: bool
     window: int | None
 
-    @property
-    def masked(self) -> bool:
-        """Whether a query may be kept from some keys of its own sequence."""
-        return self.causal or self.window is not None
-
 
 class Call(NamedTuple):
     """Steps are ``[heads, width]``, all of one dtype. The result is laid out like the queries.
@@ -37,9 +32,10 @@ class Call(NamedTuple):
         scale: A scalar that multiplies the scores.
         offset: ``[num_segments]``, the position of each sequence's first query among its keys.
             None means 0.
-        lookback: ``[rows, time]``, how far behind each query a key may lie, which is the distance
+        lookback: ``[rows, time]``, how far behind each query a key may lie, such as the distance
             to the start of the query's episode. None means no limit.
         cache: Keys and values that come before those of ``keys_values``.
+        lookahead: ``[rows, time]``, how far ahead of each query a key may lie. None means no limit.
     """
 
     queries: Ragged
@@ -49,6 +45,13 @@ class Call(NamedTuple):
     offset: Array | None = None
     lookback: Array | None = None
     cache: KVCache | None = None
+    lookahead: Array | None = None
+
+    @property
+    def masked(self) -> bool:
+        """Whether a query may be kept from some keys of its own sequence."""
+        limits = self.options.window, self.lookback, self.lookahead
+        return self.options.causal or any(limit is not None for limit in limits)
 
 
 def visible_keys(call: Call) -> tuple[Array, Array]:
@@ -79,6 +82,8 @@ def visible_keys(call: Call) -> tuple[Array, Array]:
         last = jnp.minimum(last, position)
     if call.lookback is not None:
         first = jnp.maximum(first, position - call.lookback.clip(0))
+    if call.lookahead is not None:
+        last = jnp.minimum(last - position, call.lookahead.clip(0)) + position
     return first, last
 
 

@@ -57,6 +57,8 @@ def _unsupported_options(call: Call) -> Refusal | None:
         return Refusal("cannot read a KV cache")
     if call.offset is not None:
         return Refusal("takes no offset")
+    if call.lookahead is not None:
+        return Refusal("takes no window and no flags with causal=False")
     if call.lookback is not None:
         return Refusal("takes no reset or done flags", "Make each episode a sequence")
     if call.options.window is not None and not call.options.causal:

@@ -81,7 +81,7 @@ def _run(
     # The fields of Shape in native/attention/call.h.
     sizes = *queries.segment_ids.shape, *key_ids.shape, queries.num_segments
     sizes += heads, key_heads, width, _value_size(call), capacity
-    shape = *sizes, keys.dtype == jnp.bfloat16, call.options.masked, native.cores()
+    shape = *sizes, keys.dtype == jnp.bfloat16, call.masked, native.cores()
     lengths = cache.length if cache else None
     arrays = [queries.segment_ids, key_ids, *visible_keys(call), lengths, call.scale]
     return native.run_pass(LIBRARY, direction, shape, [*arrays, *_floats(call), *more], results)

@@ -49,7 +49,7 @@ def maskable(call: Call) -> tuple[Array, Array]:
     """
     assert call.keys_values is not None
     keys, values = call.keys_values.values
-    if not call.options.masked:
+    if not call.masked:
         return keys, values
     finite = jnp.isfinite(values).all(axis=3)
     return jnp.where(finite[..., None], keys, jnp.nan), select(finite, values)

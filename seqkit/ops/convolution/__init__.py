@@ -10,7 +10,7 @@ from seqkit._base.arrays import flatten_slots, multiply_dtype, select, take, wid
 from seqkit.kernels.choice import Backends
 from seqkit.ops.convolution.call import Call
 from seqkit.ragged import Ragged, layout, mark_broken, require_ragged
-from seqkit.ragged.flags import Flags, episodes, read_flags
+from seqkit.ragged.flags import Episodes, Flags, episodes, read_flags
 from seqkit.ragged.sharding import by_rows
 
 BACKENDS = Backends("causal_conv", __name__)
@@ -83,8 +83,11 @@ def convolve(
     episode = episodes(x, reset, done)
     reach = episode.positions + jnp.where(episode.continuing, history, 0).astype(jnp.int32)
     call = Call(widen(x), kernel.astype(wide(dtype)), silu_bias, widen(initial), reach)
-    y = BACKENDS.run("auto", call)
+    return last_inputs(x, history, episode, initial), BACKENDS.run("auto", call).astype(dtype)
 
+
+def last_inputs(x: Ragged, history: int, episode: Episodes, initial: Array | None) -> Array:
+    """A convolution's final states: each episode's last ``history`` steps, oldest first."""
     last = layout.bounds(x.segment_ids, x.num_segments)[1][:, None]
     tail, steps = episode.tail[:, None], jnp.arange(history, dtype=jnp.int32)[None]
     recent = tail - history + steps >= 0
@@ -93,7 +96,7 @@ def convolve(
     if initial is not None and history:
         kept = jnp.take_along_axis(initial, (tail + steps)[..., None], axis=1, mode="clip")
         state = select(recent, state, select(episode.unbroken, kept))
-    return state, y.astype(dtype)
+    return state
 
 
 def convolve_step(

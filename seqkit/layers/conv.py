@@ -1,0 +1,207 @@
+"""A convolution along time as a layer."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from seqkit._base import checks, compiling
+from seqkit._base.arrays import flatten_slots, is_weight_type, select, take, wide, widen
+from seqkit._base.mapping import over_slots
+from seqkit._base.summary import layer_repr
+from seqkit.layers.dense import check_weights, checked_input, init_kernel, require_multiple
+from seqkit.layers.protocol import refuse_streaming
+from seqkit.ops.convolution import last_inputs
+from seqkit.ops.matmul import affine, as_arrays
+from seqkit.ragged import Ragged, mark_broken, require_ragged
+from seqkit.ragged.flags import Flags, episodes, read_flags, steps_left
+from seqkit.ragged.sharding import by_rows
+
+_BE_CAUSAL = "Build it with causal=True."
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Conv:
+    """A 1-D convolution along each sequence, with one output for each step.
+
+    It reads zeros beyond the ends of a sequence or an episode. The causal form's state is the last
+    ``(window - 1) * dilation`` inputs, so a TCN or a WaveNet streams in pieces of any length.
+
+    Attributes:
+        kernel: ``[window, inputs / groups, outputs]``, earliest step first. From PyTorch's
+            ``Conv1d``, it is ``weight.permute(2, 1, 0)``. A quantised or adapted kernel is a
+            matrix, with the first two axes merged.
+        bias: ``[outputs]``, or None.
+        dilation: The distance between the steps that the window reads.
+        groups: Divides the inputs and the outputs into groups that do not mix. As many groups as
+            inputs give a depthwise convolution.
+        causal: The window ends at the current step. False centres it there, as PyTorch's
+            ``padding="same"`` does. The layer then looks ahead, and runs on whole sequences only.
+        window: The number of steps that it reads. By default, the kernel's first axis.
+
+    Examples:
+        >>> conv = sk.Conv(jnp.array([[[10.0]], [[1.0]]]), dilation=2)
+        >>> state, y = conv(sk.pack([[[1.0], [2.0], [3.0]]]))
+        >>> y.values.ravel().tolist(), conv.step(state[0], jnp.array([4.0]))[1].tolist()
+        ([1.0, 2.0, 13.0], [24.0])
+    """
+
+    kernel: Array
+    bias: Array | None = None
+    _: dataclasses.KW_ONLY
+    dilation: int = dataclasses.field(default=1, metadata={"static": True})
+    groups: int = dataclasses.field(default=1, metadata={"static": True})
+    causal: bool = dataclasses.field(default=True, metadata={"static": True})
+    window: int = dataclasses.field(default=0, metadata={"static": True})
+
+    __repr__ = layer_repr
+
+    def __post_init__(self) -> None:
+        if not self.window:
+            if len(self.kernel.shape) != 3:
+                raise ValueError(
+                    f"kernel has shape {self.kernel.shape}. Pass [window, inputs / groups, outputs]."
+                )
+            object.__setattr__(self, "window", self.kernel.shape[0])
+        for name in ("window", "dilation", "groups"):
+            object.__setattr__(self, name, checks.integer(name, getattr(self, name)))
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        inputs: int,
+        outputs: int,
+        window: int,
+        *,
+        dilation: int = 1,
+        groups: int = 1,
+        causal: bool = True,
+        bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+    ) -> Conv:
+        """A new layer, with a random kernel as in PyTorch, and a bias of zero."""
+        inputs, outputs = checks.integer("inputs", inputs), checks.integer("outputs", outputs)
+        window, groups = checks.integer("window", window), checks.integer("groups", groups)
+        require_multiple("inputs", inputs, "groups", groups)
+        require_multiple("outputs", outputs, "groups", groups)
+        kernel = init_kernel(key, window * inputs // groups, outputs, dtype)
+        weights = kernel.reshape(window, -1, outputs), jnp.zeros(outputs, dtype) if bias else None
+        return cls(*weights, dilation=dilation, groups=groups, causal=bool(causal))
+
+    @property
+    def input_size(self) -> int:
+        *leading, rows, _ = self.kernel.shape
+        return (rows if leading else rows // self.window) * self.groups
+
+    @property
+    def looks_ahead(self) -> bool:
+        return not self.causal
+
+    def zero_state(
+        self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
+    ) -> Array:
+        """Zeros ``[*batch, (window - 1) * dilation, inputs]``, or no steps if it looks ahead."""
+        dtype = wide(self.kernel.dtype if dtype is None else dtype)
+        return jnp.zeros((*batch, self._history(), self.input_size), dtype)
+
+    @by_rows(flags=("reset", "done"))
+    def __call__(
+        self,
+        x: Ragged,
+        *,
+        initial_state: Array | None = None,
+        reset: Flags = None,
+        done: Flags = None,
+        key: Array | None = None,
+    ) -> tuple[Array, Ragged]:
+        """Runs along every sequence of ``x``, ``[rows, time, inputs]``, as any ``Layer`` does."""
+        require_ragged("x", x)
+        x = x.with_values(self._checked("x.values", x.values, x.segment_ids.shape))
+        if initial_state is not None:
+            if self.looks_ahead:
+                refuse_streaming(self, "continue from an initial_state", _BE_CAUSAL)
+            initial_state = self._state("initial_state", initial_state, (x.num_segments,), x.values)
+        reset, done, sources = read_flags(x, False, reset, done)
+        state, y = _run(self, x, initial_state, reset, done)
+        return mark_broken((state, x.with_values(y)), *sources)
+
+    def step(self, state: Array, x: Array) -> tuple[Array, Array]:
+        """One step of one example, ``[inputs]``."""
+        if self.looks_ahead:
+            refuse_streaming(self, "be stepped", _BE_CAUSAL)
+        x = self._checked("x", x, ())
+        steps = jnp.concatenate([self._state("state", state, (), x), widen(x)[None]])
+        return steps[1:], self._apply(jnp.unstack(steps[:: self.dilation].astype(x.dtype)))
+
+    def _apply(self, taps: Sequence[Array]) -> Array:
+        """One output, from the ``window`` inputs that it reads."""
+        dtype, outputs = taps[0].dtype, self.kernel.shape[-1]
+        if self.groups == 1:
+            matrix = (
+                self.kernel if is_weight_type(self.kernel) else self.kernel.reshape(-1, outputs)
+            )
+            return affine(jnp.concatenate(taps), matrix, self.bias)
+        shape = self.window, -1, self.groups, outputs // self.groups
+        kernel = as_arrays(self.kernel).astype(dtype).reshape(shape)
+        y = functools.reduce(jnp.add, map(_by_groups, taps, jnp.unstack(kernel))).ravel()
+        return (y if self.bias is None else y + self.bias.astype(y.dtype)).astype(dtype)
+
+    def _history(self) -> int:
+        return (self.window - 1) * self.dilation if self.causal else 0
+
+    def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
+        outputs, each = self.kernel.shape[-1], self.input_size // self.groups
+        rows = (self.window * each,) if len(self.kernel.shape) == 2 else (self.window, each)
+        checks.shape("kernel", self.kernel, (*rows, outputs), "[window, inputs / groups, outputs]")
+        check_weights(self, {"bias": (outputs,)})
+        require_multiple("outputs", outputs, "groups", self.groups)
+        return checked_input(name, x, leading, self.input_size, self.kernel)
+
+    def _state(self, name: str, state: Array, batch: tuple[int, ...], x: Array) -> Array:
+        like = jax.ShapeDtypeStruct((*batch, self._history(), self.input_size), wide(x.dtype))
+        return checks.state(name, state, like, "what zero_state gives")
+
+
+def _by_groups(x: Array, kernel: Array) -> Array:
+    """``[inputs]`` times ``[inputs / groups, groups, outputs / groups]``, in float32 or wider."""
+    each, groups, _ = kernel.shape
+    if each == 1:  # XLA fuses an elementwise product, but not a matmul of size 1.
+        return widen(x)[:, None] * widen(kernel[0])
+    grouped = x.reshape(groups, each)
+    return jnp.einsum("gi,igo->go", grouped, kernel, preferred_element_type=wide(x.dtype))
+
+
+@compiling.jit
+def _run(
+    conv: Conv, x: Ragged, initial: Array | None, reset: Array | None, done: Array | None
+) -> tuple[Array, Array]:
+    episode, span = episodes(x, reset, done), (conv.window - 1) * conv.dilation
+    before, after = episode.positions, steps_left(episode.positions)
+    # Each input is read several times, and its gradient is their sum, so that is float32 or wider.
+    inputs = widen(x.values)
+
+    def tap(delay: int) -> Array:
+        """The input ``delay`` steps before each step, which is a later one if that is negative."""
+        shifted = lax.pad(
+            inputs, jnp.zeros((), inputs.dtype), [(0, 0, 0), (delay, -delay, 0), (0, 0, 0)]
+        )
+        inside = x.mask & (before >= delay) & (after >= -delay)
+        earlier = None
+        if initial is not None and delay:
+            slots = x.segment_ids * span + span - delay + before
+            slots = jnp.where(episode.continuing & ~inside, slots, -1)
+            earlier = take(flatten_slots(initial), slots, distinct=True)
+        return select(inside, shifted, earlier).astype(x.values.dtype)
+
+    first = span if conv.causal else span // 2
+    taps = [tap(first - k * conv.dilation) for k in range(conv.window)]
+    state = last_inputs(x.with_values(inputs), conv._history(), episode, initial)
+    return state, select(x.mask, over_slots(conv._apply, taps))
