@@ -19,6 +19,7 @@ from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.generation import generate
 from seqkit.layers.language import CausalLM
+from seqkit.layers.linear import LayerNorm, Linear
 from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.protocol import Layer
@@ -97,7 +98,9 @@ __all__ = [
     "KernelChoice",
     "LSTMState",
     "Layer",
+    "LayerNorm",
     "LayerNorms",
+    "Linear",
     "LogUniformNoise",
     "Mamba",
     "Mamba2",
