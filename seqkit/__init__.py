@@ -17,6 +17,7 @@ from seqkit.layers.checker import check_layer
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
+from seqkit.layers.embedding import Embedding, Positions
 from seqkit.layers.generation import generate
 from seqkit.layers.language import CausalLM
 from seqkit.layers.linear import LayerNorm, Linear
@@ -92,6 +93,7 @@ __all__ = [
     "ContextCache",
     "CrossAttention",
     "Decoded",
+    "Embedding",
     "Epoch",
     "GatedDeltaNet",
     "KVCache",
@@ -107,6 +109,7 @@ __all__ = [
     "MatrixState",
     "MinGRU",
     "OutputHead",
+    "Positions",
     "Quantized",
     "RMSNorm",
     "Ragged",
