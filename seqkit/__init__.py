@@ -15,6 +15,7 @@ from seqkit.kernels.choice import KernelChoice, which_kernels, without_kernels
 from seqkit.layers.attention import Attention
 from seqkit.layers.checker import check_layer
 from seqkit.layers.combinators import Residual, Sequential
+from seqkit.layers.conv import Conv
 from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.embedding import Embedding, Positions
@@ -91,6 +92,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "ContextCache",
+    "Conv",
     "CrossAttention",
     "Decoded",
     "Embedding",
