@@ -13,6 +13,7 @@ from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.language import CausalLM
+from seqkit.layers.linear import LayerNorm, Linear
 from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.shortconv import ShortConv
@@ -79,5 +80,6 @@ for _kind in (
     *(Attention, KVCache, MLP, RMSNorm, Stepwise, Function, Sequential, Residual, CausalLM),
     *(UniformNoise, LogUniformNoise, UnigramNoise, Times, Quantized, LoRA, Adapter),
     *(CrossAttention, ContextCache),
+    *(Linear, LayerNorm),
 ):
     _register(_kind)
