@@ -12,6 +12,7 @@ from seqkit.layers.attention import Attention
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
+from seqkit.layers.embedding import Embedding, Positions
 from seqkit.layers.language import CausalLM
 from seqkit.layers.linear import LayerNorm, Linear
 from seqkit.layers.mamba import Mamba
@@ -81,5 +82,6 @@ for _kind in (
     *(UniformNoise, LogUniformNoise, UnigramNoise, Times, Quantized, LoRA, Adapter),
     *(CrossAttention, ContextCache),
     *(Linear, LayerNorm),
+    *(Embedding, Positions),
 ):
     _register(_kind)
