@@ -10,6 +10,7 @@ from seqkit.decoding.decoders import Decoded
 from seqkit.interop.pretrained.parts import Times
 from seqkit.layers.attention import Attention
 from seqkit.layers.combinators import Residual, Sequential
+from seqkit.layers.conv import Conv
 from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.embedding import Embedding, Positions
@@ -83,5 +84,6 @@ for _kind in (
     *(CrossAttention, ContextCache),
     *(Linear, LayerNorm),
     *(Embedding, Positions),
+    Conv,
 ):
     _register(_kind)
