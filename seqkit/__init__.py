@@ -52,6 +52,7 @@ from seqkit.ops.restructure import concatenate, join, repeat, slice
 from seqkit.ops.spans.schemes import Span, allowed_transitions, find_spans, span_tags
 from seqkit.ops.spans.scoring import SpanScores, span_counts, span_f1
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
+from seqkit.ops.taking import take
 from seqkit.optim.gradients import sparse_value_and_grad
 from seqkit.optim.lazy import lazy
 from seqkit.optim.rows import SparseRows, apply_updates
@@ -190,6 +191,7 @@ __all__ = [
     "span_tags",
     "sparse_value_and_grad",
     "stream",
+    "take",
     "unpack",
     "unpack_nested",
     "which_kernel",
