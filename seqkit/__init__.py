@@ -53,6 +53,7 @@ from seqkit.ops.spans.schemes import Span, allowed_transitions, find_spans, span
 from seqkit.ops.spans.scoring import SpanScores, span_counts, span_f1
 from seqkit.ops.stepwise import context_conv, expand, reverse, shift, softmax
 from seqkit.ops.taking import take
+from seqkit.ops.zipping import unzip, zip
 from seqkit.optim.gradients import sparse_value_and_grad
 from seqkit.optim.lazy import lazy
 from seqkit.optim.rows import SparseRows, apply_updates
@@ -194,10 +195,12 @@ __all__ = [
     "take",
     "unpack",
     "unpack_nested",
+    "unzip",
     "which_kernel",
     "which_kernels",
     "with_lora",
     "without_kernels",
+    "zip",
 ]
 
 _publish_classes(__name__)
