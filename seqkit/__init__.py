@@ -35,7 +35,7 @@ from seqkit.ops.attention.context_cache import ContextCache
 from seqkit.ops.check import check
 from seqkit.ops.convolution import causal_conv
 from seqkit.ops.downsampling import downsample
-from seqkit.ops.dropout import dropout
+from seqkit.ops.dropout import dropout, step_keys
 from seqkit.ops.edits import edit_distance
 from seqkit.ops.filtering import filter
 from seqkit.ops.lookup import descend, lookup
@@ -191,6 +191,7 @@ __all__ = [
     "span_f1",
     "span_tags",
     "sparse_value_and_grad",
+    "step_keys",
     "stream",
     "take",
     "unpack",
