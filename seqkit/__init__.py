@@ -67,7 +67,7 @@ from seqkit.packing.nesting import (
     unpack_nested,
 )
 from seqkit.packing.streaming import Batch, stream
-from seqkit.packing.tables import from_table
+from seqkit.packing.tables import Grouped, from_table
 from seqkit.ragged import Ragged
 from seqkit.rnn.cells.base import Cell
 from seqkit.rnn.cells.gru import GRU
@@ -100,6 +100,7 @@ __all__ = [
     "Embedding",
     "Epoch",
     "GatedDeltaNet",
+    "Grouped",
     "KVCache",
     "KernelChoice",
     "LSTMState",
