@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,9 @@ from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags, steps_left
 from seqkit.ragged.sharding import by_rows
 
+T = TypeVar("T")
 _BE_CAUSAL = "Build it with causal=True."
+_AXES = "[window, inputs / groups, outputs]"
 
 
 @jax.tree_util.register_dataclass
@@ -66,9 +69,7 @@ class Conv:
     def __post_init__(self) -> None:
         if not self.window:
             if len(self.kernel.shape) != 3:
-                raise ValueError(
-                    f"kernel has shape {self.kernel.shape}. Pass [window, inputs / groups, outputs]."
-                )
+                raise ValueError(f"kernel has shape {self.kernel.shape}. Pass {_AXES}.")
             object.__setattr__(self, "window", self.kernel.shape[0])
         for name in ("window", "dilation", "groups"):
             object.__setattr__(self, name, checks.integer(name, getattr(self, name)))
@@ -160,7 +161,7 @@ class Conv:
     def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
         outputs, each = self.kernel.shape[-1], self.input_size // self.groups
         rows = (self.window * each,) if len(self.kernel.shape) == 2 else (self.window, each)
-        checks.shape("kernel", self.kernel, (*rows, outputs), "[window, inputs / groups, outputs]")
+        checks.shape("kernel", self.kernel, (*rows, outputs), _AXES)
         check_weights(self, {"bias": (outputs,)})
         require_multiple("outputs", outputs, "groups", self.groups)
         return checked_input(name, x, leading, self.input_size, self.kernel)
@@ -205,3 +206,23 @@ def _run(
     taps = [tap(first - k * conv.dilation) for k in range(conv.window)]
     state = last_inputs(x.with_values(inputs), conv._history(), episode, initial)
     return state, select(x.mask, over_slots(conv._apply, taps))
+
+
+def kernels_as_matrices(model: T) -> T:
+    """Merges the first two axes of each ungrouped ``Conv``'s kernel, so that it can change type."""
+    return _reshape_kernels(model, lambda conv: (-1,))
+
+
+def kernels_as_windows(model: T) -> T:
+    """Undoes ``kernels_as_matrices`` for the kernels that are arrays."""
+    return _reshape_kernels(model, lambda conv: (conv.window, -1))
+
+
+def _reshape_kernels(model: T, leading: Callable[[Conv], tuple[int, ...]]) -> T:
+    def reshaped(node: object) -> object:
+        if not isinstance(node, Conv) or node.groups > 1 or is_weight_type(node.kernel):
+            return node
+        kernel = node.kernel.reshape(*leading(node), node.kernel.shape[-1])
+        return dataclasses.replace(node, kernel=kernel)
+
+    return jax.tree.map(reshaped, model, is_leaf=lambda node: isinstance(node, Conv))

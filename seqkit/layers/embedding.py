@@ -100,8 +100,8 @@ class Positions:
         size = self.table.shape[0]
         if is_concrete(positions) and (bad := as_index(positions, size)[1]).any():
             raise ValueError(
-                f"A sequence reaches position {positions[bad].max()}, but the learned positions run "
-                f"from 0 to {size - 1}. Shorten the sequence, or raise max_positions."
+                f"A sequence reaches position {positions[bad].max()}, but the learned positions "
+                f"run from 0 to {size - 1}. Shorten the sequence, or raise max_positions."
             )
 
 

@@ -11,6 +11,7 @@ from jax.tree_util import KeyPath, keystr
 
 from seqkit._base import checks
 from seqkit._base.arrays import is_concrete, is_weight_type, wide
+from seqkit.layers.conv import kernels_as_matrices, kernels_as_windows
 from seqkit.ops.matmul import as_arrays
 from seqkit.ops.matmul.lora import Adapter, LoRA
 from seqkit.ops.matmul.quantized import Quantized, quantize_matrix
@@ -34,7 +35,8 @@ def quantize(model: Model, *, bits: int = 8, where: Where = None) -> Model:
         bits: 8 or 4.
         where: ``where(path, weight)`` picks the matrices. A path is a string such as
             ``".body.layers[0].query_kernel"``. By default: every field whose name ends in
-            ``kernel``, but for convolutions, and the embedding and the head.
+            ``kernel``, but for grouped and depthwise convolutions,
+            and the embedding and the head.
 
     Examples:
         >>> mlp = sk.MLP.init(jax.random.key(0), 32, 64)
@@ -63,7 +65,7 @@ def quantize(model: Model, *, bits: int = 8, where: Where = None) -> Model:
             "The matrices are already quantised. Quantise the original model, since rounding twice "
             "adds error, or call sk.merge_weights first."
         )
-    return jax.tree.map_with_path(quantized, model, is_leaf=is_weight_type)
+    return _map_weights(quantized, model)
 
 
 def init_lora(
@@ -138,7 +140,7 @@ def with_lora(model: Model, adapters: Mapping[str, Adapter]) -> Model:
         adapter = adapters.get(keystr(path))
         return weight if adapter is None else LoRA(lax.stop_gradient(weight), adapter)
 
-    return jax.tree.map_with_path(adapted, model, is_leaf=is_weight_type)
+    return _map_weights(adapted, model)
 
 
 def merge_weights(model: Model) -> Model:
@@ -151,7 +153,7 @@ def merge_weights(model: Model) -> Model:
         >>> sk.merge_weights(sk.quantize(jnp.array([[1.0], [0.5]]), bits=4)).tolist()
         [[1.0], [0.5]]
     """
-    return as_arrays(model)
+    return kernels_as_windows(as_arrays(model))
 
 
 def check_adapter(name: str, adapter: object, shape: tuple[int, ...]) -> None:
@@ -168,7 +170,13 @@ def check_adapter(name: str, adapter: object, shape: tuple[int, ...]) -> None:
         )
 
 
+def _map_weights(change: Callable[[KeyPath, Any], Any], model: Model) -> Model:
+    changed = jax.tree.map_with_path(change, kernels_as_matrices(model), is_leaf=is_weight_type)
+    return kernels_as_windows(changed)
+
+
 def _matrices(model: object) -> list[tuple[KeyPath, Any]]:
+    model = kernels_as_matrices(model)
     return [
         (path, weight)
         for path, weight in jax.tree.leaves_with_path(model, is_leaf=is_weight_type)

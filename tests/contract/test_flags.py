@@ -37,6 +37,10 @@ HEAD = made(sk.OutputHead.init, WIDTH, CLASSES)
 TABLE, NOISE = HEAD.weights[0], sk.UniformNoise(CLASSES)
 LAYERS = {
     "Attention": made(sk.Attention.init, WIDTH, heads=1),
+    "Conv": made(sk.Conv.init, WIDTH, WIDTH, 2),
+    "LayerNorm": sk.LayerNorm.init(WIDTH),
+    "Linear": made(sk.Linear.init, WIDTH, WIDTH),
+    "Positions": made(sk.Positions.init, 3, WIDTH),
     "GatedDeltaNet": made(sk.GatedDeltaNet.init, WIDTH, heads=1),
     "MLP": made(sk.MLP.init, WIDTH, 2),
     "Mamba": made(sk.Mamba.init, WIDTH, state_size=2),
@@ -78,6 +82,7 @@ def drawn(loss):
 RECURRENCES = {
     **{f"{name}.__call__": given(layer, X) for name, layer in LAYERS.items()},
     "CausalLM.__call__": given(MODEL, TOKENS),
+    "Embedding.__call__": given(sk.Embedding(TABLE), TOKENS),
     "causal_conv": given(sk.causal_conv, X, TABLE[:2]),
     "dynamic_rnn": given(sk.dynamic_rnn, sum_cell, X, initial_state=jnp.zeros((3, WIDTH))),
     "linear_attention": linear_attention,

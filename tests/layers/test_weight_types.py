@@ -26,11 +26,19 @@ BLOCK = sk.Sequential([models.block(models.attention(gated=True)), models.block(
 MIXERS = sk.Sequential(
     list(map(models.block, (models.MAMBA, models.MAMBA2, models.DELTANET, models.SHORT_CONV)))
 )
+CONVOLUTIONAL = sk.Sequential(
+    [
+        models.slow(sk.Positions.init, 5, WIDTH),
+        models.slow(sk.Conv.init, WIDTH, WIDTH, 2, dilation=2),
+        models.slow(sk.Linear.init, WIDTH, WIDTH),
+    ]
+)
 TABLE, HEAD = randomised((jnp.zeros((9, WIDTH)), sk.OutputHead.init(KEY, WIDTH, 9)), 1)
 MODELS = {
     "transformer": sk.CausalLM(TABLE, BLOCK),
     "cells": sk.CausalLM(TABLE, CELLS, HEAD),
     "mixers": sk.CausalLM(TABLE, MIXERS),
+    "convolutional": sk.CausalLM(TABLE, CONVOLUTIONAL),
 }
 
 
