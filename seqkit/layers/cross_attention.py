@@ -229,9 +229,11 @@ def narrowed(context: Ragged) -> Ragged:
 def _width(context: Ragged) -> int:
     """The longest length, rounded up so that few sizes are compiled. Under ``jit``, a whole row."""
     time = context.segment_ids.shape[1]
-    if at_most(time, _MIN_CAPACITY) or not is_concrete(lengths := context.lengths):
+    if at_most(time, _MIN_CAPACITY) or not is_concrete(context.segment_ids):
         return time
-    return min(time, max(_MIN_CAPACITY, 1 << (int(lengths.max(initial=1)) - 1).bit_length()))
+    ids = np.asarray(context.segment_ids)  # NumPy still sees the lengths under remat or scan.
+    longest = int(np.unique(ids[ids >= 0], return_counts=True)[1].max(initial=1))
+    return min(time, max(_MIN_CAPACITY, 1 << (longest - 1).bit_length()))
 
 
 def _by_id(values: Array | tuple[Array, ...], lengths: Array, in_use: Array) -> Ragged:

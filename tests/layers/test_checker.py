@@ -43,6 +43,106 @@ def test_a_language_model_and_half_precision():
     sk.check_layer(models.block(attention()), batch(dtype=jnp.bfloat16))
 
 
+@pytest.mark.exhaustive
+def test_a_decoder_block_with_a_context():
+    cross = models.slow(sk.CrossAttention.init, models.WIDTH, heads=2, key_heads=1, bias=True)
+    sk.check_layer(models.block(cross), batch(), context=batch((4, 9)))
+    with pytest.raises(ValueError, match="CrossAttention has no context"):
+        sk.check_layer(cross, batch())
+    with pytest.raises(ValueError, match="nothing in this MLP reads one"):
+        sk.check_layer(models.MLP, batch(), context=batch())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("attention", marks=pytest.mark.exhaustive),
+        pytest.param("rnn", marks=pytest.mark.release),
+        pytest.param("with_context", marks=pytest.mark.release),
+    ],
+)
+def test_our_layers_that_look_ahead(name):
+    layer, context = models.block(attention(causal=False)), None
+    if name == "rnn":
+        layer = sk.StackedRNN.init(models.KEY, models.WIDTH, 3, direction="bidirectional")
+    if name == "with_context":
+        cross = models.slow(sk.CrossAttention.init, models.WIDTH, heads=2)
+        layer, context = sk.Sequential([layer, cross]), batch((4, 9))
+    sk.check_layer(layer, batch(), context=context)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Next:
+    """A user's layer that gives each step the next one, with a fault of choice."""
+
+    fault: str = dataclasses.field(metadata={"static": True})
+
+    looks_ahead = property(lambda self: self.fault != "undeclared")
+
+    def zero_state(self, *batch, dtype=None, max_length=None):
+        return ()
+
+    def step(self, state, x):
+        if self.fault != "step":
+            raise ValueError("It looks ahead.")
+        return state, x
+
+    def __call__(self, x, *, initial_state=None, reset=None, done=None, key=None):
+        if initial_state is not None and self.fault != "state":
+            raise ValueError("It looks ahead.")
+        if (reset is not None or done is not None) and self.fault != "flags":
+            raise ValueError("It takes no flags.")
+        return (), sk.shift(x, steps=-1)
+
+
+@pytest.mark.variants(1)
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("undeclared", "No output depends on a later step, unless the layer has looks_ahead"),
+        ("step", "cannot stream: but its step raises no ValueError"),
+        ("state", "cannot stream: but an initial_state raises no ValueError"),
+        ("flags", "A flag starts an episode afresh: but with reset"),
+    ],
+)
+def test_a_fault_in_looking_ahead_is_named(fault, message):
+    with pytest.raises(AssertionError, match=message):
+        sk.check_layer(Next(fault), batch())
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Conditioned:
+    """A user's layer that adds the sum of the context to each step, with a fault of choice."""
+
+    fault: str = dataclasses.field(metadata={"static": True})
+
+    def zero_state(self, *batch, dtype=None, max_length=None):
+        return jnp.zeros((*batch, models.WIDTH))
+
+    def step(self, state, x):
+        return state, x + state
+
+    def __call__(self, x, *, initial_state=None, reset=None, done=None, key=None, context=None):
+        total = initial_state
+        if context is not None and self.fault == "rows":
+            total = jnp.where(context.mask[..., None], context.values, 0).sum(axis=1)
+        elif context is not None:
+            total = sk.pool(context, "sum")
+        return 0 * total if self.fault == "forgets" else total, x + sk.expand(total, x)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("rows", "Layout does not matter"), ("forgets", "step by step agree: but in pieces")],
+)
+def test_a_fault_in_reading_a_context_is_named(fault, message):
+    with pytest.raises(AssertionError, match=message):
+        sk.check_layer(Conditioned(fault), batch(), context=batch())
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Total:
@@ -102,5 +202,7 @@ def test_a_fault_is_named(fault, message):
 
 
 @pytest.mark.exhaustive
-def test_the_same_layer_without_a_fault_passes():
+def test_the_same_layers_without_a_fault_pass():
     check("none")
+    sk.check_layer(Next("none"), batch())
+    sk.check_layer(Conditioned("none"), batch(), context=batch())
