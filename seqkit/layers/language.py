@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -14,14 +15,14 @@ from jax.typing import ArrayLike, DTypeLike
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, as_index, mark_invalid, select
 from seqkit._base.summary import layer_repr
-from seqkit.layers.combinators import require_layer
+from seqkit.layers.combinators import reads_context, require_layer, require_reader
 from seqkit.layers.containers import register_container
-from seqkit.layers.protocol import Layer
+from seqkit.layers.protocol import Layer, looks_ahead
 from seqkit.ops.lookup import lookup, require_ids
 from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.matmul import take_rows
 from seqkit.ops.pooling import pool
-from seqkit.ops.stepwise import shift
+from seqkit.ops.stepwise import expand, shift
 from seqkit.ragged import Ragged, flags_like, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags
 from seqkit.ragged.sharding import by_rows
@@ -36,7 +37,8 @@ class CausalLM:
 
     Attributes:
         embedding: ``[vocabulary, width]``.
-        body: Any causal layer. The model's state is the body's, with any KV caches in it.
+        body: Any layer that does not look ahead. The model's state is the body's, with any KV
+            caches in it.
         head: An ``OutputHead``, whose tied matrices are the embedding. With None, the logits use
             the tied embedding and no bias.
         compute_dtype: The dtype that the embedded tokens are cast to, and so that of the matmuls,
@@ -60,6 +62,13 @@ class CausalLM:
     def __post_init__(self) -> None:
         if self.compute_dtype is not None:  # A name can be serialised, and compares as expected.
             object.__setattr__(self, "compute_dtype", compute_dtype_name(self.compute_dtype))
+        with contextlib.suppress(TypeError):  # JAX also builds pytrees of placeholders.
+            self._body()
+
+    @property
+    def reads_context(self) -> bool:
+        """Whether the body reads a ``context``."""
+        return reads_context(self._body())
 
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
@@ -77,11 +86,34 @@ class CausalLM:
         reset: Flags = None,
         done: Flags = None,
         key: Array | None = None,
+        context: Ragged | None = None,
     ) -> tuple[PyTree, Ragged]:
-        """The final states, and logits ``[rows, time, vocabulary]``. To train, use ``loss``."""
+        """The final states, and logits ``[rows, time, vocabulary]``. To train, use ``loss``.
+
+        ``context`` is what the body's cross-attention reads, such as an encoder's outputs. It has
+        the ids of ``x``, in any layout.
+        """
         options = {"initial_state": initial_state, "reset": reset, "done": done, "key": key}
-        state, y = self._features("x", x, **options)
+        state, y = self._features("x", x, context=context, **options)
         return state, y.with_values(select(y.mask, self._head().logits(y.values)))
+
+    def features(
+        self,
+        tokens: Ragged,
+        *,
+        initial_state: PyTree = None,
+        reset: Flags = None,
+        done: Flags = None,
+        key: Array | None = None,
+        context: Ragged | None = None,
+    ) -> tuple[PyTree, Ragged]:
+        """A call without the head: the final states, and the last hidden states.
+
+        Those are ``[rows, time, width]``, in ``compute_dtype``. Use it to prefill a state, or as
+        the input of a value head or a classifier.
+        """
+        options = {"initial_state": initial_state, "reset": reset, "done": done, "key": key}
+        return self._features("tokens", tokens, context=context, **options)
 
     def step(self, state: PyTree, x: ArrayLike) -> tuple[PyTree, Array]:
         """One decoding step: one token of one example. Pass it to a decoder as its ``step``."""
@@ -93,19 +125,72 @@ class CausalLM:
         state, y = self._body().step(state, embedded)
         return state, self._head().logits(y)
 
-    def loss(self, tokens: Ragged, *, where: Flags = None, key: Array | None = None) -> Array:
+    def log_probs(
+        self,
+        tokens: Ragged,
+        *,
+        initial_state: PyTree = None,
+        start: ArrayLike | None = None,
+        context: Ragged | None = None,
+        key: Array | None = None,
+    ) -> Ragged:
+        """The log-probability of each token given those before it, laid out like ``tokens``.
+
+        Without ``start``, a first token gets 0, even after an ``initial_state``: a state holds no
+        prediction. So to score the continuation of a prefix, pass what a decoder takes: the state
+        before the prefix's last token, and that token as ``start``.
+
+        Like ``loss``, it never holds the logits of all slots at once.
+
+        Args:
+            tokens: Integers ``[rows, time]``.
+            initial_state: ``[num_segments, ...]``, the state that each sequence continues from.
+            start: A token that the model reads before each sequence, so that the first token is
+                scored too: one for all, or ``[num_segments]``.
+            context: What the body's cross-attention reads, with the ids of ``tokens``.
+            key: Turns dropout on.
+
+        Examples:
+            >>> model = sk.CausalLM(jnp.zeros((4, 8)), sk.RMSNorm.init(8))
+            >>> jnp.exp(model.log_probs(sk.pack([[1, 2, 3]])).values).round(2).tolist()
+            [[1.0, 0.25, 0.25]]
+            >>> jnp.exp(model.log_probs(sk.pack([[2, 3]]), start=1).values).round(2).tolist()
+            [[0.25, 0.25]]
+        """
+        options = {"initial_state": initial_state, "context": context, "key": key}
+        y = self._features("tokens", self._inputs(tokens, start), **options)[1]
+        return _log_probs(y, tokens, self._head(), start is not None)
+
+    def loss(
+        self,
+        tokens: Ragged,
+        *,
+        where: Flags = None,
+        key: Array | None = None,
+        context: Ragged | None = None,
+        label_smoothing: float = 0.0,
+        initial_state: PyTree = None,
+        start: ArrayLike | None = None,
+    ) -> Array:
         """Each sequence's next-token cross-entropy, summed over its tokens: ``[num_segments]``.
 
-        Nothing predicts a sequence's first token, so a sequence of ``n`` tokens has ``n - 1``
-        targets. For the mean loss per token, divide by the number of targets, as in the example.
+        Without ``start``, nothing predicts a sequence's first token, so a sequence of ``n`` tokens
+        has ``n - 1`` targets, even after an ``initial_state``. For the mean loss per token, divide
+        by the number of targets, as in the example.
 
         The vocabulary is processed in blocks, so the logits of all slots are never held at once.
 
         Args:
             tokens: Integers ``[rows, time]``.
             where: Counts only the flagged tokens, such as those of an answer: a ``Ragged`` in any
-                layout, or ``[rows, time]``. A first token does not count even if it is flagged.
+                layout, or ``[rows, time]``. Without ``start``, a first token does not count even if
+                it is flagged.
             key: Turns dropout on.
+            context: What the body's cross-attention reads, with the ids of ``tokens``.
+            label_smoothing: The share of each target's probability that is spread evenly over the
+                vocabulary, as in PyTorch.
+            initial_state: As in ``log_probs``.
+            start: As in ``log_probs``.
 
         Examples:
             A model that is uniform over 8 words has a perplexity of 8:
@@ -116,10 +201,28 @@ class CausalLM:
             >>> round(float(jnp.exp(model.loss(tokens).sum() / targets)), 3)
             8.0
         """
-        return _losses(self._features("tokens", tokens, key=key)[1], tokens, self._head(), where)
+        options = {"initial_state": initial_state, "context": context, "key": key}
+        y = self._features("tokens", self._inputs(tokens, start), **options)[1]
+        return _losses(y, tokens, self._head(), start is not None, where, label_smoothing)
 
-    def _features(self, name: str, tokens: Ragged, **options: Any) -> tuple[PyTree, Ragged]:
+    def _inputs(self, tokens: Ragged, start: ArrayLike | None) -> Ragged:
+        """What the model reads to predict ``tokens``: themselves, or ``start`` and all but one."""
+        if start is None:
+            return tokens
+        self._require_tokens("tokens", tokens)
+        size, first = self.embedding.shape[0], checks.integers("start", start)
+        first = checks.one_or_each("start", first, tokens.num_segments)
+        remedy = f"The vocabulary has {size} tokens."
+        checks.in_range("start", first, size, remedy, where=tokens.segment_mask)
+        return _delayed(tokens, jnp.asarray(first), size)
+
+    def _features(
+        self, name: str, tokens: Ragged, *, context: Ragged | None = None, **options: Any
+    ) -> tuple[PyTree, Ragged]:
         self._require_tokens(name, tokens)
+        if context is not None:
+            require_reader(self._body())
+            options["context"] = context
         x = lookup(self.embedding, tokens)
         return self._body()(x.with_values(x.values.astype(self._dtype())), **options)
 
@@ -134,6 +237,12 @@ class CausalLM:
 
     def _body(self) -> Layer:
         require_layer("body", self.body)
+        if looks_ahead(self.body):
+            raise ValueError(
+                f"body is a {type(self.body).__name__} that looks ahead, so it would see the "
+                "tokens that it must predict. Make each of its layers causal. An encoder's "
+                "outputs go in as context."
+            )
         return self.body
 
     def _head(self) -> OutputHead:
@@ -149,9 +258,39 @@ def compute_dtype_name(dtype: Any) -> str:
     return name
 
 
+@by_rows()
+def _delayed(tokens: Ragged, start: Array, vocabulary: int) -> Ragged:
+    earlier = shift(tokens.with_values(as_index(tokens.values, vocabulary)[0]))
+    first = expand(as_index(start, vocabulary)[0], tokens)
+    return tokens.with_values(jnp.where(tokens.positions == 0, first.values, earlier.values))
+
+
+def _token_losses(
+    y: Ragged, targets: Ragged, head: OutputHead, delayed: bool, smoothing: float
+) -> Ragged:
+    """The loss of each target, in the slot of the features that predict it.
+
+    ``targets`` holds the tokens, and whether each counts. If the model's inputs were ``delayed``,
+    a slot's features predict its own token, and otherwise the next one.
+    """
+    labels, wanted = (targets if delayed else shift(targets, steps=-1)).values
+    wanted &= targets.mask
+    return y.with_values(
+        head.softmax_loss(y.values, labels, where=wanted, label_smoothing=smoothing)
+    )
+
+
+@by_rows()
+def _log_probs(y: Ragged, tokens: Ragged, head: OutputHead, delayed: bool) -> Ragged:
+    losses = _token_losses(y, tokens.with_values((tokens.values, tokens.mask)), head, delayed, 0.0)
+    scores = tokens.with_values(select(tokens.mask, -losses.values))
+    return mark_broken(scores, tokens) if delayed else shift(scores)
+
+
 @by_rows(flags=("where",))
-def _losses(y: Ragged, tokens: Ragged, head: OutputHead, where: Flags) -> Array:
+def _losses(
+    y: Ragged, tokens: Ragged, head: OutputHead, delayed: bool, where: Flags, smoothing: float
+) -> Array:
     counted = flags_like("where", tokens.mask if where is None else where, tokens)
-    targets, wanted = shift(tokens.with_values((tokens.values, counted.values)), steps=-1).values
-    losses = head.softmax_loss(y.values, targets, where=wanted)
-    return mark_broken(pool(tokens.with_values(losses), "sum"), counted)
+    targets = tokens.with_values((tokens.values, counted.values))
+    return mark_broken(pool(_token_losses(y, targets, head, delayed, smoothing), "sum"), counted)
