@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from seqkit._base import checks
 from seqkit._base.arrays import PyTree, select
 from seqkit._base.loops import until
-from seqkit.decoding.problem import Hypotheses, Problem
+from seqkit.decoding.problem import Fixed, Hypotheses, Problem
 
 
 class _Beam(NamedTuple):
@@ -46,9 +47,9 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
         ended = Hypotheses(tokens, tokens[:, 0], over, problem.resume(states, last))
         return _Beam(states, last, tokens, live), jax.tree.map(lambda a: a[:wanted], ended)
 
-    def advance(carry: _Carry, t: Array) -> _Carry:
+    def advance(carry: _Carry, fixed: Fixed, t: Array) -> _Carry:
         (states, last, tokens, scores), ended = carry
-        states, log_probs = jax.vmap(problem.log_probs)(states, last)
+        states, log_probs = jax.vmap(problem.log_probs, (0, 0, None))(states, last, fixed)
         scores = jnp.where(scores[:, None] == -jnp.inf, -jnp.inf, scores[:, None] + log_probs)
         if problem.ends:
             # An end token counts only if it ranks within the beam, so that a beam of one is greedy.
@@ -63,6 +64,9 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
         states, tokens = jax.tree.map(lambda leaf: leaf[parents], (states, tokens))
         return _Beam(states, last, tokens.at[:, t].set(last), scores.ravel()[picks]), ended
 
+    def advance_all(carry: _Carry, t: Array) -> _Carry:
+        return jax.vmap(advance, (0, 0, None))(carry, problem.fixed, t)
+
     def is_over(carry: _Carry, t: Array) -> Array:
         """Whether no prefix can still beat the results, given that log-probabilities only fall."""
         (*_, scores), ended = carry
@@ -71,8 +75,17 @@ def search(problem: Problem, penalty: ArrayLike, size: int, wanted: int) -> Hypo
         return ((upper_bound <= ended.scores[:, -1]) | jnp.isnan(ended.scores[:, -1])).all()
 
     carry = jax.vmap(begin)(problem.state, problem.start, problem.finished, problem.zero)
-    beams, ended = until(is_over, jax.vmap(advance, (0, None)), carry, longest)
+    beams, ended = until(is_over, advance_all, carry, longest)
     return jax.vmap(lambda ended, beams: merged(ended, beams, longest, longest))(ended, beams)
+
+
+def checked_sizes(beam_size: int, num_best: int | None, name: str = "num_best") -> tuple[int, int]:
+    """The size of the beam, and how many results are wanted."""
+    size = checks.integer("beam_size", beam_size)
+    wanted = 1 if num_best is None else checks.integer(name, num_best)
+    if wanted > size:
+        raise ValueError(f"{name} is {wanted}. Pass at most beam_size={size}.")
+    return size, wanted
 
 
 def top_indices(scores: Array, count: int) -> Array:

@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, mark_invalid, select
-from seqkit.decoding import beams, sampling
-from seqkit.decoding.problem import Ends, Hypotheses, TokenStep, checked, solved
+from seqkit.decoding import beams, constants, sampling
+from seqkit.decoding.problem import Ends, Hypotheses, Problem, TokenStep, checked, solved
 from seqkit.ragged import Ragged
 from seqkit.ragged.sharding import on_every_device
 
@@ -75,6 +75,7 @@ def greedy_decode(
     end: Ends = None,
     with_state: bool = False,
     finished: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> Decoded:
     """Greedy decoding: takes the likeliest token at each step.
 
@@ -87,6 +88,9 @@ def greedy_decode(
         with_state: Also returns the ``state`` and the ``last`` token, from which to continue.
         finished: ``[batch]``, flags the examples that ended in an earlier search. They get no
             tokens, and keep their state.
+        context: A pytree ``[batch, ...]`` that the step reads and never changes, such as an
+            encoder's outputs. The step is then ``(state, token, context) -> (state, logits)``.
+            An example's beams share it without a copy.
 
     Examples:
         >>> def count(state, token):
@@ -95,8 +99,8 @@ def greedy_decode(
         >>> [s.tolist() for s in sk.unpack(found.tokens)]
         [[1, 2, 3], [3]]
     """
-    problem = checked(step, state, start, max_length, end, finished, with_state)
-    return _decoded(*solved(sampling.extend, problem))
+    problem = checked(step, state, start, max_length, end, finished, with_state, context)
+    return _decoded(problem, *solved(sampling.extend, problem))
 
 
 @on_every_device
@@ -113,21 +117,23 @@ def sample_decode(
     top_p: ArrayLike | None = None,
     with_state: bool = False,
     finished: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> Decoded:
     """Samples each token from the model. The other arguments are as in ``greedy_decode``.
 
     Scores are the model's own log-probabilities, before ``temperature``, ``top_k`` and ``top_p``.
 
     Args:
-        key: An example's samples depend on this key and on the example's index in the batch. If
-            the devices of a ``shard_map`` share the key, that is its index in the global batch.
+        key: One key, or ``[batch]``. With a key of its own, an example's samples do not depend on
+            the rest of the batch. With one for all, example ``i`` uses ``fold_in(key, i)``. If the
+            devices of a ``shard_map`` share the key, ``i`` counts across the global batch.
         temperature: Divides the logits. Below 1 sharpens the distribution, and 0 is greedy. It
             may be ``[batch]``.
         top_k: Samples only among this many likeliest tokens.
         top_p: Nucleus sampling, applied after ``top_k``: samples only among the smallest set of
             likeliest tokens whose probabilities add up to this much. It may be ``[batch]``.
     """
-    problem = checked(step, state, start, max_length, end, finished, with_state)
+    problem = checked(step, state, start, max_length, end, finished, with_state, context)
     batch = problem.start.shape[0]
     temperature = _for_each("temperature", temperature, batch)
     if is_concrete(temperature):
@@ -138,7 +144,8 @@ def sample_decode(
         checks.refuse("top_p", np.asarray(top_p), bad, "Pass a probability above 0, and at most 1.")
     each = jax.tree.map(lambda a: jnp.broadcast_to(a, (batch,)), (temperature, top_p))
     count = None if top_k is None else min(checks.integer("top_k", top_k), problem.vocabulary)
-    return _decoded(*solved(sampling.extend, problem, sampling.Sampling(key, *each), top_k=count))
+    options = sampling.Sampling(_keys(key, batch), *each)
+    return _decoded(problem, *solved(sampling.extend, problem, options, top_k=count))
 
 
 @on_every_device
@@ -151,9 +158,11 @@ def beam_search(
     max_length: int,
     end: Ends = None,
     length_penalty: float = 0.0,
+    num_best: int | None = None,
     num_results: int = 1,
     with_state: bool = False,
     finished: ArrayLike | None = None,
+    context: PyTree = None,
 ) -> Decoded:
     """Beam search: keeps the likeliest prefixes at each step.
 
@@ -164,20 +173,31 @@ def beam_search(
             is among the ``beam_size`` best continuations, and then takes no place in the beam.
         length_penalty: A score is the log-probability divided by ``steps ** length_penalty``, where
             the end token counts as a step. 0 favours short sequences, and 1 takes the mean.
-        num_results: How many to return, up to ``beam_size``. Example ``i``'s ``k``-th best has the
-            id ``i * num_results + k``, which is unused if fewer sequences are possible.
+        num_best: How many to return, up to ``beam_size``. Example ``i``'s ``k``-th best has the
+            id ``i * num_best + k``, which is unused if fewer sequences are possible. By default,
+            only the best.
+        num_results: The earlier name of ``num_best``.
     """
-    problem = checked(step, state, start, max_length, end, finished, with_state)
-    size, wanted = (
-        checks.integer("beam_size", beam_size),
-        checks.integer("num_results", num_results),
-    )
-    if wanted > size:
-        raise ValueError(f"num_results is {wanted}. Pass at most beam_size={size}.")
+    problem = checked(step, state, start, max_length, end, finished, with_state, context)
+    if num_best is not None and num_results != 1:
+        raise ValueError("Both num_best and num_results were given. Pass only num_best.")
+    name, count = ("num_results", num_results) if num_best is None else ("num_best", num_best)
+    size, wanted = beams.checked_sizes(beam_size, count, name)
     best = flatten_slots(solved(beams.search, problem, length_penalty, size=size, wanted=wanted))
     found = best.scores != -jnp.inf
     best = best._replace(lengths=jnp.where(found, best.lengths, 0))
-    return _decoded(best, found & (best.lengths < problem.max_length), found)
+    return _decoded(problem, best, found & (best.lengths < problem.max_length), found, wanted)
+
+
+def _keys(key: Array, batch: int) -> Array:
+    """One typed key, or ``[batch]``."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32):
+        raise TypeError(f"key is {key!r}. Pass a random key, such as jax.random.key(0).")
+    key = jax.random.wrap_key_data(key) if dtype == np.uint32 else key
+    if key.ndim:
+        checks.shape("key", key, (batch,), "one for all, or [batch]")
+    return key
 
 
 def _for_each(name: str, value: ArrayLike, batch: int) -> Array:
@@ -188,9 +208,21 @@ def _for_each(name: str, value: ArrayLike, batch: int) -> Array:
     return numbers
 
 
-def _decoded(found: Hypotheses, finished: Array, in_use: Array | None = None) -> Decoded:
+def _decoded(
+    problem: Problem,
+    found: Hypotheses,
+    finished: Array,
+    in_use: Array | None = None,
+    per_example: int = 1,
+) -> Decoded:
+    state, last = found.resume
+    if problem.with_state:
+        kept = problem.fixed.of_state
+        if per_example > 1:
+            kept = jax.tree.map(lambda leaf: jnp.repeat(leaf, per_example, axis=0), kept)
+        state = constants.join(state, kept)
     x = Ragged.from_padded(mark_invalid(jnp.isnan(found.scores), found.tokens), found.lengths)
     tokens = Ragged(
         select(x.mask, x.values), x.segment_ids, x.segment_mask if in_use is None else in_use
     )
-    return Decoded(tokens, found.scores, finished)._with(*found.resume)
+    return Decoded(tokens, found.scores, finished)._with(state, last)

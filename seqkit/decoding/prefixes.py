@@ -8,14 +8,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, select, take, varying_as
-from seqkit.decoding.beams import top_indices
+from seqkit._base.arrays import PyTree, flatten_slots, grid, select, take, varying_as
+from seqkit.decoding.beams import checked_sizes, top_indices
 from seqkit.decoding.decoders import Decoded
-from seqkit.decoding.problem import Problem, TokenStep, checked, solved
+from seqkit.decoding.problem import Fixed, Problem, TokenStep, checked, solved
 from seqkit.ops.filtering import filter
 from seqkit.ops.losses.ctc import classes_and_blank
 from seqkit.ops.losses.lattice import NEVER, log_add, log_probs_of
-from seqkit.ragged import Ragged, layout, mark_broken, mark_invalid_slots, require_ragged
+from seqkit.ragged import Ragged, assemble, layout, mark_broken, mark_invalid_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
 
@@ -31,6 +31,8 @@ def ctc_beam_search(
     weight: ArrayLike = 1.0,
     bonus: ArrayLike = 0.0,
     end: int | None = None,
+    context: PyTree = None,
+    num_best: int | None = None,
 ) -> Decoded:
     """CTC prefix beam search: the likeliest text of each sequence, summed over its alignments.
 
@@ -50,6 +52,10 @@ def ctc_beam_search(
         bonus: The insertion bonus for each label. It offsets a language model's bias towards short
             texts.
         end: The language model's end-of-text token, whose probability is then part of the score.
+        context: A pytree ``[num_segments, ...]`` that ``step`` gets as its third argument.
+        num_best: How many texts to return, up to ``beam_size``. Sequence ``i``'s ``k``-th best has
+            the id ``i * num_best + k``, which is unused if fewer texts are possible. Each row of
+            ``logits`` becomes ``num_best`` rows. By default, only the best.
 
     Returns:
         The texts, laid out as by ``ctc_decode``, and their scores. All are ``finished``.
@@ -62,24 +68,27 @@ def ctc_beam_search(
     """
     require_ragged("logits", logits)
     (classes, blank), count = classes_and_blank(logits, blank), logits.num_segments
-    sizes = {"size": checks.integer("beam_size", beam_size), "blank": blank}
+    size, wanted = checked_sizes(beam_size, num_best)
+    sizes = {"size": size, "wanted": wanted, "blank": blank}
     for name, number in (("weight", weight), ("bonus", bonus)):
         checks.shape(name, checks.array(name, number), (), "one number")
     if step is None:
-        if state is not None or end is not None:
-            raise ValueError("state and end are for a language model. Pass its step too.")
+        if state is not None or end is not None or context is not None:
+            raise ValueError("state, end and context are for a language model. Pass its step too.")
         tokens, scores = _without_model(None, logits, weight, bonus, **sizes)
     else:
         start = checks.one_or_each("start", checks.integers("start", start), count, "num_segments")
         end = None if end is None else checks.integer("end", end, minimum=0)
-        model = checked(step, state, start, 1, end, None, False)
+        model = checked(step, state, start, 1, end, None, False, context)
         if model.vocabulary < classes - (blank == classes - 1):
             raise ValueError(
                 f"step scores {model.vocabulary} tokens, but there are {classes} classes. "
                 "Give it a token for each, under the same number."
             )
         tokens, scores = solved(_search, model, logits, weight, bonus, **sizes)
-    return Decoded(*mark_broken((tokens, scores), logits), jnp.asarray(logits.segment_mask))
+    scores = mark_broken(scores, logits).ravel()
+    in_use = tokens.segment_mask & (num_best is None or scores != -jnp.inf)
+    return Decoded(assemble(tokens.values, tokens.segment_ids, in_use), scores, in_use)
 
 
 class _Beam(NamedTuple):
@@ -110,17 +119,21 @@ def _search(
     weight: ArrayLike,
     bonus: ArrayLike,
     size: int,
+    wanted: int,
     blank: int,
 ) -> tuple[Ragged, Array]:
+    """The best texts, and their scores ``[num_segments, wanted]``."""
     ids, log_probs = logits.segment_ids, log_probs_of(logits)
     classes, dtype = log_probs.shape[2], log_probs.dtype
     weight, bonus = jnp.asarray(weight, dtype), jnp.asarray(bonus, dtype)
     each = jnp.arange(classes, dtype=jnp.int32)[None]
 
-    def lm_step(state: PyTree, tokens: Array) -> tuple[PyTree, Array] | None:
-        if model is None:
+    def lm_step(
+        state: PyTree, tokens: Array, fixed: Fixed | None, fixed_axis: int | None = None
+    ) -> tuple[PyTree, Array] | None:
+        if model is None or fixed is None:
             return None
-        state, scores = jax.vmap(model.log_probs)(state, tokens)
+        state, scores = jax.vmap(model.log_probs, (0, 0, fixed_axis))(state, tokens, fixed)
         scores = weight * jnp.maximum(scores.astype(dtype), NEVER)
         return state, jnp.pad(scores, ((0, 0), (0, max(classes - model.vocabulary, 0))))
 
@@ -133,7 +146,7 @@ def _search(
         last = jnp.full(size, blank, jnp.int32)
         return _Beam(never.at[0].set(0), never, 0 * never, last, hashes + 1, hashes, lm)
 
-    def advance(beam: _Beam, frame: Array) -> tuple[_Beam, Array]:
+    def advance(beam: _Beam, frame: Array, fixed: Fixed | None) -> tuple[_Beam, Array]:
         """Candidates are ``[prefix, class]``, where the blank leaves the prefix as it is."""
         total, last = log_add(beam.blank_end, beam.label_end), beam.last
         longer = (
@@ -158,41 +171,58 @@ def _search(
         same = jax.tree.map(
             lambda leaf: leaf[parents], beam._replace(blank_end=blank_end, label_end=label_end)
         )
-        lm = lm_step(same.model and same.model[0], jnp.where(tokens == blank, 0, tokens))
+        lm = lm_step(same.model and same.model[0], jnp.where(tokens == blank, 0, tokens), fixed)
         scores = jnp.full_like(blank_end, NEVER), longer[picks], added.ravel()[picks]
         new = _Beam(*scores, tokens, _hashed(same.hash, tokens), same.hash, lm)
         return select(tokens == blank, same, new), picks
 
     def at_frame(beams: _Beam, now: PyTree) -> tuple[_Beam, PyTree]:
         segments, fresh, frames = now
-        beams, picks = jax.vmap(advance)(select(fresh, starts(segments), beams), frames)
+        fixed = take(model and model.fixed, jnp.maximum(segments, 0))
+        beams, picks = jax.vmap(advance)(select(fresh, starts(segments), beams), frames, fixed)
         ends = log_add(beams.blank_end, beams.label_end) + beams.added
         ends += jax.vmap(end_score)(beams.model) if model and model.ends else 0
-        return beams, (picks, ends.argmax(axis=1).astype(jnp.int32), ends.max(axis=1))
+        return beams, (picks, ends)
 
     def starts(segments: Array) -> _Beam:
         return jax.vmap(begin, axis_size=segments.shape[0])(take(first, jnp.maximum(segments, 0)))
 
     def backtrack(chosen: Array, now: PyTree) -> tuple[Array, Array]:
         picks, best, ending = now
-        chosen = jnp.where(ending, best, chosen)
-        return jnp.divmod(jnp.take_along_axis(picks, chosen[:, None], axis=1)[:, 0], classes)
+        return jnp.divmod(jnp.take_along_axis(picks, select(ending, best, chosen), axis=1), classes)
 
-    first = lm_step(model and model.state, model and model.start)  # type: ignore[arg-type]
+    first = model and lm_step(model.state, model.start, model.fixed, fixed_axis=0)
     inputs = ids.T, (layout.starts(ids) | (ids < 0)).T, log_probs.swapaxes(0, 1)
-    nowhere = jnp.zeros(ids.shape[0], jnp.int32)
-    beams, nowhere = varying_as((starts(nowhere), nowhere), (inputs, first, weight, bonus))
-    _, (picks, best, scores) = lax.scan(at_frame, beams, inputs)
-    tokens = lax.scan(backtrack, nowhere, (picks, best, layout.ends(ids).T), reverse=True)[1].T
+    nowhere = jnp.zeros((ids.shape[0], wanted), jnp.int32)
+    beams, nowhere = varying_as((starts(nowhere[:, 0]), nowhere), (inputs, first, weight, bonus))
+    _, (picks, scores) = lax.scan(at_frame, beams, inputs)
 
+    # A sequence's beam is ranked at its last frame. With no frame, it holds only the empty text.
     last = layout.bounds(ids, logits.num_segments)[1]
-    scores = jnp.where(last < 0, end_score(first), take(scores.T.ravel(), last))
-    lost = take(jnp.isnan(scores), ids)
-    found = filter(mark_invalid_slots(logits.with_values(tokens), lost), (tokens != blank) | lost)
-    return found, jnp.where(scores < NEVER / 2, -jnp.inf, scores)
+    empty = jnp.full((last.shape[0], size), NEVER, dtype).at[:, 0].set(end_score(first))
+    scores = select(last < 0, empty, take(flatten_slots(scores.swapaxes(0, 1)), last))
+    best = top_indices(lax.stop_gradient(scores), wanted)
+    scores = jnp.take_along_axis(scores, best, axis=1)
+    scores = jnp.where(scores < NEVER / 2, -jnp.inf, scores)
+    paths = lax.scan(
+        backtrack, nowhere, (picks, take(best, ids.T), layout.ends(ids).T), reverse=True
+    )
+    return _texts(paths[1].transpose(1, 2, 0), mark_broken(scores, logits), logits, blank), scores
 
 
-_without_model = compiling.jit(_search, static_argnames=("size", "blank"))
+_without_model = compiling.jit(_search, static_argnames=("size", "wanted", "blank"))
+
+
+def _texts(paths: Array, scores: Array, logits: Ragged, blank: int) -> Ragged:
+    """The labels in ``paths``, ``[rows, wanted, time]``, as a batch with an id for each score."""
+    wanted, ids = paths.shape[1], logits.segment_ids[:, None]
+    plain = ids & ~layout.FAULT  # The scores already tell of a fault.
+    known = (plain >= 0) & (plain < logits.num_segments)
+    ranks = grid(*paths.shape)[1]
+    ids = flatten_slots(jnp.where(known, plain * wanted + ranks, jnp.where(ids == -1, ids, -2)))
+    x = assemble(flatten_slots(paths), ids, jnp.repeat(logits.segment_mask, wanted))
+    lost, possible = take((jnp.isnan(scores).ravel(), scores.ravel() != -jnp.inf), ids)
+    return filter(mark_invalid_slots(x, lost), ((x.values != blank) & possible) | lost)
 
 
 def _hashed(hashes: Array, tokens: Array) -> Array:

@@ -13,11 +13,20 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, as_int32, is_flax, varying_as, widen
-from seqkit.decoding import closures
+from seqkit.decoding import closures, constants
+from seqkit.ragged import Ragged
 
-TokenStep: TypeAlias = Callable[[PyTree, Array], tuple[PyTree, Array]]
+TokenStep: TypeAlias = Callable[..., tuple[PyTree, Array]]
+"""``(state, token) -> (state, logits)``. If there is a context, it is the third argument."""
 Ends: TypeAlias = int | Sequence[int] | None
 T = TypeVar("T")
+
+
+class Fixed(NamedTuple):
+    """What an example's steps read and never change. Its beams share one copy."""
+
+    context: PyTree
+    of_state: constants.Constants
 
 
 @jax.tree_util.register_dataclass
@@ -26,6 +35,8 @@ class Problem:
     """The arguments of a search. It is a pytree of arrays if ``step`` is such a ``Partial``.
 
     Attributes:
+        state: ``[batch, ...]``, without the parts that are in ``fixed``.
+        fixed: ``[batch, ...]``. A search must keep it out of its loop's carry.
         finished: ``[batch]``, the examples that ended in an earlier search.
         zero: ``[batch]``, the initial scores, typed to suit a loop's carry under ``shard_map``.
             They are 0, or NaN for an example whose ``finished`` flag is neither 0 nor 1.
@@ -36,6 +47,7 @@ class Problem:
 
     step: TokenStep
     state: PyTree
+    fixed: Fixed
     start: Array
     finished: Array
     zero: Array
@@ -45,10 +57,13 @@ class Problem:
     with_state: bool = dataclasses.field(metadata={"static": True})
     fingerprint: str | None = dataclasses.field(metadata={"static": True})
 
-    def log_probs(self, state: PyTree, token: Array) -> tuple[PyTree, Array]:
+    def log_probs(self, state: PyTree, token: Array, fixed: Fixed) -> tuple[PyTree, Array]:
+        """One step of one example."""
+        whole = constants.join(state, fixed.of_state)
+        whole, logits = _stepped(self.step, whole, token, fixed.context)
         # A negative token would wrap around in most embedding tables, and give plausible numbers.
-        state, logits = self.step(state, token)
-        return state, jnp.where(token < 0, jnp.nan, jax.nn.log_softmax(widen(logits)))
+        log_probs = jnp.where(token < 0, jnp.nan, jax.nn.log_softmax(widen(logits)))
+        return constants.split(whole)[0], log_probs
 
     def resume(self, state: PyTree, token: Array) -> tuple[PyTree, Array | None]:
         """The state and the token that continue a sequence, if ``with_state`` asked for them."""
@@ -70,29 +85,36 @@ def checked(
     end: Ends,
     finished: ArrayLike | None,
     with_state: bool,
+    context: PyTree = None,
 ) -> Problem:
     start, step = checks.integers("start", start), _as_pytree(step)
-    if jax.tree.leaves(state) or start.ndim != 1:
-        state, batch = checks.table("state", state, "batch")
-    else:
+    context = _checked_context(context)
+    if not jax.tree.leaves(state) and start.ndim == 1:
         batch = start.shape[0]
+    elif not jax.tree.leaves(state) and jax.tree.leaves(context):
+        batch = checks.table("context", context, "batch")[1]
+    else:
+        state, batch = checks.table("state", state, "batch")
+    checks.leading("context", context, (batch,), "batch")
     start = as_int32(checks.one_or_each("start", start, batch, "batch"))
     ended = checks.flags("finished", False if finished is None else finished)
     ended = jnp.asarray(checks.one_or_each("finished", ended, batch, "batch"))
     fingerprint = None
     if isinstance(step, jax.tree_util.Partial):
-        fingerprint = closures.fingerprint(_first_step, step, state, start)
+        fingerprint = closures.fingerprint(_first_step, step, state, start, context)
     first_step = _first_step if fingerprint is None else _jitted(_first_step, ("fingerprint",))
-    after, logits = jax.eval_shape(lambda: first_step(step, state, start, fingerprint))
+    after, logits = jax.eval_shape(lambda: first_step(step, state, start, context, fingerprint))
     if getattr(logits, "ndim", 0) != 2:
         raise ValueError("step must return (state, logits), with logits [vocabulary].")
     zero = checks.nan_for_invalid_flags(widen(jnp.zeros_like(logits, shape=(batch,))), finished)
     state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, after)
-    carried = varying_as((state, start, ended, zero), (after, logits, start, ended))
-    state, start, ended, zero = carried
+    state, of_state = constants.split(state)
+    everything = after, logits, start, ended, context
+    state, start, ended, zero = varying_as((state, start, ended, zero), everything)
     return Problem(
         step,
         state,
+        varying_as(Fixed(context, of_state), everything),
         start,
         ended,
         zero,
@@ -124,11 +146,26 @@ def _as_pytree(step: TokenStep) -> TokenStep:
     return step
 
 
+def _checked_context(context: PyTree) -> PyTree:
+    nodes = jax.tree.leaves(context, lambda node: isinstance(node, Ragged))
+    if any(isinstance(node, Ragged) for node in nodes):
+        raise TypeError(
+            "context holds a Ragged, whose rows are not examples. Pass arrays [batch, ...], such "
+            "as memory.to_padded(). A layer's step needs none: start from the state that "
+            "layer(x, context=memory) returns."
+        )
+    return jax.tree.map(jnp.asarray, checks.arrays("context", context, 1))
+
+
+def _stepped(step: TokenStep, state: PyTree, token: Array, context: PyTree) -> tuple[PyTree, Array]:
+    return step(state, token) if context is None else step(state, token, context)
+
+
 def _first_step(
-    step: TokenStep, state: PyTree, start: Array, fingerprint: str | None = None
+    step: TokenStep, state: PyTree, start: Array, context: PyTree, fingerprint: str | None = None
 ) -> tuple[PyTree, Array]:
     """``fingerprint`` is here only to be part of the cache key of ``jit``."""
-    return jax.vmap(step)(state, start)
+    return jax.vmap(functools.partial(_stepped, step))(state, start, context)
 
 
 def _ends(end: Ends, vocabulary: int) -> tuple[int, ...]:

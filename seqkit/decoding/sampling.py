@@ -13,7 +13,10 @@ from seqkit.decoding.problem import Hypotheses, Problem
 
 
 class Sampling(NamedTuple):
-    """The options of sampling. ``temperature`` and ``top_p`` are ``[batch]``."""
+    """The options of sampling. ``temperature`` and ``top_p`` are ``[batch]``.
+
+    ``key`` is one for all, or ``[batch]``.
+    """
 
     key: Array
     temperature: Array
@@ -36,7 +39,7 @@ def extend(
 
     def advance(carry: _Carry, t: Array) -> _Carry:
         state, token, found, finished = carry
-        after, log_probs = jax.vmap(problem.log_probs)(state, token)
+        after, log_probs = jax.vmap(problem.log_probs)(state, token, problem.fixed)
         chosen = (
             log_probs.argmax(axis=1) if sampling is None else _sample(log_probs, t, sampling, top_k)
         )
@@ -90,10 +93,8 @@ def _snapshot(ending: Array, now: PyTree, kept: PyTree) -> PyTree:
 
 
 def _sample(log_probs: Array, t: Array, sampling: Sampling, top_k: int | None) -> Array:
-    def sample_one(
-        example: Array, log_probs: Array, temperature: Array, top_p: Array | None
-    ) -> Array:
-        key = jax.random.fold_in(jax.random.fold_in(sampling.key, example), t)
+    def sample_one(key: Array, log_probs: Array, temperature: Array, top_p: Array | None) -> Array:
+        key = jax.random.fold_in(key, t)
         scores, tokens = log_probs, jnp.arange(len(log_probs), dtype=jnp.int32)
         if top_k is not None or top_p is not None:
             scores, tokens = lax.top_k(log_probs, top_k or len(log_probs))
@@ -106,15 +107,18 @@ def _sample(log_probs: Array, t: Array, sampling: Sampling, top_k: int | None) -
             jnp.where(temperature > 0, jax.random.categorical(key, scores), scores.argmax())
         ]
 
-    # Devices that share a key number their examples across the global batch.
-    batch = log_probs.shape[0]
-    sharing = tuple(
-        axis for axis in varying_axes(log_probs) if axis not in varying_axes(sampling.key)
-    )
+    keys = sampling.key if sampling.key.ndim else _key_for_each(sampling.key, log_probs)
+    return jax.vmap(sample_one)(keys, log_probs, sampling.temperature, sampling.top_p)
+
+
+def _key_for_each(key: Array, like: Array) -> Array:
+    """Devices that share a key number their examples across the global batch."""
+    batch = like.shape[0]
+    sharing = tuple(axis for axis in varying_axes(like) if axis not in varying_axes(key))
     examples = jnp.arange(batch, dtype=jnp.int32) + (
         lax.axis_index(sharing) * batch if sharing else 0
     )
-    return jax.vmap(sample_one)(examples, log_probs, sampling.temperature, sampling.top_p)
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, examples)
 
 
 def _is_valid(sampling: Sampling) -> Array:

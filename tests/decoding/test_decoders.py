@@ -45,7 +45,7 @@ def test_greedy_takes_the_likeliest_token_until_the_end():
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0])
 def test_a_wide_beam_equals_exhaustive_search(penalty):
-    options = {"beam_size": 16, "max_length": 4, "length_penalty": penalty, "num_results": 5}
+    options = {"beam_size": 16, "max_length": 4, "length_penalty": penalty, "num_best": 5}
     found = jax.jit(lambda s: sk.beam_search(step, s, START, end=END, **options))(STATE)
     bodies = [list(s) for n in range(5) for s in itertools.product([1, 2], repeat=n)]
     everything = [s + [END] * (len(s) < 4) for s in bodies]
@@ -128,7 +128,7 @@ def test_devices_that_share_a_key_draw_what_one_device_would():
         (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, temperature=-1), "greedy"),
         (lambda: sk.sample_decode(step, STATE, 1, key=KEY, max_length=2, top_p=0), "top_p is 0"),
         (
-            lambda: sk.beam_search(step, STATE, 1, beam_size=1, max_length=2, num_results=2),
+            lambda: sk.beam_search(step, STATE, 1, beam_size=1, max_length=2, num_best=2),
             "at most",
         ),
     ],
@@ -216,7 +216,7 @@ def test_any_of_several_tokens_ends_a_sequence_and_it_stays_finished(search):
 
 
 def test_a_wide_beam_with_two_ends_equals_exhaustive_search():
-    options = {"beam_size": 8, "max_length": 3, "num_results": 7, "with_state": True}
+    options = {"beam_size": 8, "max_length": 3, "num_best": 7, "with_state": True}
     found = sk.beam_search(step, STATE, START, end=(0, 2), **options)
     everything = [[1] * 3, *([1] * n + [end] for n in range(3) for end in (0, 2))]
     want = sorted((score(0, s) for s in everything), reverse=True)
