@@ -8,6 +8,7 @@ import jax
 
 from seqkit.decoding.decoders import Decoded
 from seqkit.interop.pretrained.parts import Times
+from seqkit.interop.pretrained.token_types import TypedEmbedding
 from seqkit.layers.attention import Attention
 from seqkit.layers.combinators import Residual, Sequential
 from seqkit.layers.conv import Conv
@@ -85,5 +86,6 @@ for _kind in (
     *(Linear, LayerNorm),
     *(Embedding, Positions),
     Conv,
+    TypedEmbedding,
 ):
     _register(_kind)
