@@ -4,10 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from seqkit.interop import weights
-from seqkit.interop.pretrained import granite, lfm2, links, mamba, mamba2, parts, qwen3_5
+from seqkit.interop.pretrained import (
+    gemma3,
+    gpt2,
+    granite,
+    lfm2,
+    links,
+    mamba,
+    mamba2,
+    mistral,
+    parts,
+    qwen2,
+    qwen3,
+    qwen3_5,
+)
 from seqkit.interop.pretrained.config import Config
 from seqkit.interop.pretrained.links import Names
 from seqkit.layers.protocol import Layer
@@ -30,10 +44,13 @@ def from_transformers(module: Any) -> Layer:
             f"overridden: {', '.join(_CONVERTERS)}. {remedy}"
         )
     saved = {name: np.asarray(weights.read(name, a)) for name, a in module.state_dict().items()}
+    for name, inner in module.named_modules():
+        if type(inner).__name__ == "Conv1D":  # GPT-2's linear layer, which is stored transposed.
+            saved[f"{name}.weight"] = saved[f"{name}.weight"].T
     plan, shapes = convert(module), {name: tensor.shape for name, tensor in saved.items()}
     if unused := sorted(saved.keys() - links.used(plan, shapes, "module")):
         raise ValueError(f"module holds {links.listed(unused)} too. Merge in any adapters first.")
-    return jax.tree.map(lambda link: link.read(saved.__getitem__, None), plan)
+    return jax.tree.map(lambda link: jnp.asarray(link.read(saved.__getitem__, None)), plan)
 
 
 def _converter(module: Any) -> Callable[[Any], Layer] | None:
@@ -49,6 +66,21 @@ def _by_config(mixer: parts.Mixer) -> Callable[[Any], Layer]:
         return mixer(config, Names())
 
     return convert
+
+
+def _by_index(mixer: parts.NumberedMixer) -> Callable[[Any], Layer]:
+    return lambda module: _by_config(lambda *given: mixer(*given, module.layer_idx))(module)
+
+
+def _mistral(module: Any) -> Layer:
+    """Unlike Ministral's, this class has its window in every layer, whatever the config lists."""
+    return _by_config(lambda c, n: mistral.attention(c.replace(layer_types=None), n, 0))(module)
+
+
+def _gpt2(module: Any) -> Layer:
+    if module.is_cross_attention:
+        raise ValueError("module is a cross-attention. Pass GPT-2's self-attention.")
+    return _by_index(lambda c, *others: gpt2.attention(gpt2.options(c), *others))(module)
 
 
 def _mamba2(module: Any) -> Layer:
@@ -97,6 +129,12 @@ def _qwen3_next(module: Any) -> Layer:
 
 _CONVERTERS: dict[str, Callable[[Any], Layer]] = {
     "LlamaAttention": _by_config(parts.attention),
+    "MistralAttention": _mistral,
+    "MinistralAttention": _by_index(mistral.attention),
+    "Qwen2Attention": _by_index(qwen2.attention),
+    "Qwen3Attention": _by_index(qwen3.attention),
+    "Gemma3Attention": _by_index(gemma3.attention),
+    "GPT2Attention": _gpt2,
     "MambaMixer": _by_config(mamba.mixer),
     "Mamba2Mixer": _mamba2,
     "Qwen3_5Attention": _by_config(qwen3_5.attention),

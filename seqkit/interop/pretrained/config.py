@@ -24,6 +24,13 @@ class Config(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         raise ValueError(f"config.json has no {name}. Save the model again with transformers.")
 
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """Fills in the options that are absent. One that is null stays null."""
+        return Config(defaults | dict.fromkeys(self.nulls) | self)
+
+    def replace(self, **changes: Any) -> "Config":
+        return Config(dict.fromkeys(self.nulls) | self | changes)
+
     def size(self, name: str, default: int | None = None) -> int:
         """A positive integer. Without a ``default`` it is required."""
         value = self[name] if default is None else self.get(name, default)

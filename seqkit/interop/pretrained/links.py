@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -43,8 +42,14 @@ class Link:
     def __add__(self, other: "Link") -> "Link":
         return dataclasses.replace(self, pieces=self.pieces + other.pieces)
 
-    def read(self, tensor: Callable[[str], np.ndarray], dtype: DTypeLike | None) -> Array:
-        """The weight in ``dtype``, or for None in the stored dtype."""
+    def shape(self, shapes: Shapes) -> tuple[int, ...]:
+        """The shape of the weight that ``read`` gives."""
+        others = shapes[self.pieces[0][0]][1:]
+        stored = sum(self._counts(shapes)), *(others[1:] if len(others) == 2 else others)
+        return stored[::-1] if self.transposed else stored
+
+    def read(self, tensor: Callable[[str], np.ndarray], dtype: DTypeLike | None) -> np.ndarray:
+        """The weight on the host, in ``dtype``, or for None in the stored dtype."""
         parts = [tensor(name)[rows] for name, rows in self.pieces]
         stored = parts[0] if len(parts) == 1 else np.concatenate(parts)
         stored = stored[:, 0] if stored.ndim == 3 else stored
@@ -52,7 +57,7 @@ class Link:
         dtype = np.dtype(stored.dtype if dtype is None else dtype)
         if self.offset:
             shifted = stored.astype(wide(dtype)) + self.offset
-            return jnp.asarray(shifted * np.asarray(self.scale, shifted.dtype))
+            return shifted * np.asarray(self.scale, shifted.dtype)
         with np.errstate(over="ignore"):
             weight = stored.astype(dtype, order="C", copy=False)
         if dtype == np.float16 and (np.isinf(weight) & np.isfinite(stored)).any():
@@ -60,14 +65,13 @@ class Link:
                 f"{self.pieces[0][0]} has values too large for float16. "
                 'Pass dtype="bfloat16" or "float32".'
             )
-        # Waiting for the transfer keeps the host's copies from piling up.
-        return jnp.asarray(weight).block_until_ready()
+        return weight
 
     def write(self, weight: Array, shapes: Shapes, tensors: dict[str, np.ndarray]) -> None:
         """The inverse of ``read``. It adds any of its ``tensors`` that are not there yet."""
         (first, _), stored = self.pieces[0], np.asarray(weight)
         stored = stored.T if self.transposed else stored
-        counts = [len(np.arange(shapes[name][0])[rows]) for name, rows in self.pieces]
+        counts = self._counts(shapes)
         if len(stored) != sum(counts) or stored[0].size != np.prod(shapes[first][1:]):
             raise ValueError(
                 f"The model's weight for {first} has shape {weight.shape}, which does not fit "
@@ -82,6 +86,9 @@ class Link:
             if name not in tensors:
                 tensors[name] = np.empty(shapes[name], stored.dtype)
             tensors[name][rows] = part.reshape(-1, *shapes[name][1:])
+
+    def _counts(self, shapes: Shapes) -> list[int]:
+        return [len(np.arange(shapes[name][0])[rows]) for name, rows in self.pieces]
 
 
 @dataclasses.dataclass(frozen=True)

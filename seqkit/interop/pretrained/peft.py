@@ -49,8 +49,8 @@ def save_adapter(
     """Writes adapters to a folder that ``peft.PeftModel.from_pretrained`` can load.
 
     Args:
-        adapters: From ``sk.init_lora`` or ``load_adapter``, for a model from ``load_pretrained``.
-            An adapter on the embedding cannot be saved in this format. Use ``sk.save`` for it.
+        adapters: From ``sk.init_lora`` or ``load_adapter``, for a model from ``load_pretrained``
+            or ``load_encoder``. This format has no adapter on an embedding: use ``sk.save``.
         folder: A new or empty folder. It appears only when it is complete.
         like: The name or the folder that the base model was loaded from.
     """
@@ -76,16 +76,19 @@ def save_adapter(
             spread[:, rows] = b[:, columns]
             terms[module].append((a, spread, adapter.scale))
 
-    tensors, sizes = {}, {}
+    tensors, sizes, family = {}, {}, stored.family
     for module, each in terms.items():
         a, b, scale = _sum(each)
+        if family.peft_root is not None and module.startswith(f"{family.root}."):
+            module = family.peft_root + module.removeprefix(f"{family.root}.")
         tensors[f"{_PREFIX}{module}.lora_A.weight"] = np.ascontiguousarray(a.T)
         tensors[f"{_PREFIX}{module}.lora_B.weight"] = np.ascontiguousarray(b.T)
         sizes[module] = len(b), scale * len(b)
     ((rank, alpha), _), *_ = collections.Counter(sizes.values()).most_common()
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "FEATURE_EXTRACTION" if family.encoder else "CAUSAL_LM",
+        "fan_in_fan_out": bool(stored.conv1d),
         "base_model_name_or_path": source.name,
         "revision": source.commit,
         "target_modules": sorted(sizes),
@@ -118,6 +121,7 @@ def load_adapter(
     _require_plain_lora(source.name, config)
     modules, adapters = _modules(source.name, config, tensors), {}
     stored = Checkpoint(Source.as_loaded(like, None))
+    modules = {name: modules[at] for name, at in stored.by_canonical_name(modules).items()}
     unused = set(modules)
     for path, link in _links(stored).items():
         pieces, terms = list(_pieces(link, stored)), []
@@ -158,7 +162,8 @@ def _links(stored: Checkpoint) -> dict[str, Link]:
         jax.tree_util.keystr(path): link
         for path, link in jax.tree.leaves_with_path(stored.plan)
         for name, _ in link.pieces[:1]
-        if name != stored.embedding and name.endswith(".weight") and len(stored.shapes[name]) == 2
+        if name.endswith(".weight") and len(stored.shapes[name]) == 2
+        if link.transposed or name == stored.head  # The others are embeddings.
     }
 
 
@@ -203,7 +208,7 @@ def _require_plain_lora(name: str, config: Mapping[str, Any]) -> None:
 def _modules(
     name: str, config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]
 ) -> dict[str, Term]:
-    """Each module's update, by the module's name in a text-only model."""
+    """Each module's update, by the module's name."""
     pairs: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for key, tensor in tensors.items():
         found = re.fullmatch(rf"{re.escape(_PREFIX)}(.+)\.lora_([AB])\.weight", key)
@@ -224,7 +229,7 @@ def _modules(
             )
         alpha = _option(config, module, "lora_alpha", "alpha_pattern")
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        modules[module.replace("model.language_model.", "model.")] = pair["A"], pair["B"], scale
+        modules[module] = pair["A"], pair["B"], scale
     return modules
 
 

@@ -83,7 +83,8 @@ def model(config: Config, root: Names) -> Parts:
     )
 
 
-def with_vision(config: Config, root: Names) -> Parts:
+def text_options(config: Config) -> Config:
+    """The options of the text model that is beside a vision encoder."""
     text = Config(config["text_config"])
-    tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings", False)
-    return model(text, root)._replace(tied=tied)
+    tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return text.replace(tie_word_embeddings=tied)

@@ -21,6 +21,9 @@ _COMPANIONS = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *("generation_config.json", "processor_config.json"),
     *("preprocessor_config.json", "video_preprocessor_config.json"),
+    # What sentence-transformers adds to an encoder.
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_Pooling/config.json", "[0-9]_Dense/config.json", "[0-9]_Dense/model.safetensors"),
     *(
         stem + suffix
         for stem in ("LICENSE", "LICENSE-MODEL", "LICENSE-APACHE", "LICENSE-MIT", "NOTICE")
@@ -117,7 +120,7 @@ class Source:
             warnings.warn(
                 f"HF_HUB_OFFLINE is set, and the cache lacks some files of {self.name} that "
                 f"save_pretrained copies. To save without them, pass like={str(self.folder)!r}.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _matching(self, patterns: Sequence[str]) -> list[Path]:

@@ -3,8 +3,12 @@
 They forget slowly, so that a leak from one document into the next would show.
 """
 
+import json
+import re
+
 import pytest
 
+safetensors = pytest.importorskip("safetensors.numpy")
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
@@ -41,6 +45,18 @@ GRANITE = HEADS | {
     "attention_multiplier": 0.3,
     "tie_word_embeddings": True,
 }
+GEMMA = HEADS | {
+    "head_dim": 8,
+    "sliding_window": 5,
+    "query_pre_attn_scalar": 3,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rms_norm_eps": 0.01,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 10.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0},
+    },
+}
+LATER_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 CONFIGS = {
     "llama": ("llama", HEADS | {"head_dim": 8, "rope_parameters": LLAMA3, "mlp_bias": True}),
     "mamba": ("mamba", SSM | {"time_step_rank": 3, "use_bias": True}),
@@ -54,6 +70,15 @@ CONFIGS = {
         "lfm2",
         HEADS
         | {"full_attn_idxs": [1], "conv_bias": True, "conv_L_cache": 4, "block_multiple_of": 8},
+    ),
+    "qwen2": ("qwen2", HEADS | LATER_WINDOW | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", HEADS | {"head_dim": 8, "rope_parameters": YARN, "rms_norm_eps": 0.01}),
+    "mistral": ("mistral", HEADS | {"head_dim": 8, "sliding_window": 5}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gpt2": (
+        "gpt2",
+        {"n_head": 4, "n_inner": 24, "n_positions": 48, "layer_norm_epsilon": 0.01}
+        | {"scale_attn_by_inverse_layer_idx": True, "bos_token_id": 1, "eos_token_id": 1},
     ),
     "llama_yarn": (
         "llama",
@@ -75,7 +100,7 @@ CONFIGS = {
 def randomised(model):
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
-        mean = -3 if "A_log" in name else 1 if "norm" in name else 0
+        mean = -3 if "A_log" in name else 1 if re.search("norm|ln_", name.lower()) else 0
         torch.nn.init.normal_(weight, mean, 0.25)
     return model.eval()
 
@@ -84,6 +109,30 @@ def make(name, **changes):
     kind, options = CONFIGS[name]
     config = transformers.AutoConfig.for_model(kind, **COMMON | options | changes)
     return randomised(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def bert(kind=transformers.BertModel, **changes):
+    options = {"num_attention_heads": 4, "intermediate_size": 24, "layer_norm_eps": 0.01}
+    options |= {"max_position_embeddings": 48, "type_vocab_size": 3}
+    return randomised(kind(transformers.BertConfig(**COMMON | options | changes)))
+
+
+def configure(folder, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {name: value for name, value in config.items() if name not in without}
+    (folder / "config.json").write_text(json.dumps(kept))
+
+
+def change_tensors(folder, change):
+    tensors = change(safetensors.load_file(folder / "model.safetensors"))
+    kept = {name: tensor.copy() for name, tensor in tensors.items() if tensor is not None}
+    safetensors.save_file(kept, folder / "model.safetensors")
+
+
+def reopened(folder, kind=transformers.AutoModelForCausalLM):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
 
 
 def logits(model, tokens):

@@ -11,16 +11,10 @@ import pytest
 import seqkit as sk
 from tests.helpers import assert_close, assert_within
 from tests.interop.pretrained import models
-from tests.interop.pretrained.models import logits, torch, transformers
+from tests.interop.pretrained.models import logits, reopened, torch, transformers
 
 DOCUMENTS = [np.random.default_rng(n).integers(models.WORDS, size=n) for n in (37, 2, 20)]
 PACKED = sk.pack(DOCUMENTS, rows=1)
-
-
-def reopened(folder, kind=transformers.AutoModelForCausalLM):
-    model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model
 
 
 def ours(model, tokens=PACKED):
@@ -140,16 +134,15 @@ def test_scan_and_remat_change_nothing_and_a_bfloat16_file_goes_back_bit_for_bit
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", list(models.CONFIGS)[:6])
+@pytest.mark.parametrize("name", list(models.CONFIGS)[:11])
 def test_each_mixer_converts_by_itself(name, tmp_path):
     (source := models.make(name)).save_pretrained(tmp_path)
     body = sk.interop.load_pretrained(tmp_path).body
     groups = next(layer for layer in body.layers if isinstance(layer, sk.Sequential))
     layers = [residual.layers[1] for group in groups.layers for residual in group.layers]
-    names = "self_attn", "mixer", "linear_attn", "mamba", "conv"
-    mixers = [
-        m for layer in source.base_model.layers for n in names if (m := getattr(layer, n, None))
-    ]
+    names = "self_attn", "mixer", "linear_attn", "mamba", "conv", "attn"
+    blocks = source.base_model.h if name == "gpt2" else source.base_model.layers
+    mixers = [m for block in blocks for n in names if (m := getattr(block, n, None))]
     want = [layer for layer in layers if not isinstance(layer, sk.MLP)]
     got = list(map(sk.interop.from_transformers, mixers))
     assert jax.tree.structure(got) == jax.tree.structure(want)
@@ -168,3 +161,18 @@ def test_the_published_weights_of_smollm2(tmp_path):
     sk.interop.save_pretrained(model, tmp_path, like=name)
     assert all(map(torch.equal, reopened(tmp_path).parameters(), source.parameters()))
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids == documents
+
+
+@pytest.mark.release
+def test_the_published_weights_of_gpt2(tmp_path):
+    name = "openai-community/gpt2"
+    texts = "The capital of France is Paris, and that of Italy is", "1, 2, 3, 4,"
+    documents = transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
+    source = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = sk.interop.load_pretrained(name, scan=True)
+    assert_close(ours(model, sk.pack(documents, rows=1)), theirs(source, documents), 1e-4)
+    found = sk.generate(model, documents[:1], max_length=8, end=sk.interop.load_end_tokens(name))
+    want = source.generate(torch.tensor(documents[:1]), max_new_tokens=8, do_sample=False)
+    assert sk.unpack(found.tokens)[0].tolist() == want[0, len(documents[0]) :].tolist()
+    sk.interop.save_pretrained(model, tmp_path, like=name)
+    assert all(map(torch.equal, reopened(tmp_path).parameters(), source.parameters()))

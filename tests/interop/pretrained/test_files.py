@@ -16,8 +16,8 @@ import seqkit as sk
 from seqkit._base import folders
 from tests.helpers import assert_close
 from tests.interop.pretrained import models
+from tests.interop.pretrained.models import change_tensors, configure
 
-safetensors = pytest.importorskip("safetensors.numpy")
 load, save = sk.interop.load_pretrained, sk.interop.save_pretrained
 NORM, ONES = "model.norm.weight", np.ones(16, np.float32)
 
@@ -28,21 +28,11 @@ def folder(tmp_path):
     return tmp_path / "source"
 
 
-def configure(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def change_tensors(folder, change):
-    tensors = change(safetensors.load_file(folder / "model.safetensors"))
-    kept = {name: tensor.copy() for name, tensor in tensors.items() if tensor is not None}
-    safetensors.save_file(kept, folder / "model.safetensors")
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type='gpt2'.*only 'llama' or"),
+        ({"model_type": "t5"}, "model_type='t5'.*only 'llama' or"),
+        ({"model_type": "bert"}, "is an encoder. Use load_encoder"),
         ({"model_type": "granitemoehybrid", "num_local_experts": 8}, "num_local_experts=8"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
@@ -95,6 +85,8 @@ SIZES = {
     "granite": ATTENTION + "shared_intermediate_size mamba_n_heads mamba_d_head "
     "mamba_n_groups mamba_d_state mamba_d_conv mamba_expand",
     "lfm2": ATTENTION + "intermediate_size conv_L_cache",
+    "gemma3": ATTENTION + "head_dim intermediate_size",
+    "gpt2": "n_embd n_layer n_inner n_positions",
 }
 
 
@@ -104,7 +96,8 @@ def test_every_wrong_or_absurd_size_is_refused_before_anything_large_is_built(fa
     config = json.loads((tmp_path / "config.json").read_text())
     tracemalloc.start()
     try:
-        for name in ["vocab_size", "hidden_size", "num_hidden_layers", *SIZES[family].split()]:
+        common = [] if family == "gpt2" else ["hidden_size", "num_hidden_layers"]
+        for name in ["vocab_size", *common, *SIZES[family].split()]:
             for value in (2 * config[name], 0, -1, 10**9, 10**12, 10**400, "many"):
                 configure(tmp_path, **config | {name: value})
                 with pytest.raises(ValueError, match=r"config\.json"):
@@ -173,6 +166,21 @@ def test_a_file_that_is_cut_or_missing_is_named(folder, name):
     (folder / name).unlink()
     with pytest.raises(FileNotFoundError, match=f"has no {name}"):
         load(folder)
+
+
+def test_end_tokens_come_from_the_generation_config_or_else_the_config(folder):
+    path = folder / "generation_config.json"
+    configure(folder, eos_token_id=0)
+    for given, want in [([7, 3, 7], (7, 3)), (5, (5,)), (None, (0,)), ([], (0,))]:
+        path.write_text(json.dumps({"eos_token_id": given}))
+        assert sk.interop.load_end_tokens(folder) == want
+    path.unlink()
+    configure(folder, eos_token_id=None, text_config={"eos_token_id": [1, 2]})
+    assert sk.interop.load_end_tokens(folder) == (1, 2)
+    for given in (None, -1, "</s>", [1, 2.0]):
+        configure(folder, eos_token_id=given, text_config=None)
+        with pytest.raises(ValueError, match="from its tokenizer"):
+            sk.interop.load_end_tokens(folder)
 
 
 def test_a_folder_that_is_not_there(tmp_path):

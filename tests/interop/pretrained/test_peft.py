@@ -23,6 +23,10 @@ def theirs(model):
     return models.logits(model.eval(), TOKENS).detach().numpy()
 
 
+def is_projection(path, weight):
+    return not path.endswith(("embedding", "table"))
+
+
 def saved(name, folder):
     models.make(name).save_pretrained(folder)
     return sk.interop.load_pretrained(folder)
@@ -39,10 +43,10 @@ def trained_in_peft(name, folder, **options):
 
 # Qwen3.5 and Granite have matrices that join several modules, and modules that hold two matrices.
 @pytest.mark.variants(2)
-@pytest.mark.parametrize("name", ["llama", "qwen3_5", "granite", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "granite", "lfm2", "gpt2", "gemma3"])
 def test_peft_loads_our_adapters_and_so_do_we(name, tmp_path):
     model = saved(name, like := tmp_path / "base")
-    adapters = sk.init_lora(model, KEY, rank=2, alpha=3, where=lambda p, _: "embedding" not in p)
+    adapters = sk.init_lora(model, KEY, rank=2, alpha=3, where=is_projection)
     adapters = randomised(adapters, scale=0.2)
     sk.interop.save_adapter(adapters, tmp_path / "new", like=like)
     loaded = peft.PeftModel.from_pretrained(models.make(name), tmp_path / "new")
@@ -51,12 +55,12 @@ def test_peft_loads_our_adapters_and_so_do_we(name, tmp_path):
 
 
 @pytest.mark.variants(1)
-@pytest.mark.parametrize("name", ["qwen3_5", "llama"])
+@pytest.mark.parametrize("name", ["qwen3_5", "llama", "gpt2"])
 def test_we_load_an_adapter_with_several_ranks_and_scales(name, tmp_path):
     model = saved(name, like := tmp_path / "base")
     patterns = {
-        "rank_pattern": {"v_proj": 1},
-        "alpha_pattern": {"(in_proj_z|0.self_attn.k_proj)": 2, "0.mlp.up_proj": 9},
+        "rank_pattern": {"(v_proj|c_attn)": 1},
+        "alpha_pattern": {"(in_proj_z|0.self_attn.k_proj)": 2, "0.mlp.(up_proj|c_fc)": 9},
     }
     source = trained_in_peft(
         name, tmp_path / "new", target_modules="all-linear", use_rslora=True, **patterns
