@@ -1,9 +1,9 @@
-"""The arithmetic operators of a ``Ragged``, each of which calls ``Ragged.map``."""
+"""The operators of a ``Ragged``, each of which calls ``Ragged.map``."""
 
 import numbers
 import operator
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import numpy as np
@@ -12,26 +12,40 @@ from jax import Array
 from seqkit._base import checks
 from seqkit.ragged.base import RaggedBase
 
-Method: TypeAlias = Callable[[Any, Any], Any]
+Binary: TypeAlias = Callable[[Any, Any], Any]
 
 
-def both_ways(function: Callable[[Array, Array], Array]) -> tuple[Method, Method]:
-    """An operator's method and its reflected method, such as ``__add__`` and ``__radd__``."""
+def _unary(function: Callable[[Array], Array]) -> Callable[[Any], Any]:
+    return lambda x: x.map(lambda step: jax.tree.map(function, step))
 
-    def method(apply: Callable[[Array, Array], Array]) -> Method:
-        def run(x: Any, other: Any) -> Any:
-            if isinstance(other, RaggedBase):
-                return x.map(lambda a, b: jax.tree.map(apply, a, b), other)
-            if not isinstance(other, numbers.Number | np.ndarray | np.generic | Array):
-                return NotImplemented
+
+def _binary(function: Binary, *, is_product: bool = False) -> Binary:
+    def method(x: Any, other: Any) -> Any:
+        if isinstance(other, RaggedBase):
+            return x.map(lambda a, b: jax.tree.map(function, a, b), other)
+        if not isinstance(other, numbers.Number | np.ndarray | np.generic | Array):
+            if function in (operator.eq, operator.ne) and isinstance(other, Collection):
+                raise TypeError(  # NotImplemented would make Python compare identities.
+                    f"The operand is a {type(other).__name__}. Compare a Ragged with a number, "
+                    "one step's array, or another Ragged, such as sk.pack makes."
+                )
+            return NotImplemented
+        if type(other) is not int:  # JAX computes a power by multiplying if it is a Python int.
             other = checks.arrays("The operand", other)
             for leaf in jax.tree.leaves(x.values):
-                _require_one_step(other, leaf, is_product=function is operator.matmul)
-            return x.map(lambda step: jax.tree.map(lambda leaf: apply(leaf, other), step))
+                _require_one_step(other, leaf, is_product=is_product)
+        return x.map(lambda step: jax.tree.map(lambda leaf: function(leaf, other), step))
 
-        return run
+    return method
 
-    return method(function), method(lambda step, other: function(other, step))
+
+def _both_ways(function: Binary) -> tuple[Binary, Binary]:
+    """An operator's method and its reflected method, such as ``__add__`` and ``__radd__``."""
+    is_product = function is operator.matmul
+    return (
+        _binary(function, is_product=is_product),
+        _binary(lambda step, other: function(other, step), is_product=is_product),
+    )
 
 
 def _require_one_step(other: Array, values: Array, *, is_product: bool) -> None:
@@ -40,4 +54,31 @@ def _require_one_step(other: Array, values: Array, *, is_product: bool) -> None:
             f"The operand has shape {other.shape}, but a step has {values.shape[2:]}. For a value "
             "at each slot, pass x.with_values(array). For one value per sequence, pass "
             "sk.expand(array, x)."
+        )
+
+
+class Operators:
+    """Python's operators, step by step."""
+
+    __array_ufunc__ = None  # Makes NumPy defer ``array + x`` to the reflected operators.
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __matmul__, __rmatmul__ = _both_ways(operator.matmul)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __xor__, __rxor__ = _both_ways(operator.xor)
+    __lt__, __gt__ = _binary(operator.lt), _binary(operator.gt)
+    __le__, __ge__ = _binary(operator.le), _binary(operator.ge)
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
+    __neg__, __abs__, __invert__ = _unary(operator.neg), _unary(abs), _unary(operator.invert)
+    __hash__ = object.__hash__  # Defining __eq__ would remove it.
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A Ragged has no truth value. Combine flags with &, | and ~, and reduce them with "
+            "flags.values.any() or flags.values.all(where=flags.mask). To test for a missing "
+            "batch, use `x is None`."
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -33,15 +32,16 @@ _FIELDS = ("values", "segment_ids", "segment_mask")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Ragged(RaggedBase):
+class Ragged(RaggedBase, arithmetic.Operators):
     """Variable-length sequences in a fixed shape: a padded array plus segment ids.
 
     A row holds one sequence or several, each contiguous, with padding anywhere around them.
     Result ``i`` of any operation belongs to sequence ``i``, whatever the layout. A layout
     that breaks these rules is an error. Under ``jit``, the sequences that it breaks become NaN.
 
-    ``+``, ``-``, ``*``, ``/`` and ``@`` work on every step, as ``map`` does. The other operand is
-    a batch with the same lengths, a number, or an array that broadcasts against one step.
+    ``+``, ``-``, ``*``, ``/``, ``**``, ``@``, ``abs``, the comparisons, ``&``, ``|``, ``^`` and
+    ``~`` work on every step, as ``map`` does. The other operand is a batch with the same lengths,
+    a number, or an array that broadcasts against one step. ``bool(x)`` is an error.
 
     Attributes:
         values: An array ``[rows, time, ...]``, or a pytree of such arrays.
@@ -195,16 +195,6 @@ class Ragged(RaggedBase):
                 "map needs a pure function. For dropout use sk.dropout, or call it on x.values."
             ) from error
         return guards.mark_broken(self.with_values(values), self, *parts)
-
-    __array_ufunc__ = None  # Makes NumPy defer ``array + x`` to the reflected operators.
-    __add__, __radd__ = arithmetic.both_ways(operator.add)
-    __sub__, __rsub__ = arithmetic.both_ways(operator.sub)
-    __mul__, __rmul__ = arithmetic.both_ways(operator.mul)
-    __truediv__, __rtruediv__ = arithmetic.both_ways(operator.truediv)
-    __matmul__, __rmatmul__ = arithmetic.both_ways(operator.matmul)
-
-    def __neg__(self) -> Ragged:
-        return self.map(lambda step: jax.tree.map(operator.neg, step))
 
     @on_every_device
     def to_row(self) -> Ragged:
