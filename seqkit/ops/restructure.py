@@ -14,10 +14,8 @@ from seqkit._base.arrays import (
     PyTree,
     as_int32,
     at_most,
-    grid,
     is_concrete,
     is_symbolic,
-    put,
     select,
     take,
     take_with_repeats,
@@ -107,7 +105,7 @@ def _concatenate(parts: Sequence[Ragged], time: int | None) -> Ragged:
     if time is None and rows != 0 and not at_most(lengths.shape[0] - rows, 0):
         ids = _shared_rows(lengths, rows, width)
     else:
-        ids = _one_row_each(lengths, width if time is None else time)
+        ids = layout.one_row_each(lengths, width if time is None else time)
     in_use = jnp.stack([part.segment_mask for part in parts]).any(axis=0)
     positions, values = layout.positions(ids), None
     for part in parts:
@@ -186,7 +184,7 @@ def _repeat(rows: tuple[PyTree, Array], each: Array, size: int, time: int) -> Ra
     ends, copies = jnp.cumsum(jnp.abs(each), dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
     in_use = copies < ends.max(initial=0)
     padded, lengths = take_with_repeats(rows, owners(ends, copies))
-    ids = _one_row_each(jnp.abs(lengths), time)
+    ids = layout.one_row_each(jnp.abs(lengths), time)
     bad = (each < 0).any() | (ends.max(initial=0) > size) | (lengths < 0) | (lengths > time)
     return mark_invalid_slots(assemble(padded, ids, in_use), take(bad, ids))
 
@@ -208,12 +206,6 @@ def _for_each(name: str, value: ArrayLike, x: Ragged) -> Array:
     return as_int32(checks.one_or_each(name, checks.integers(name, value), x.num_segments))
 
 
-def _one_row_each(lengths: Array, time: int) -> Array:
-    """Segment ids with sequence ``i`` at the start of row ``i``."""
-    ids, positions = grid(lengths.shape[0], time)
-    return jnp.where(positions < lengths[:, None], ids, -1)
-
-
 def _shared_rows(lengths: Array, rows: int, width: int) -> Array:
     """Segment ids for at most ``rows * width`` steps, in sequences no longer than ``width``.
 
@@ -221,11 +213,8 @@ def _shared_rows(lengths: Array, rows: int, width: int) -> Array:
     its row, and a row twice as wide can hold the overhang.
     """
     starts = jnp.cumsum(lengths, dtype=jnp.int32) - lengths
-    slots = jnp.where(lengths > 0, starts + starts // jax.core.max_dim(width, 1) * width, -1)
-    empty = jnp.full(rows * 2 * width, -1, jnp.int32)
-    latest = jax.lax.cummax(put(empty, slots, jnp.arange(lengths.shape[0], dtype=jnp.int32)))
-    inside = jnp.arange(empty.shape[0], dtype=jnp.int32) < take(slots + lengths, latest)
-    return jnp.where(inside, latest, -1).reshape(rows, 2 * width)
+    slots = starts + starts // jax.core.max_dim(width, 1) * width
+    return layout.starting_at(slots, lengths, rows, 2 * width)
 
 
 def _check_alike(name: str, parts: Sequence[Ragged]) -> None:

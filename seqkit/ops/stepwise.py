@@ -4,12 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import (
     PyTree,
+    align,
+    common_dtype,
+    flatten,
     flatten_slots,
     is_floating,
     multiply_dtype,
@@ -20,7 +24,7 @@ from seqkit._base.arrays import (
 from seqkit.ops.downsampling import downsample
 from seqkit.ops.pooling import pool
 from seqkit.ops.segments import segment_spread
-from seqkit.ragged import Ragged, mark_broken, require_ragged, steps_at
+from seqkit.ragged import Ragged, laid_out_like, mark_broken, require_ragged, steps_at
 from seqkit.ragged.sharding import by_rows
 
 
@@ -95,13 +99,15 @@ def reverse(x: Ragged) -> Ragged:
 
 
 @by_rows()
-def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
+def shift(x: Ragged, *, steps: int = 1, fill: Ragged | ArrayLike = 0) -> Ragged:
     """Delays every sequence, as teacher forcing needs. Its last steps are dropped.
 
     Args:
         x: Values ``[rows, time, ...]``, or a pytree of them.
         steps: The delay. A negative number looks ahead, and drops the first steps instead.
-        fill: The value of the vacated steps: a scalar, or one step's shape.
+        fill: The value of the vacated steps: a scalar, or one step's shape. A batch with the
+            lengths of ``x`` supplies its own steps there, so ``sk.expand(values, x)`` gives each
+            sequence its own fill.
 
     Examples:
         >>> x = sk.pack([[5, 6, 7], [], [8]])
@@ -109,17 +115,46 @@ def shift(x: Ragged, *, steps: int = 1, fill: ArrayLike = 0) -> Ragged:
         [[1, 5, 6], [], [1]]
         >>> sk.unpack(sk.shift(x, steps=-2))[0].tolist()
         [7, 0, 0]
+        >>> last = sk.expand(jnp.array([10, 20, 30]), x)
+        >>> [s.tolist() for s in sk.unpack(sk.shift(x, steps=-1, fill=last))]
+        [[6, 7, 10], [], [30]]
     """
     require_ragged("x", x)
     steps = max(-(2**30), min(checks.integer("steps", steps, minimum=None), 2**30))
     outside = x.mask & ~_has_neighbour(x, -steps)
+    if isinstance(fill, Ragged):
+        fill = laid_out_like("fill", fill, "x", x)
+        fillers, sources = _fill_from_batch(fill.values, x.values), [x, fill]
+    else:
+        fillers, sources = jax.tree.map(functools.partial(_fill_from_step, fill), x.values), [x]
+    moved = jax.tree.map(lambda leaf: _neighbour(x, leaf, -steps), x.values)
+    return mark_broken(x.with_values(select(outside, fillers, moved)), *sources)
 
-    def moved(leaf: Array) -> Array:
+
+def _fill_from_step(fill: ArrayLike, leaf: Array) -> Array:
+    try:
         checks.filler("fill", fill, leaf)
-        filler = jnp.broadcast_to(jnp.asarray(fill).astype(leaf.dtype), leaf.shape)
-        return select(outside, filler, _neighbour(x, leaf, -steps))
+    except ValueError as error:
+        if np.shape(fill):
+            error.add_note("For one value per sequence, pass sk.expand(fill, x).")
+        raise
+    return jnp.broadcast_to(jnp.asarray(fill).astype(leaf.dtype), leaf.shape)
 
-    return mark_broken(x.with_values(jax.tree.map(moved, x.values)), x)
+
+def _fill_from_batch(fill: PyTree, values: PyTree) -> PyTree:
+    def conformed(new: Array, leaf: Array) -> Array:
+        if new.shape[2:] not in ((), leaf.shape[2:]):
+            raise ValueError(
+                f"fill has steps of shape {new.shape[2:]}. Pass scalars, or x's {leaf.shape[2:]}."
+            )
+        checks.castable("fill", new, leaf.dtype, exact=False)
+        if not is_floating(leaf) and common_dtype(new, leaf) != leaf.dtype:
+            raise TypeError(f"fill has dtype {new.dtype}, but x has {leaf.dtype}. Cast one.")
+        return jnp.broadcast_to(align(new, leaf).astype(leaf.dtype), leaf.shape)
+
+    if (given := flatten(fill)[1]) != (needed := flatten(values)[1]):
+        raise ValueError(f"fill has steps like {given}. Pass those of x, which are like {needed}.")
+    return jax.tree.map(conformed, fill, values)
 
 
 @by_rows()

@@ -26,6 +26,12 @@ def require_ragged(name: str, x: object) -> None:
                 "Optax does that to labels or masks that are shaped like a layer, since they are "
                 "callable. Pass `lambda _: labels` in place of `labels`."
             )
+        nodes = jax.tree.leaves(x, lambda node: isinstance(node, RaggedBase))
+        if any(isinstance(node, RaggedBase) for node in nodes):
+            raise TypeError(
+                f"{name} is a {type(x).__name__} of batches, not a Ragged. Pass one of them, or "
+                "combine them step by step with sk.zip."
+            )
         raise TypeError(
             f"{name} is a {type(x).__name__}, not a Ragged. "
             "Make one with sk.pack or sk.Ragged.from_padded."

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from seqkit._base import checks, compiling, meshes
-from seqkit._base.arrays import take
+from seqkit._base.arrays import grid, put, take
 
 FAULT = 2**30
 """A bit set in the id of a sequence that had invalid input under ``jit``, to mark it as broken."""
@@ -102,6 +102,21 @@ def broken(ids: Array, in_use: Array) -> Array:
 def slots_of(chosen: Array, ids: Array) -> Array:
     """``[rows, time]``: the slots of the chosen sequences, and any that have no valid id."""
     return (ids != -1) & ~take(~chosen, ids)
+
+
+def one_row_each(lengths: Array, time: int) -> Array:
+    """Segment ids with sequence ``i`` at the start of row ``i``."""
+    ids, steps = grid(lengths.shape[0], time)
+    return jnp.where(steps < lengths[:, None], ids, -1)
+
+
+def starting_at(slots: Array, lengths: Array, rows: int, time: int) -> Array:
+    """Segment ids with sequence ``i`` from ``slots[i]``, counted along the flattened rows."""
+    places = jnp.arange(rows * time, dtype=jnp.int32)
+    ids = jnp.arange(lengths.shape[0], dtype=jnp.int32)
+    begun = put(jnp.full_like(places, -1), jnp.where(lengths > 0, slots, -1), ids)
+    latest = take(begun + 1, lax.cummax(jnp.where(begun >= 0, places, -1))) - 1
+    return jnp.where(places < take(slots + lengths, latest), latest, -1).reshape(rows, time)
 
 
 def offset_ids(ids: Array, num_segments: int, offset: Array | int) -> Array:
