@@ -61,8 +61,8 @@ def batches(
         num_segments: The most examples in a batch. The default is enough for nearly any
             shuffled batch, and depends on the lengths but not on the seed.
         seed: Shuffles the examples. Without it they keep roughly their original order.
-        too_long: "error", or "truncate" to keep the first ``time`` steps of a longer sequence.
-            ``stream`` can also split it across batches.
+        too_long: "error", "truncate" to keep the first ``time`` steps of a longer sequence, or
+            "keep_last" to keep the last. ``stream`` can also split it across batches.
         num_shards: Divides each batch's rows among this many devices, counted over all processes.
             Every array gets a leading axis over this process's shards. An example lies wholly in
             one shard, and its id is unused in the others.

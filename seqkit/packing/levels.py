@@ -24,13 +24,15 @@ class _Within:
 
     parent: Name
     counts: np.ndarray
+    skipped: np.ndarray
 
     def format(self, i: int | str, /) -> str:
         if isinstance(i, str):
             return f"{self.parent.format(i)}[{i}]"
         ends = np.cumsum(self.counts)
         owner = int(np.searchsorted(ends, i, side="right"))
-        return f"{self.parent.format(owner)}[{i - ends[owner] + self.counts[owner]}]"
+        place = i - ends[owner] + self.counts[owner] + self.skipped[owner]
+        return f"{self.parent.format(owner)}[{place}]"
 
 
 def read_levels(
@@ -40,10 +42,13 @@ def read_levels(
     levels = []
     for time in times[:-1]:
         counts = Sequences.end_to_end(None, lengths_of(name, sequences))
-        level = counts.limited(name, time, too_long).renumbered(np.arange(len(sequences)))
-        levels.append(Level(name, level))
-        kept = map(itertools.islice, sequences, level.lengths.tolist())
-        name, sequences = _Within(name, level.lengths), list(itertools.chain.from_iterable(kept))
+        kept = counts.limited(name, time, too_long)
+        levels.append(Level(name, kept.renumbered(np.arange(len(sequences)))))
+        skipped = kept.starts - counts.starts
+        parts = map(
+            itertools.islice, sequences, skipped.tolist(), (skipped + kept.lengths).tolist()
+        )
+        name, sequences = _Within(name, kept.lengths, skipped), [*itertools.chain(*parts)]
     return [
         *levels,
         Level(name, Sequences.read(name, sequences).limited(name, times[-1], too_long)),

@@ -30,7 +30,8 @@ def pack(
         time: The width of a row. By default the longest length or, given ``rows``, enough to fit
             all the sequences.
         num_segments: The capacity in sequences. Spare ids keep the shape fixed across batches.
-        too_long: "error", or "truncate" to keep the first ``time`` steps of a longer sequence.
+        too_long: "error", "truncate" to keep the first ``time`` steps of a longer sequence, or
+            "keep_last" to keep the last.
 
     Examples:
         >>> x = sk.pack([[1, 2, 3], [4], [], [5, 6]])

@@ -40,7 +40,8 @@ def pack_nested(
         rows: A size or None for each level, outermost first.
         time: In the same form as ``rows``.
         num_segments: In the same form as ``rows``.
-        too_long: "error", or "truncate" to keep the first ``time`` members at each level.
+        too_long: "error", "truncate" to keep the first ``time`` members at each level, or
+            "keep_last" to keep the last.
 
     Examples:
         >>> documents, sentences = sk.pack_nested([[[1, 2], [3]], [[4]]])

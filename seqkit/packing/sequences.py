@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -19,7 +20,7 @@ from seqkit.ragged import Ragged, assemble
 Example: TypeAlias = PyTree
 """A list or an array of steps, a number, or a dict or tuple of those."""
 
-TOO_LONG = ("error", "truncate")
+TOO_LONG = ("error", "truncate", "keep_last")
 
 
 class Name(Protocol):
@@ -79,7 +80,7 @@ class Sequences(NamedTuple):
         return fields[0]._replace(values=structure.unflatten([f.values for f in fields]))
 
     def limited(self, name: Name, time: int | None, too_long: str) -> Sequences:
-        """Refuses sequences longer than ``time``, or keeps their first steps if asked to."""
+        """Refuses sequences longer than ``time``, or crops them if asked to."""
         checks.choice("too_long", too_long, TOO_LONG)
         if time is None:
             return self
@@ -87,10 +88,12 @@ class Sequences(NamedTuple):
             i = int(np.argmax(self.lengths > time))
             raise ValueError(
                 f"{name.format(i)} has {self.lengths[i]} steps, but a row holds time={time}. "
-                f'Pass time={self.lengths.max()} or more, or too_long="truncate" to crop it. '
-                'sk.stream also has too_long="split".'
+                f'Pass time={self.lengths.max()} or more, or crop it with too_long="truncate" or '
+                '"keep_last". sk.stream also has too_long="split".'
             )
-        return self._replace(lengths=np.minimum(self.lengths, time))
+        kept = np.minimum(self.lengths, time)
+        skipped = self.lengths - kept if too_long == "keep_last" else 0
+        return self._replace(starts=self.starts + skipped, lengths=kept)
 
     def renumbered(self, chosen: np.ndarray) -> Sequences:
         """An outer level: the chosen sequences' lengths, with the values 0, 1, 2 and so on."""
@@ -183,9 +186,12 @@ def split_fields(
 def lengths_of(name: Name, sequences: Sequence[Example]) -> np.ndarray:
     for i, sequence in enumerate(sequences):
         if not is_sequence(sequence):
+            is_static = isinstance(name, Field) and isinstance(sequence, numbers.Number | np.bool_)
             raise TypeError(
                 f"{name.format(i)} is a {type(sequence).__name__}, not a sequence. "
                 "Pass a list or array of steps, with text as token ids."
+                + " For a field that is one number in every example, use sk.batches."
+                * is_static
             )
     return np.fromiter(map(len, sequences), np.int64, len(sequences))
 

@@ -60,9 +60,9 @@ def stream(
         num_segments: The default is estimated from the examples of the first buffer.
         seed: Shuffles a list or a data set globally, and an iterator within each buffer. The same
             seed gives the same batches.
-        too_long: "error", "truncate", or "split" to continue a longer sequence in the next batch,
-            under the same id and in the same shard. Its fields must then have one length, and
-            scalar fields are repeated with every piece.
+        too_long: "error", "truncate", "keep_last", or "split" to continue a longer sequence in the
+            next batch, under the same id and in the same shard. Its fields must then have one
+            length, and scalar fields are repeated with every piece.
         buffer: How many batches' worth of examples to hold at once.
         skip: Skips this many batches, to resume a run. Their examples are still read.
 

@@ -159,3 +159,16 @@ def test_packing_a_new_shape_compiles_nothing():
         x = sk.pack([np.ones((n, 13)) for n in (17, 3)])
     assert seen == []
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+
+
+def test_keep_last_crops_the_start_of_every_field_and_at_every_level():
+    data, want = [[1], list(range(9)), [], [2, 3, 4]], [[1], [6, 7, 8], [], [2, 3, 4]]
+    assert lists(sk.pack(data, time=3, too_long="keep_last")) == want
+    examples = [{"a": s, "b": s} for s in data]
+    ((x, index),) = sk.batches(examples, rows=4, time={"a": 3, "b": 1}, too_long="keep_last")
+    assert lists(x["a"]) == [want[i] for i in index]
+    assert lists(x["b"]) == [want[i][-1:] for i in index]
+    levels = sk.pack_nested([[[1], [2, 3, 4], [5]], [[6]]], time=[2, 2], too_long="keep_last")
+    assert (levels[0].lengths.tolist(), lists(levels[1])) == ([2, 1], [[3, 4], [5], [6]])
+    with pytest.raises(TypeError, match=r"sequences\[0\]\[2\] is a str"):
+        sk.pack_nested([[[1], [2], "three"]], time=[2, 2], too_long="keep_last")

@@ -30,7 +30,7 @@ def shards_of(batch):
     time=st.integers(1, 9),
     num_segments=st.none() | st.integers(1, 6),
     seed=st.none() | st.integers(0, 9),
-    too_long=st.sampled_from(["split", "truncate"]),
+    too_long=st.sampled_from(["split", "truncate", "keep_last"]),
     num_shards=st.integers(1, 3),
     buffer=st.integers(1, 3),
     as_iterator=st.booleans(),
@@ -62,8 +62,9 @@ def test_every_step_comes_once_and_in_order_in_one_shape(lengths, as_iterator, *
                 going_on |= {} if last[i] else {index[i]: (shard, i)}
                 assert last[i] or len(data[index[i]]["x"]) > options["time"]
         assert not expected
-    limit = options["time"] if options["too_long"] == "truncate" else None
-    assert seen == [example["x"][:limit].tolist() for example in data]
+    crops = {"truncate": slice(options["time"]), "keep_last": slice(-options["time"], None)}
+    kept = crops.get(options["too_long"], slice(None))
+    assert seen == [example["x"][kept].tolist() for example in data]
     assert sorted(ended) == list(range(len(data)))
 
 

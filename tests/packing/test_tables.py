@@ -1,6 +1,8 @@
 import collections
 import datetime
 import decimal
+import json
+import pickle
 
 import numpy as np
 import pytest
@@ -127,3 +129,77 @@ def test_a_bad_column_is_named(table, columns, message):
 def test_a_bad_table_is_named(given, message):
     with pytest.raises((ValueError, TypeError), match=message):
         sk.from_table(given, by="k")
+
+
+def test_static_columns_become_one_value_for_each_sequence(table):
+    columns = {"k": [7, 3, 7, 3], "area": [2.5, None, 2.5, None], "v": [1, 2, 3, 4]}
+    _, sequences = sk.from_table(table(columns), by="k", static=["area", "k"])
+    ((batch, index),) = sk.batches(sequences, rows=2, time=2)
+    np.testing.assert_equal(batch["area"], np.array([NAN, 2.5])[index])
+    assert batch["k"].tolist() == np.array([3, 7])[index].tolist()
+    assert sk.pool(batch["v"], "sum").tolist() == np.array([6, 4])[index].tolist()
+    with pytest.raises(TypeError, match=r"\['area'\] is a float64.*use sk\.batches"):
+        sk.pack(sequences)
+
+
+@pytest.mark.parametrize(("a", "b", "c", "new"), [("a", "b", "c", "aa"), (10, 20, 30, 15)])
+def test_codes_stay_the_same_between_training_and_prediction(table, a, b, c, new):
+    columns = {"k": [0, 0, 0, 0], "v": [c, None, a, b]}
+    train = sk.from_table(table(columns), by="k", categories="v")
+    assert train.categories == {"v": [None, a, b, c]}
+    assert plain(train.sequences) == [{"v": [3, 0, 1, 2]}]
+    saved = json.loads(json.dumps(train.categories))
+    for values, want in [([c, new, None], [3, 0, 0]), ([b] * 3, [2] * 3), ([None] * 3, [0] * 3)]:
+        (found,) = sk.from_table(table({"k": [1] * 3, "v": values}), by="k", categories=saved)[1]
+        assert (found["v"].tolist(), found["v"].dtype) == (want, np.int32)
+
+
+@pytest.mark.parametrize("package", ["pandas", "polars", "pyarrow"])
+def test_a_categorical_dtypes_own_codes_are_ignored(package):
+    library, values = pytest.importorskip(package), ["c", None, "b"]
+    column = {
+        "pandas": lambda: library.Categorical(values, ["z", "c", "b"]),
+        "polars": lambda: library.Series(values, dtype=library.Categorical),
+        "pyarrow": lambda: library.array(values).dictionary_encode(),
+    }[package]()
+    frame = (library.table if package == "pyarrow" else library.DataFrame)(
+        {"k": [0] * 3, "v": column}
+    )
+    assert plain(sk.from_table(frame, by="k", categories="v")[1]) == [{"v": [2, 0, 1]}]
+    own = {"v": np.array(["a", "b", "c", None])}
+    assert plain(sk.from_table(frame, by="k", categories=own)[1]) == [{"v": [2, 3, 1]}]
+
+
+def test_an_encoded_key_is_static_and_first_dates_give_back_the_dates(table):
+    days = [datetime.datetime(2024, 3, day) for day in (9, 5, 2)]
+    found = sk.from_table(
+        table({"k": ["y", "x", "y"], "t": days}), by="k", order_by="t", categories="k"
+    )
+    found = pickle.loads(pickle.dumps(found))
+    assert plain(found.sequences) == [{"k": 1, "t": [0]}, {"k": 2, "t": [0, 7 * 86_400]}]
+    assert found.first_dates["t"].astype("datetime64[us]").tolist() == days[1:]
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "message"),
+    [
+        (["a", "b"], {}, r"pass categories=\['v'\] when training"),
+        ([1, 2], {"static": "v"}, "'v' is static, but differs between rows 1 and 0"),
+        ([1, None], {"static": "v"}, "'v' is static, but differs"),
+        ([[1], [1]], {"static": "v"}, "'v' is static, but holds arrays"),
+        ([1, 1], {"static": "w"}, "no column 'w'"),
+        ([1, 1], {"categories": "w"}, "no column 'w'"),
+        (["a", "b"], {"categories": {"v": ["a"]}}, "'b' in row 1.*add None"),
+        (["a", None], {"categories": {"v": ["a"]}}, "in row 1.*add None"),
+        (["a", "b"], {"categories": {"v": ["a", "b", "a"]}}, "more than once"),
+        (["a", "b"], {"categories": {"v": {"a", "b"}}}, "is a set. Pass a list"),
+        (["1", "2"], {"categories": {"v": [None, 1, 2]}}, "holds int and str"),
+        ([[1], [1, 2]], {"categories": "v"}, "Column 'v' holds lists"),
+        ([datetime.date(2024, 1, 1)] * 2, {"categories": "v"}, "text or"),
+    ],
+)
+def test_a_bad_static_or_categorical_column_is_named(table, values, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sk.from_table(
+            table({"k": [0, 0], "t": [1, 0], "v": values}), by="k", order_by="t", **options
+        )
