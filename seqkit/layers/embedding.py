@@ -11,6 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_index, is_concrete, mark_invalid, select, take, wide, widen
+from seqkit._base.division import Division
+from seqkit._base.division import Division
 from seqkit._base.summary import layer_repr
 from seqkit.layers.dense import checked_input, require_floating
 from seqkit.ops.lookup import lookup, require_ids
@@ -146,6 +148,10 @@ class Embedding:
             return cls(embedding)
         return cls(embedding, _normal(keys[1], "max_positions", max_positions, width, scale, dtype))
 
+    def division(self) -> Division:
+        """Tensor parallelism divides the vocabulary."""
+        return Division({"embedding": 0})
+
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> Array | tuple[()]:
@@ -181,6 +187,10 @@ class Embedding:
         if self.positions is None:
             return checks.state("state", state, ()), y
         return Positions(self.positions).step(state, y)
+
+    def division(self) -> Division:
+        """Tensor parallelism divides the embedding by vocabulary."""
+        return Division({"embedding": 0})
 
     def _vocabulary(self) -> tuple[int, str]:
         """Its size, and what to tell the user about an id outside it."""

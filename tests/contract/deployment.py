@@ -11,6 +11,10 @@ from tests.contract.operations import SEGMENTS
 # These move sequences from row to row, or are given a batch that the test has moved.
 MOVING = {"concatenate", "repeat", "join", "rank_steps", "attend", "crf", "function_map"}
 MOVING |= {
+    "cross_attention",
+    "take",
+    "take_into_rows",
+    "zip",
     "discounted_returns",
     "ctc_loss",
     "ctc_align",

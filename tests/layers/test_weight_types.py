@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
+from seqkit.layers.conv import kernels_as_windows
 from seqkit.ops.losses import classes
 from tests.helpers import assert_close, assert_within, equations, randomised
 from tests.layers import models
@@ -68,8 +69,10 @@ def dequantized(weight):
 
 
 def with_arrays(model):
-    return jax.tree.map(
-        lambda w: dequantized(w) if is_quantized(w) else w, model, is_leaf=is_quantized
+    return kernels_as_windows(
+        jax.tree.map(
+            lambda w: dequantized(w) if is_quantized(w) else w, model, is_leaf=is_quantized
+        )
     )
 
 
@@ -81,7 +84,11 @@ def quantized(model, bits=4):
 def updated(model, adapters):
     def add(path, weight):
         found = adapters.get(jax.tree_util.keystr(path))
-        return weight if found is None else weight + found.scale * found.a @ found.b
+        return (
+            weight
+            if found is None
+            else weight + (found.scale * found.a @ found.b).reshape(weight.shape)
+        )
 
     return jax.tree.map_with_path(add, model)
 
@@ -97,7 +104,7 @@ def lora_over_quantized(model):
 
 def users(model):
     def change(marker, weight):
-        return Halved(weight / 2) if is_quantized(marker) else weight
+        return Halved(weight.reshape(marker.shape) / 2) if is_quantized(marker) else weight
 
     return jax.tree.map(
         change, jax.eval_shape(sk.quantize, model), model, is_leaf=is_quantized
