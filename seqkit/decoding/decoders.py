@@ -11,16 +11,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
-from seqkit._base.arrays import PyTree, flatten_slots, is_concrete, mark_invalid, select
+from seqkit._base.arrays import PyTree, mark_invalid, select
 from seqkit.decoding import beams, constants, sampling
 from seqkit.decoding.problem import Ends, Hypotheses, Problem, TokenStep, checked, solved
 from seqkit.ragged import Ragged
-from seqkit.ragged.sharding import on_every_device
 
 
 class _Found(NamedTuple):
@@ -65,7 +62,6 @@ class Decoded(_Found):
         return cls(*fields[:3])._with(*fields[3:])
 
 
-@on_every_device
 def greedy_decode(
     step: TokenStep,
     state: PyTree,
@@ -100,10 +96,9 @@ def greedy_decode(
         [[1, 2, 3], [3]]
     """
     problem = checked(step, state, start, max_length, end, finished, with_state, context)
-    return _decoded(problem, *solved(sampling.extend, problem))
+    return decoded(problem, *solved(sampling.extend, problem))
 
 
-@on_every_device
 def sample_decode(
     step: TokenStep,
     state: PyTree,
@@ -134,21 +129,11 @@ def sample_decode(
             likeliest tokens whose probabilities add up to this much. It may be ``[batch]``.
     """
     problem = checked(step, state, start, max_length, end, finished, with_state, context)
-    batch = problem.start.shape[0]
-    temperature = _for_each("temperature", temperature, batch)
-    if is_concrete(temperature):
-        bad = ~(np.isfinite(temperature) & (np.asarray(temperature) >= 0))
-        checks.refuse("temperature", np.asarray(temperature), bad, "Pass 0 to be greedy, or more.")
-    if top_p is not None and is_concrete(top_p := _for_each("top_p", top_p, batch)):
-        bad = ~((np.asarray(top_p) > 0) & (np.asarray(top_p) <= 1))
-        checks.refuse("top_p", np.asarray(top_p), bad, "Pass a probability above 0, and at most 1.")
-    each = jax.tree.map(lambda a: jnp.broadcast_to(a, (batch,)), (temperature, top_p))
-    count = None if top_k is None else min(checks.integer("top_k", top_k), problem.vocabulary)
-    options = sampling.Sampling(_keys(key, batch), *each)
-    return _decoded(problem, *solved(sampling.extend, problem, options, top_k=count))
+    sizes = problem.start.shape[0], problem.vocabulary
+    options, count = sampling.checked(key, temperature, top_k, top_p, *sizes)
+    return decoded(problem, *solved(sampling.extend, problem, options, top_k=count))
 
 
-@on_every_device
 def beam_search(
     step: TokenStep,
     state: PyTree,
@@ -183,43 +168,23 @@ def beam_search(
         raise ValueError("Both num_best and num_results were given. Pass only num_best.")
     name, count = ("num_results", num_results) if num_best is None else ("num_best", num_best)
     size, wanted = beams.checked_sizes(beam_size, count, name)
-    best = flatten_slots(solved(beams.search, problem, length_penalty, size=size, wanted=wanted))
-    found = best.scores != -jnp.inf
-    best = best._replace(lengths=jnp.where(found, best.lengths, 0))
-    return _decoded(problem, best, found & (best.lengths < problem.max_length), found, wanted)
+    best = solved(beams.search, problem, length_penalty, size=size, wanted=wanted)
+    return decoded(problem, *beams.results(best, problem.max_length), wanted)
 
 
-def _keys(key: Array, batch: int) -> Array:
-    """One typed key, or ``[batch]``."""
-    dtype = getattr(key, "dtype", None)
-    if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32):
-        raise TypeError(f"key is {key!r}. Pass a random key, such as jax.random.key(0).")
-    key = jax.random.wrap_key_data(key) if dtype == np.uint32 else key
-    if key.ndim:
-        checks.shape("key", key, (batch,), "one for all, or [batch]")
-    return key
-
-
-def _for_each(name: str, value: ArrayLike, batch: int) -> Array:
-    """A number or ``[batch]``, as floats."""
-    numbers = checks.array(name, value).astype(np.float32)
-    if numbers.ndim:
-        checks.shape(name, numbers, (batch,), "one for all, or [batch]")
-    return numbers
-
-
-def _decoded(
+def decoded(
     problem: Problem,
     found: Hypotheses,
     finished: Array,
     in_use: Array | None = None,
     per_example: int = 1,
 ) -> Decoded:
+    """The public result. Each example has ``per_example`` consecutive hypotheses."""
     state, last = found.resume
     if problem.with_state:
         kept = problem.fixed.of_state
         if per_example > 1:
-            kept = jax.tree.map(lambda leaf: jnp.repeat(leaf, per_example, axis=0), kept)
+            kept = beams.picked(kept, jnp.arange(finished.shape[0], dtype=jnp.int32) // per_example)
         state = constants.join(state, kept)
     x = Ragged.from_padded(mark_invalid(jnp.isnan(found.scores), found.tokens), found.lengths)
     tokens = Ragged(

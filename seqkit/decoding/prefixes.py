@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, flatten_slots, grid, select, take, varying_as
-from seqkit.decoding.beams import checked_sizes, top_indices
+from seqkit.decoding.beams import checked_sizes, picked, top_indices
 from seqkit.decoding.decoders import Decoded
 from seqkit.decoding.problem import Fixed, Problem, TokenStep, checked, solved
 from seqkit.ops.filtering import filter
@@ -168,9 +168,7 @@ def _search(
         )
         picks = top_indices(lax.stop_gradient(paths + added).ravel(), size)
         parents, tokens = jnp.divmod(picks, classes)
-        same = jax.tree.map(
-            lambda leaf: leaf[parents], beam._replace(blank_end=blank_end, label_end=label_end)
-        )
+        same = picked(beam._replace(blank_end=blank_end, label_end=label_end), parents)
         lm = lm_step(same.model and same.model[0], jnp.where(tokens == blank, 0, tokens), fixed)
         scores = jnp.full_like(blank_end, NEVER), longer[picks], added.ravel()[picks]
         new = _Beam(*scores, tokens, _hashed(same.hash, tokens), same.hash, lm)

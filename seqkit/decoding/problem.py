@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, as_int32, is_flax, varying_as, widen
+from seqkit._base import checks, compiling, meshes
+from seqkit._base.arrays import PyTree, as_int32, is_flax, select, varying_as, widen
 from seqkit.decoding import closures, constants
 from seqkit.ragged import Ragged
 
@@ -43,6 +43,9 @@ class Problem:
         ends: The end tokens.
         fingerprint: Identifies what ``step`` computes, so that a compiled search can be reused. It
             is None if the search must be traced and compiled on every call.
+        edit: ``(scores, tokens, t, context) -> scores``, which changes the scores of one
+            sequence's token ``t``, given its tokens so far, ``[max_length]``. As in transformers,
+            it gets logits when choosing one token, and log-probabilities in a beam search.
     """
 
     step: TokenStep
@@ -56,14 +59,22 @@ class Problem:
     vocabulary: int = dataclasses.field(metadata={"static": True})
     with_state: bool = dataclasses.field(metadata={"static": True})
     fingerprint: str | None = dataclasses.field(metadata={"static": True})
+    edit: Callable[[Array, Array, Array, PyTree], Array] | None = None
 
-    def log_probs(self, state: PyTree, token: Array, fixed: Fixed) -> tuple[PyTree, Array]:
+    def logits(self, state: PyTree, token: Array, fixed: Fixed) -> tuple[PyTree, Array]:
         """One step of one example."""
         whole = constants.join(state, fixed.of_state)
         whole, logits = _stepped(self.step, whole, token, fixed.context)
         # A negative token would wrap around in most embedding tables, and give plausible numbers.
-        log_probs = jnp.where(token < 0, jnp.nan, jax.nn.log_softmax(widen(logits)))
-        return constants.split(whole)[0], log_probs
+        logits = jnp.where(token < 0, jnp.nan, widen(meshes.gathered(logits)))
+        return constants.split(whole)[0], logits
+
+    def log_probs(self, state: PyTree, token: Array, fixed: Fixed) -> tuple[PyTree, Array]:
+        state, logits = self.logits(state, token, fixed)
+        return state, jax.nn.log_softmax(logits)
+
+    def edited(self, scores: Array, tokens: Array, t: Array, fixed: Fixed) -> Array:
+        return scores if self.edit is None else self.edit(scores, tokens, t, fixed.context)
 
     def resume(self, state: PyTree, token: Array) -> tuple[PyTree, Array | None]:
         """The state and the token that continue a sequence, if ``with_state`` asked for them."""
@@ -88,7 +99,7 @@ def checked(
     context: PyTree = None,
 ) -> Problem:
     start, step = checks.integers("start", start), _as_pytree(step)
-    context = _checked_context(context)
+    start, finished, context = meshes.gathered((start, finished, _checked_context(context)))
     if not jax.tree.leaves(state) and start.ndim == 1:
         batch = start.shape[0]
     elif not jax.tree.leaves(state) and jax.tree.leaves(context):
@@ -107,7 +118,7 @@ def checked(
     if getattr(logits, "ndim", 0) != 2:
         raise ValueError("step must return (state, logits), with logits [vocabulary].")
     zero = checks.nan_for_invalid_flags(widen(jnp.zeros_like(logits, shape=(batch,))), finished)
-    state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, after)
+    state = jax.tree.map(_typed_as, state, after)
     state, of_state = constants.split(state)
     everything = after, logits, start, ended, context
     state, start, ended, zero = varying_as((state, start, ended, zero), everything)
@@ -133,6 +144,24 @@ def solved(search: Callable[..., T], problem: Problem, *arrays: PyTree, **sizes:
     return search(problem, *arrays, **sizes)
 
 
+@jax.custom_jvp
+def frozen_under_grad(over: Array, before: PyTree, after: PyTree) -> PyTree:
+    """``after``, but under differentiation ``before`` where the search is ``over``.
+
+    What is over is never used again, and freezing it would copy every state in every iteration.
+    Under differentiation the loop cannot stop early, and a state that overflowed to infinity would
+    make the gradients NaN.
+    """
+    return after
+
+
+@frozen_under_grad.defjvp
+def _frozen_jvp(
+    primals: tuple[Array, PyTree, PyTree], tangents: tuple[Array, PyTree, PyTree]
+) -> tuple[PyTree, PyTree]:
+    return jax.jvp(functools.partial(select, primals[0]), primals[1:], tangents[1:])
+
+
 @functools.cache
 def _jitted(function: Callable[..., T], static: tuple[str, ...]) -> Callable[..., T]:
     return compiling.jit(function, static_argnames=static)
@@ -143,7 +172,16 @@ def _as_pytree(step: TokenStep) -> TokenStep:
     if inspect.ismethod(step) and not jax.tree_util.all_leaves([step.__self__]):
         owner = step.__self__
         return step if is_flax(owner) else jax.tree_util.Partial(step.__func__, owner)
-    return step
+    if meshes.first_sharding(step) is None:
+        return step
+    # Only a layer knows how to compute with a share of its weights.
+    return jax.tree.map(
+        lambda n: n if _is_layer(n) else meshes.gathered(n), step, is_leaf=_is_layer
+    )
+
+
+def _is_layer(node: object) -> bool:
+    return hasattr(node, "step") and hasattr(node, "zero_state")
 
 
 def _checked_context(context: PyTree) -> PyTree:
@@ -165,7 +203,17 @@ def _first_step(
     step: TokenStep, state: PyTree, start: Array, context: PyTree, fingerprint: str | None = None
 ) -> tuple[PyTree, Array]:
     """``fingerprint`` is here only to be part of the cache key of ``jit``."""
-    return jax.vmap(functools.partial(_stepped, step))(state, start, context)
+    step = functools.partial(_stepped, step)
+    state, logits = jax.vmap(step)(meshes.gathered(state), start, context)
+    return state, meshes.gathered(logits)
+
+
+def _typed_as(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
+    """A leaf of the state as a step returns it: in that dtype, and divided as on that mesh."""
+    leaf, sharding = jnp.asarray(leaf, like.dtype), like.sharding
+    if sharding is None or not any(sharding.spec):
+        return meshes.gathered(leaf)
+    return meshes.placed(leaf, sharding, *sharding.spec)
 
 
 def _ends(end: Ends, vocabulary: int) -> tuple[int, ...]:

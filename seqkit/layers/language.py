@@ -219,12 +219,16 @@ class CausalLM:
     def _features(
         self, name: str, tokens: Ragged, *, context: Ragged | None = None, **options: Any
     ) -> tuple[PyTree, Ragged]:
-        self._require_tokens(name, tokens)
+        x = self._embedded(name, tokens)
         if context is not None:
             require_reader(self._body())
             options["context"] = context
+        return self._body()(x, **options)
+
+    def _embedded(self, name: str, tokens: Ragged) -> Ragged:
+        self._require_tokens(name, tokens)
         x = lookup(self.embedding, tokens)
-        return self._body()(x.with_values(x.values.astype(self._dtype())), **options)
+        return x.with_values(x.values.astype(self._dtype()))
 
     def _dtype(self) -> np.dtype:
         return jax.dtypes.canonicalize_dtype(self.compute_dtype or self.embedding.dtype)

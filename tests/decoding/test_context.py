@@ -131,6 +131,6 @@ def test_bad_input_is_named():
         ({"key": jax.random.split(KEY, 3)}, r"key has shape \(3,\)"),
         ({"key": 0}, "Pass a random key"),
     ]:
+        given = {"key": KEY, "context": MEMORY, "max_length": 2} | options
         with pytest.raises((ValueError, TypeError), match=message):
-            options = {"key": KEY, "context": MEMORY, "max_length": 2} | options
-            sk.sample_decode(attending, STATE, START, **options)
+            sk.sample_decode(attending, STATE, START, **given)
