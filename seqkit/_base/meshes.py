@@ -1,14 +1,89 @@
-"""Reads and sets the sharding of arrays on a mesh with explicit axes.
+"""Reads and sets the sharding of arrays on a mesh.
 
-Only explicit axes show in an array's type, so on any other mesh an array counts as unsharded.
+Only explicit axes show in an array's type. While tracing, nothing says how an array lies on an
+automatic axis, so its name says what it divides. That decides who does the work, never a result.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+Names = tuple[str, ...]
+
+TENSOR_NAMES = ("tensor", "model", "tp")
+"""An automatic axis with one of these names divides weights. Any other divides a batch's rows."""
+
+
+def automatic_axes(*, tensor: bool) -> Names:
+    """The current mesh's automatic axes for tensor parallelism, or else those for rows."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(a for a in mesh.auto_axes if mesh.shape[a] > 1 and (a in TENSOR_NAMES) == tensor)
+
+
+def row_axes(array: Any) -> Names:
+    """The mesh axes that divide an array's leading axis, or that can, if they are automatic."""
+    sharding, mesh = sharding_of(array), jax.sharding.get_abstract_mesh()
+    explicit = names_in(sharding.spec[0]) if sharding else ()
+    automatic, rows = automatic_axes(tensor=False), array.shape[0]
+    if not automatic or jax.export.is_symbolic_dim(rows) or rows == 0:
+        return explicit
+    return explicit if rows % size_of(mesh, explicit + automatic) else explicit + automatic
+
+
+def mesh_of(tree: object) -> AbstractMesh:
+    """The mesh of the tree's explicitly sharded arrays, or else the current one."""
+    sharding = first_sharding(tree)
+    return sharding.mesh.abstract_mesh if sharding else jax.sharding.get_abstract_mesh()
+
+
+def with_devices(mesh: AbstractMesh) -> Mesh | AbstractMesh:
+    """The current mesh with its devices, or as it is given where JAX does not tell them."""
+    try:
+        concrete = jax.sharding.get_mesh()
+    except ValueError:  # Inside jit.
+        return mesh
+    return mesh if concrete.empty else concrete
+
+
+def gathered(tree: Any) -> Any:
+    """The tree with every explicitly sharded array whole on each device."""
+    if first_sharding(tree) is None:
+        return tree
+    return jax.tree.map(lambda a: placed(a, like) if (like := sharding_of(a)) else a, tree)
+
+
+def names_in(part: Any) -> Names:
+    """The mesh axes in one entry of a ``PartitionSpec``."""
+    return tuple(jax.tree.leaves(part))
+
+
+def size_of(mesh: AbstractMesh, part: Any) -> int:
+    """The number of devices along the mesh axes in one entry of a ``PartitionSpec``."""
+    return math.prod(mesh.shape[axis] for axis in names_in(part))
+
+
+def constrained(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
+    """Gives an array this sharding, whichever kinds of axis the mesh has."""
+    if mesh.explicit_axes:
+        explicit = PartitionSpec(*_only(mesh.explicit_axes, spec))
+        array = jax.sharding.reshard(array, _on_mesh_of(array, mesh, explicit))
+    if mesh.auto_axes:
+        automatic = PartitionSpec(*_only(mesh.auto_axes, spec))
+        array = jax.lax.with_sharding_constraint(array, _on_mesh_of(array, mesh, automatic))
+    return array
+
+
+def _only(axes: Collection[str], spec: PartitionSpec) -> list[Hashable]:
+    return [tuple(axis for axis in names_in(part) if axis in axes) or None for part in spec]
+
+
+def _on_mesh_of(array: jax.Array, mesh: Any, spec: PartitionSpec) -> NamedSharding:
+    """A concrete array is placed on its own mesh, which has devices."""
+    own = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    return NamedSharding(own.mesh if isinstance(own, NamedSharding) else mesh, spec)
 
 
 def sharding_of(array: object) -> NamedSharding | None:
@@ -25,9 +100,7 @@ def first_sharding(tree: object) -> NamedSharding | None:
 
 def placed(array: jax.Array, like: NamedSharding, *parts: Hashable) -> jax.Array:
     """Reshards the array on the mesh of ``like``, with ``parts`` as its ``PartitionSpec``."""
-    sharding = getattr(array, "sharding", None) if not isinstance(array, jax.core.Tracer) else None
-    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else like.mesh
-    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*parts)))
+    return jax.sharding.reshard(array, _on_mesh_of(array, like.mesh, PartitionSpec(*parts)))
 
 
 def after_gather(table: jax.Array, index: jax.Array) -> NamedSharding | None:
@@ -46,8 +119,16 @@ def after_gather(table: jax.Array, index: jax.Array) -> NamedSharding | None:
 def per_device(
     function: Callable[..., Any], like: NamedSharding, in_specs: Any, out_specs: Any
 ) -> Callable[..., Any]:
-    """``shard_map`` over the explicit axes of a mesh. It reshards the arguments to ``in_specs``."""
-    mesh, axes = like.mesh, set(like.mesh.explicit_axes)
+    """``shard_map`` on the mesh of ``like``. It reshards the arguments to ``in_specs``.
+
+    Beside explicit axes, automatic ones are left to the compiler unless a spec names one.
+    """
+    mesh = like.mesh
+    named = {axis for spec in jax.tree.leaves(in_specs) for axis in names_in(tuple(spec))}
+    automatic = mesh.auto_axes if named & {*mesh.auto_axes} or not mesh.explicit_axes else ()
+    axes = {*mesh.explicit_axes, *automatic}
+    # An empty set means every axis but those that an enclosing vmap has taken.
+    axes = set() if len(axes) == len(mesh.axis_names) else axes
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes
     )
@@ -55,14 +136,17 @@ def per_device(
     @jax.jit
     def run(*arguments: Any) -> Any:
         def put(spec: PartitionSpec, tree: Any) -> Any:
-            return jax.tree.map(lambda leaf: placed(leaf, like, *spec), tree)
+            parts = _only(mesh.explicit_axes, spec)
+            return jax.tree.map(lambda leaf: placed(leaf, like, *parts), tree)
 
         with jax.sharding.use_abstract_mesh(like.mesh.abstract_mesh):
-            return mapped(*jax.tree.map(put, in_specs, arguments))
+            if mesh.explicit_axes:
+                arguments = jax.tree.map(put, in_specs, arguments)
+            return mapped(*arguments)
 
     return run
 
 
 def device_count(like: NamedSharding) -> int:
     """The number of devices over which the first axis is sharded."""
-    return math.prod(like.mesh.shape[axis] for axis in jax.tree.leaves(like.spec[0]))
+    return size_of(like.mesh.abstract_mesh, like.spec[0])

@@ -28,29 +28,29 @@ def logsumexp_by(largest: Array, total: Callable[[Array], Array]) -> Array:
     return jnp.where(summed == 0, -jnp.inf, jnp.log(jnp.where(summed == 0, 1, summed)) + shift)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def rms_norm(z: Array, epsilon: float) -> Array:
+def _mean(z: Array) -> Array:
+    return z.mean(axis=-1, keepdims=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def rms_norm(z: Array, epsilon: float, mean: Callable[[Array], Array] = _mean) -> Array:
     """RMS normalisation along the last axis, with a bounded derivative at zero.
 
     The true derivative at zero is ``epsilon ** -0.5``, which a recurrence compounds over every step
     of an all-zero input. So where the result's root mean square is below a thousandth, the
     derivative is taken as 1, as it is for inputs of ordinary size.
+
+    An axis that is divided among devices needs a ``mean`` that covers all of them.
     """
-    return z * lax.rsqrt(_mean_square(z) + epsilon)
+    return z * lax.rsqrt(mean(jnp.square(z)) + epsilon)
 
 
 @rms_norm.defjvp
 def _rms_norm_jvp(
-    epsilon: float, primals: tuple[Array], tangents: tuple[Array]
+    epsilon: float, mean: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
     (z,), (dz,) = primals, tangents
-    mean_square = _mean_square(z)
+    mean_square = mean(jnp.square(z))
     near_zero, factor = mean_square < 1e-6 * epsilon, lax.rsqrt(mean_square + epsilon)
-    along = (
-        (z * dz).mean(axis=-1, keepdims=True) * factor * factor * jnp.where(near_zero, 0, factor)
-    )
+    along = mean(z * dz) * factor * factor * jnp.where(near_zero, 0, factor)
     return z * factor, jnp.where(near_zero, 1, factor) * dz - z * along
-
-
-def _mean_square(z: Array) -> Array:
-    return jnp.square(z).mean(axis=-1, keepdims=True)

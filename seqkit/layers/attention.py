@@ -15,10 +15,12 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import at_most, is_concrete, mark_invalid, select, take, wide, widen
+from seqkit._base.division import Division, Sections
 from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
 from seqkit.layers.dense import (
+    axes_of_products,
     check_products,
     check_weights,
     checked_input,
@@ -27,6 +29,7 @@ from seqkit.layers.dense import (
     project_each,
     require_multiple,
 )
+from seqkit.layers.parallel import tensor_parallel
 from seqkit.layers.protocol import refuse_streaming
 from seqkit.layers.rotary import rotary_angles, rotary_frequencies, rotate
 from seqkit.ops.attention import (
@@ -48,6 +51,7 @@ _BE_CAUSAL = "Build it with causal=True."
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+@tensor_parallel
 class Attention:
     """Self-attention, by default causal, without the norm and the residual around it:
 
@@ -186,6 +190,22 @@ class Attention:
     @property
     def looks_ahead(self) -> bool:
         return not self.causal
+
+    def division(self) -> Division:
+        """Tensor parallelism divides the heads, and the KV cache with them.
+
+        With fewer key heads than devices, neighbours share one, and the KV cache is replicated.
+        """
+        runs = ((self.key_heads, self.head_size),)
+        weights = axes_of_products("query", "gate")
+        for name in ("key", "value"):
+            weights[f"{name}_kernel"] = Sections(1, runs, projection=True)
+            weights[f"{name}_bias"] = Sections(0, runs)
+        cached: Any = Sections(0, ((self.key_heads, 1),))
+        state = KVCache(cached, cached, None)  # type: ignore[arg-type]
+        return Division(
+            weights, heads=self.heads, counts=("heads",), state=state, bias="output_bias"
+        )
 
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None

@@ -11,11 +11,13 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import widen
+from seqkit._base.division import Division, Sections
 from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
 from seqkit.layers.dense import project, project_apart, require_multiple
 from seqkit.layers.mixer import Mixer
+from seqkit.layers.parallel import tensor_parallel
 from seqkit.layers.state_space import (
     MatrixState,
     for_attention,
@@ -32,6 +34,7 @@ _LENGTH_EPSILON = 1e-6
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+@tensor_parallel
 class GatedDeltaNet(Mixer[MatrixState]):
     """The mixer of Gated DeltaNet (Yang et al., 2025), with no norm or residual around it:
 
@@ -111,6 +114,19 @@ class GatedDeltaNet(Mixer[MatrixState]):
         heads, value_size = self.log_rate.shape[-1], self.gain.shape[-1]
         key_channels = self.conv_kernel.shape[-1] - heads * value_size
         return heads, key_channels // (2 * self.key_heads), value_size
+
+    def division(self) -> Division:
+        """Tensor parallelism divides the heads. Devices that outnumber the key heads share them."""
+        heads, key_size, value_size = self.memory_shape
+        keys, values, gate = (self.key_heads, key_size), (heads, value_size), (heads, 1)
+        channels = Sections(1, (keys, keys, values))
+        weights: dict[str, int | Sections] = {
+            "input_kernel": Sections(1, (*channels.sections, values, gate, gate), projection=True),
+            "conv_kernel": channels,
+            **dict.fromkeys(("step_bias", "log_rate", "output_kernel"), 0),
+        }
+        state = MatrixState(channels, 0)  # type: ignore[arg-type]
+        return Division(weights, heads=heads, counts=("key_heads",), state=state)
 
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None

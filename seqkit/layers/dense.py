@@ -13,8 +13,12 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import multiply_dtype, wide
+from seqkit._base.division import Sections
 from seqkit._base.mapping import over_slots
 from seqkit.ops.matmul import affine, affine_parts, affines
+
+# These fields of the built-in layers have two axes, but nothing is multiplied by them.
+NOT_MATRICES = ("conv_kernel", "log_rate", "peepholes")
 
 
 def project(layer: object, name: str, x: Array) -> Array:
@@ -57,6 +61,12 @@ def check_products(layer: object, sizes: Mapping[str, tuple[int, int]]) -> None:
     """``sizes`` holds the inputs and the outputs of each of the layer's projections, by name."""
     for name, shape in sizes.items():
         check_weights(layer, {f"{name}_kernel": shape, f"{name}_bias": shape[1:]})
+
+
+def axes_of_products(*inward: str) -> dict[str, int | Sections]:
+    """For a ``Division``: these projections divide by outputs, and ``output`` by its inputs."""
+    kernels = {f"{name}_kernel": 1 for name in inward}
+    return {"output_kernel": 0, **kernels, **{f"{name}_bias": 0 for name in inward}}
 
 
 def init_products(

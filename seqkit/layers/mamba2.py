@@ -7,16 +7,19 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import widen
+from seqkit._base.division import Division, Sections
 from seqkit._base.mapping import over_slots
+from seqkit._base.meshes import Names
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr
 from seqkit.layers.dense import project, project_apart, require_multiple
 from seqkit.layers.mixer import Mixer
+from seqkit.layers.parallel import tensor_parallel
 from seqkit.layers.state_space import (
     MatrixState,
     for_attention,
@@ -31,6 +34,7 @@ from seqkit.rnn.linear_attention import linear_attention, linear_attention_step
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+@tensor_parallel
 class Mamba2(Mixer[MatrixState]):
     """The mixer of Mamba-2 (Dao and Gu, 2024), without the norm and the residual around it:
 
@@ -117,6 +121,21 @@ class Mamba2(Mixer[MatrixState]):
         heads, inner = self.skip.shape[-1], self.gain.shape[-1]
         return heads, (self.conv_kernel.shape[-1] - inner) // (2 * self.groups), inner // heads
 
+    def division(self) -> Division:
+        """Tensor parallelism divides the heads. Devices that outnumber the groups share them."""
+        heads, state_size, head_size = self.memory_shape
+        values, keys = (heads, head_size), (self.groups, state_size)
+        channels, projected = (values, keys, keys), (values, keys, keys, values, (heads, 1))
+        weights: dict[str, int | Sections] = {
+            "input_kernel": Sections(1, projected, projection=True),
+            "input_bias": Sections(0, projected),
+            "conv_kernel": Sections(1, channels),
+            "conv_bias": Sections(0, channels),
+            **dict.fromkeys(("step_bias", "log_rate", "skip", "gain", "output_kernel"), 0),
+        }
+        state = MatrixState(Sections(1, channels), 0)  # type: ignore[arg-type]
+        return Division(weights, heads=heads, counts=("groups",), state=state, bias="output_bias")
+
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> MatrixState:
@@ -180,5 +199,34 @@ class Mamba2(Mixer[MatrixState]):
         gated = y.ravel() * jax.nn.silu(widen(z))
         # With an axis of 1, XLA's sum for the gain's gradient can take a third of a CPU's step.
         groups = gated.reshape(self.groups, -1) if self.groups > 1 else gated
-        normed = self.gain.astype(y.dtype).reshape(groups.shape) * rms_norm(groups, self.epsilon)
+        normed = self.gain.astype(y.dtype).reshape(groups.shape) * self._normalised(groups)
         return project(self, "output", normed.ravel().astype(z.dtype))
+
+    def _normalised(self, groups: Array) -> Array:
+        return rms_norm(groups, self.epsilon)
+
+    def _as_share(self, whole: Mamba2, tensor: Names) -> Mamba2:
+        """``tensor_parallel`` calls this on a device's share of the layer ``whole``."""
+        if whole.groups >= lax.axis_size(tensor):
+            return self
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Mamba2)}
+        return _PartOfGroup(**fields, tensor=tensor, all_groups=whole.groups)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _PartOfGroup(Mamba2):
+    """A device's share of one group of heads, whose norm also covers its neighbours' shares."""
+
+    tensor: Names = dataclasses.field(metadata={"static": True})
+    all_groups: int = dataclasses.field(metadata={"static": True})
+
+    def _normalised(self, groups: Array) -> Array:
+        return rms_norm(groups, self.epsilon, self._mean)
+
+    def _mean(self, share: Array) -> Array:
+        sharers = lax.axis_size(self.tensor) // self.all_groups
+        group = lax.axis_index(self.tensor) // sharers
+        mine = jnp.arange(self.all_groups, dtype=jnp.int32) == group
+        means = lax.psum(jnp.where(mine, share.mean(), 0), self.tensor) / sharers
+        return jnp.where(mine, means, 0).sum(keepdims=True)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from jax import Array
 from jax.typing import DTypeLike
 
-from seqkit._base import checks, compiling
+from seqkit._base import checks, compiling, meshes
 from seqkit._base.arrays import select
 from seqkit.layers.dense import check_weights, checked_input
 from seqkit.ragged import Ragged, mark_broken, require_ragged
@@ -73,7 +73,7 @@ class Mixer(abc.ABC, Generic[State]):
         """One step of one example, ``[width]``. Use it for decoding, or as a cell."""
         x = self._checked("x", x, ())
         zero = self.zero_state(dtype=x.dtype)
-        return self._once(checks.state("state", state, zero, "one example's"), x)
+        return meshes.gathered(self)._once(checks.state("state", state, zero, "one example's"), x)
 
     def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
         check_weights(self, self._shapes())

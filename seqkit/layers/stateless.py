@@ -14,11 +14,13 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import PyTree, select, widen
+from seqkit._base.division import Division
 from seqkit._base.mapping import over_slots
 from seqkit._base.numerics import rms_norm
 from seqkit._base.summary import layer_repr, summary
 from seqkit.layers.containers import register_container
 from seqkit.layers.dense import (
+    axes_of_products,
     check_products,
     checked_input,
     init_products,
@@ -26,6 +28,7 @@ from seqkit.layers.dense import (
     project_each,
     require_floating,
 )
+from seqkit.layers.parallel import tensor_parallel
 from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 
@@ -165,6 +168,7 @@ class RMSNorm(Stateless):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+@tensor_parallel
 class MLP(Stateless):
     """A feed-forward block, by default gated as in SwiGLU (Shazeer, 2020):
 
@@ -216,6 +220,10 @@ class MLP(Stateless):
         sizes = {"input": (width, hidden), "output": (hidden, width)}
         sizes |= {"gate": (width, hidden)} if gated else {}
         return cls(**init_products(key, sizes, bias, dtype), activation=activation)
+
+    def division(self) -> Division:
+        """Tensor parallelism divides the hidden units."""
+        return Division(axes_of_products("input", "gate"), bias="output_bias")
 
     def _checked(self, name: str, x: Array, leading: tuple[int, ...]) -> Array:
         width, hidden = self.input_kernel.shape[-2:]

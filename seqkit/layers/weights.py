@@ -9,18 +9,16 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import KeyPath, keystr
 
-from seqkit._base import checks
+from seqkit._base import checks, meshes
 from seqkit._base.arrays import is_concrete, is_weight_type, wide
 from seqkit.layers.conv import kernels_as_matrices, kernels_as_windows
-from seqkit.ops.matmul import as_arrays
+from seqkit.layers.dense import NOT_MATRICES
+from seqkit.ops.matmul import as_arrays, shares
 from seqkit.ops.matmul.lora import Adapter, LoRA
 from seqkit.ops.matmul.quantized import Quantized, quantize_matrix
 
 Model = TypeVar("Model")
 Where: TypeAlias = Callable[[str, Any], bool] | None
-
-# These fields of the built-in layers have two axes, but nothing is multiplied by them.
-_NOT_MATRICES = ("conv_kernel", "log_rate", "peepholes")
 
 
 def quantize(model: Model, *, bits: int = 8, where: Where = None) -> Model:
@@ -55,10 +53,10 @@ def quantize(model: Model, *, bits: int = 8, where: Where = None) -> Model:
                 f"model{name} is a {type(weight).__name__}, not an array. Call sk.merge_weights "
                 "first, or quantise the base before sk.with_lora."
             )
-        result = quantize_matrix(weight, int(bits), int(_is_table(path)))
+        result = quantize_matrix(meshes.gathered(weight), int(bits), int(_is_table(path)))
         if is_concrete(result) and np.isnan(result.scales).any():
             raise ValueError(f"model{name} is not finite in float32. Repair it, or leave it out.")
-        return result
+        return shares.following(weight, result)
 
     if all(isinstance(weight, Quantized) for weight in picked.values()):
         raise ValueError(
@@ -101,7 +99,7 @@ def init_lora(
     def adapter(weight: Any, key: Array) -> Adapter:
         (inputs, outputs), dtype = weight.shape, wide(weight.dtype)
         a = jax.random.uniform(key, (inputs, rank), dtype, -(inputs**-0.5), inputs**-0.5)
-        return Adapter(a, jnp.zeros((rank, outputs), dtype), scale)
+        return shares.following(weight, Adapter(a, jnp.zeros((rank, outputs), dtype), scale))
 
     picked = _picked(model, where, _is_projection)
     keys = jax.random.split(key, len(picked))
@@ -182,7 +180,7 @@ def _matrices(model: object) -> list[tuple[KeyPath, Any]]:
         for path, weight in jax.tree.leaves_with_path(model, is_leaf=is_weight_type)
         if len(getattr(weight, "shape", ())) == 2
         and jnp.issubdtype(weight.dtype, jnp.floating)
-        and _field(path) not in _NOT_MATRICES
+        and _field(path) not in NOT_MATRICES
     ]
 
 

@@ -1,9 +1,10 @@
-"""Runs operations on batches whose rows are sharded over the explicit axes of a mesh.
+"""Runs operations on batches whose rows are sharded over the axes of a mesh.
 
 A sequence lies in one row, so each device can run an operation on its local rows. Only the
 per-sequence results are then exchanged between devices.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable
@@ -15,12 +16,28 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from seqkit._base import meshes
-from seqkit._base.arrays import PyTree, Structure, flatten, is_flax, select, varying_as
+from seqkit._base.arrays import PyTree, Structure, flatten, is_concrete, is_flax, select, varying_as
+from seqkit._base.gradient_sharding import with_sharded_gradients
 from seqkit.ragged import guards, layout
 from seqkit.ragged.base import RaggedBase, uncut
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shares:
+    """An argument for ``by_rows`` that is divided along other mesh axes than the rows.
+
+    Attributes:
+        tree: The operation gets each device's share of this, in place of the ``Shares``.
+        specs: How the tree is divided.
+        result_specs: How the results ``[num_segments, ...]`` are, as a list or one for all.
+    """
+
+    tree: PyTree
+    specs: PyTree
+    result_specs: PyTree
 
 
 def by_rows(*, flags: Collection[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -43,18 +60,22 @@ def _by_rows(flags: Collection[str], operation: Callable[P, T]) -> Callable[P, T
         nodes = jax.tree.leaves((args, kwargs), _is_opaque)
         if any(map(_is_cut, nodes)):
             return _with_uncut(wrapped, args, kwargs)
-        sharding = meshes.first_sharding([n for n in nodes if isinstance(n, RaggedBase | Array)])
-        if sharding is None:
+        arrays = [n for n in nodes if isinstance(n, RaggedBase | Array)]
+        shared = any(isinstance(node, Shares) for node in nodes)
+        # Outside jit, JAX itself sees how arrays lie on automatic axes.
+        automatic = meshes.automatic_axes(tensor=False) and (shared or not is_concrete(arrays))
+        if not automatic and meshes.first_sharding(arrays) is None:
             return operation(*args, **kwargs)
         given = signature.bind(*args, **kwargs)
         x = next(
             filter(_is_batch, jax.tree.leaves(list(given.arguments.values()), _is_opaque)), None
         )
-        rows = meshes.first_sharding(x)
-        if x is None or rows is None or rows.spec[0] is None:
+        if x is None or not (axes := row_axes(x)):
             return on_every_device(operation)(*args, **kwargs)
-        if any(map(callable, nodes)):  # It may close over arrays, which shard_map does not allow.
+        # A function may close over arrays, which shard_map does not allow.
+        if any(map(callable, nodes)) and not shared:
             return operation(*args, **kwargs)
+        rows = NamedSharding(meshes.mesh_of(x), PartitionSpec(axes))
 
         def as_batch(name: str, value: object) -> object:
             bare = name in flags and value is not None and not _is_batch(value)
@@ -68,6 +89,15 @@ def _by_rows(flags: Collection[str], operation: Callable[P, T]) -> Callable[P, T
     return wrapped
 
 
+def row_array(x: RaggedBase) -> Array:
+    """The array of a batch that shows how its rows are divided."""
+    return next(filter(meshes.sharding_of, jax.tree.leaves(x)), x.segment_ids)
+
+
+def row_axes(x: RaggedBase) -> meshes.Names:
+    return meshes.row_axes(row_array(x))
+
+
 def on_every_device(operation: Callable[P, T]) -> Callable[P, T]:
     """A decorator that replicates the arguments, for an operation that moves steps across rows."""
 
@@ -76,15 +106,12 @@ def on_every_device(operation: Callable[P, T]) -> Callable[P, T]:
         def is_sharded(node: object) -> bool:
             return isinstance(node, RaggedBase | Array) and bool(meshes.first_sharding(node))
 
-        def replicated(leaf: Array) -> Array:
-            return meshes.placed(leaf, sharding) if (sharding := meshes.sharding_of(leaf)) else leaf
-
         nodes, structure = flatten((args, kwargs), _is_opaque)
         if any(map(_is_cut, nodes)):
             return _with_uncut(wrapped, args, kwargs)
         if not any(map(is_sharded, nodes)):
             return operation(*args, **kwargs)
-        nodes = [jax.tree.map(replicated, node) if is_sharded(node) else node for node in nodes]
+        nodes = [meshes.gathered(node) if is_sharded(node) else node for node in nodes]
         return _call(operation, structure, nodes)
 
     return wrapped
@@ -159,7 +186,7 @@ def _on_each_device(
     """Runs the operation under ``shard_map``.
 
     The batches whose ids are listed in ``sharded_ids`` are sharded. Every other array is
-    replicated.
+    replicated, unless it is in a ``Shares``.
     """
     axes, found = rows.spec[0], list[Any]()
     places = {id(ids): k for k, ids in enumerate(sharded_ids)}
@@ -167,15 +194,19 @@ def _on_each_device(
         i: n.values for i, n in enumerate(nodes) if _is_batch(n) and id(n.segment_ids) in places
     }
     replicated = {
-        i: nodes[i].segment_mask if i in sharded_values else n
+        i: nodes[i].segment_mask if i in sharded_values else with_sharded_gradients(n)
         for i, n in enumerate(nodes)
         if isinstance(n, RaggedBase | Array)
     }
+    shares = {i: n for i, n in enumerate(nodes) if isinstance(n, Shares)}
 
     def local(
-        split: tuple[list[Array], dict[int, PyTree]], replicated: dict[int, Any]
+        split: tuple[list[Array], dict[int, PyTree]],
+        replicated: dict[int, Any],
+        own: dict[int, Any],
     ) -> tuple[list[Any], list[Array]]:
-        (layouts, values), given = split, [replicated.get(i, node) for i, node in enumerate(nodes)]
+        layouts, values = split
+        given = [own.get(i, replicated.get(i, node)) for i, node in enumerate(nodes)]
         for i in values:
             ids = layouts[places[id(nodes[i].segment_ids)]]
             given[i] = x._replace(values=values[i], segment_ids=ids, segment_mask=replicated[i])
@@ -194,11 +225,11 @@ def _on_each_device(
             _merged(r, mine, axes) for r in results if not _is_batch(r)
         ]
 
-    specs = PartitionSpec(axes), PartitionSpec()
-    steps, merged = map(
-        iter,
-        meshes.per_device(local, rows, specs, specs)((sharded_ids, sharded_values), replicated),
-    )
+    in_specs = PartitionSpec(axes), PartitionSpec(), {i: n.specs for i, n in shares.items()}
+    result_specs = next((n.result_specs for n in shares.values()), PartitionSpec())
+    run = meshes.per_device(local, rows, in_specs, (PartitionSpec(axes), result_specs))
+    trees = {i: n.tree for i, n in shares.items()}
+    steps, merged = map(iter, run((sharded_ids, sharded_values), replicated, trees))
 
     def batch(values: PyTree, ids: Array | None) -> RaggedBase:
         return x._replace(values=values, segment_ids=x.segment_ids if ids is None else ids)

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from seqkit._base import checks
 from seqkit._base.arrays import at_most, is_weight_type, multiply_dtype, wide, widen
 from seqkit.kernels.choice import Backends
-from seqkit.ops.matmul import custom, xla
+from seqkit.ops.matmul import custom, shares, xla
 from seqkit.ops.matmul.call import Call, Options
 from seqkit.ops.matmul.lora import LoRA
 from seqkit.ops.matmul.parts import (
@@ -158,6 +158,8 @@ def _checked(x: Any, weight: Any, transposed: bool = False, dtype: DTypeLike | N
             f"Pass [..., inputs] and {axes}."
         )
     x = jnp.asarray(x, multiply_dtype(x, weight))
+    if any(shares.spec_of(weight)):
+        x, weight = shares.for_product(x, weight, axis)
     return Call(
         x, weight, Options(bool(transposed), jnp.dtype(x.dtype if dtype is None else dtype))
     )
