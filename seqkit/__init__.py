@@ -25,6 +25,7 @@ from seqkit.layers.linear import LayerNorm, Linear
 from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
 from seqkit.layers.protocol import Layer
+from seqkit.layers.sharding import shard
 from seqkit.layers.shortconv import ShortConv
 from seqkit.layers.stacked import StackedRNN
 from seqkit.layers.state_space import MatrixState
@@ -185,6 +186,7 @@ __all__ = [
     "sample_decode",
     "sampled_softmax_loss",
     "save",
+    "shard",
     "shift",
     "slice",
     "softmax",
