@@ -24,6 +24,7 @@ from seqkit.layers.language import CausalLM
 from seqkit.layers.linear import LayerNorm, Linear
 from seqkit.layers.mamba import Mamba
 from seqkit.layers.mamba2 import Mamba2
+from seqkit.layers.parallel import tensor_parallel
 from seqkit.layers.protocol import Layer
 from seqkit.layers.sharding import shard
 from seqkit.layers.shortconv import ShortConv
@@ -197,6 +198,7 @@ __all__ = [
     "step_keys",
     "stream",
     "take",
+    "tensor_parallel",
     "unpack",
     "unpack_nested",
     "unzip",
