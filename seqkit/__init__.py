@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from seqkit import interop
+from seqkit._base.division import Division
 from seqkit._base.hardware import compiler_options
 from seqkit._base.publishing import publish_classes as _publish_classes
 from seqkit.checkpoint import Checkpoint, restore, save
@@ -99,6 +100,7 @@ __all__ = [
     "Conv",
     "CrossAttention",
     "Decoded",
+    "Division",
     "Embedding",
     "Epoch",
     "GatedDeltaNet",
