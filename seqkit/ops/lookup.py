@@ -1,11 +1,14 @@
 """Embedding lookup, and passing results between the levels of a nested batch."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from seqkit._base import checks, compiling
+from seqkit._base import checks, compiling, meshes
 from seqkit._base.arrays import (
     PyTree,
     align,
@@ -17,7 +20,7 @@ from seqkit._base.arrays import (
     mark_invalid,
     widen,
 )
-from seqkit.ops.matmul import as_arrays, take_rows
+from seqkit.ops.matmul import as_arrays, shares, take_rows
 from seqkit.ragged import Ragged, laid_out_like, mark_broken, mark_invalid_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
 
@@ -70,9 +73,26 @@ def _lookup(table: PyTree, ids: Ragged) -> tuple[PyTree, Array]:
     index, bad = as_index(ids.values, jax.tree.leaves(table, is_weight_type)[0].shape[0])
     real = align(ids.mask, index)
     index = jnp.where(real, index, -1)
-    rows = jax.tree.map(lambda leaf: take_rows(leaf, index), table, is_leaf=is_weight_type)
+    rows = jax.tree.map(lambda leaf: _rows(leaf, index), table, is_leaf=is_weight_type)
     rows = mark_invalid(real & bad, rows)
     return rows, (real & bad).any(axis=tuple(range(2, bad.ndim)))
+
+
+def _rows(table: Any, index: Array) -> Array:
+    """``take_rows``, from a table that tensor parallelism may have divided by vocabulary.
+
+    The partitioner has each device read the ids in its share, and adds up the results. But if FSDP
+    divides the table too, it gathers the vocabulary instead, so the FSDP axes are gathered first.
+    """
+    axes = shares.find(table, 0, index) if len(table.shape) == 2 else None
+    if axes is None or not (axes.rows and axes.parts > 1):
+        return take_rows(table, index)
+
+    def placed(array: Array, spec: PartitionSpec) -> Array:
+        return meshes.constrained(array, axes.mesh, spec)
+
+    table = jax.tree.map(placed, table, shares.leaf_specs(table, axes.along(0)))
+    return placed(take_rows(table, placed(index, axes.by_rows.spec)), axes.by_rows.spec)
 
 
 @on_every_device

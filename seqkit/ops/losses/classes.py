@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base import compiling, hardware
+from seqkit._base import hardware
 from seqkit._base.arrays import (
     PyTree,
     is_symbolic,
@@ -49,7 +49,7 @@ class Layer(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """Some classes of some examples, as two flat arrays of indices. Negative ones name nothing."""
+    """Some classes of some examples, as two arrays of indices. Negative ones name nothing."""
 
     examples: Array
     classes: Array
@@ -75,21 +75,7 @@ def _matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return logits, d_logits.astype(logits.dtype)
 
 
-@compiling.jit
-def softmax_losses(
-    layer: Layer, inputs: tuple[Array, ...], labels: Array, smoothing: Array | float | None = None
-) -> Array:
-    """The cross-entropy of each example's label, with ``smoothing`` of its mass on all classes."""
-    largest, total, target, *summed = _softmax(smoothing is not None, layer, inputs, labels)
-    if smoothing is not None:
-        share, mean = jnp.asarray(smoothing, target.dtype), summed[0] / layer.weights[0].shape[0]
-        # A logit may be -inf, which a weight of zero must not turn into NaN.
-        target = (1 - share) * jnp.where(share == 1, 0, target)
-        target += share * jnp.where(share == 0, 0, mean)
-    return _shift(largest) - target + jnp.log(total)
-
-
-def _softmax(smooth: bool, layer: Layer, inputs: tuple[Array, ...], labels: Array) -> _Summary:
+def softmax(smooth: bool, layer: Layer, inputs: tuple[Array, ...], labels: Array) -> _Summary:
     """The largest logit, then the ``_sums`` of the logits.
 
     The largest logit is only a shift, which cancels in the loss, so it counts as a constant.
@@ -103,11 +89,12 @@ def _softmax(smooth: bool, layer: Layer, inputs: tuple[Array, ...], labels: Arra
 
 def _sums(smooth: bool, logits: Array, largest: Array, target: Array) -> _Summary:
     """The sum of ``exp(logits - largest)``, the label's logit, and if asked, the logits' sum."""
-    total = jnp.exp(logits - _shift(largest)[..., None]).sum(axis=-1)
+    total = jnp.exp(logits - shift(largest)[..., None]).sum(axis=-1)
     return (total, target, logits.sum(axis=-1)) if smooth else (total, target)
 
 
-def _shift(largest: Array) -> Array:
+def shift(largest: Array) -> Array:
+    """What is subtracted from the logits before they are exponentiated."""
     return jnp.where(jnp.isfinite(largest), largest, 0)
 
 
@@ -120,7 +107,7 @@ def _select_logit(logits: Array, index: Array) -> Array:
 def _online_softmax(
     smooth: bool, layer: Layer, inputs: tuple[Array, ...], labels: Array
 ) -> _Summary:
-    """``_softmax``, in blocks."""
+    """``softmax``, in blocks."""
 
     def summary(logits: Array, first: Array) -> _Summary:
         largest, index = logits.max(axis=-1), (labels - first)[..., None]
@@ -130,7 +117,7 @@ def _online_softmax(
 
     def merged(a: _Summary, b: _Summary) -> _Summary:
         largest = jnp.maximum(a[0], b[0])
-        old, new = (each[1] * jnp.exp(each[0] - _shift(largest)) for each in (a, b))
+        old, new = (each[1] * jnp.exp(each[0] - shift(largest)) for each in (a, b))
         return largest, old + new, *_added(a[2:], b[2:])
 
     return _fold(layer, inputs, summary, merged)
@@ -157,29 +144,29 @@ def _added(a: _Summary, b: _Summary) -> _Summary:
     return tuple(map(jnp.add, a, b))
 
 
-@functools.partial(compiling.jit, static_argnames=("k", "sigmoid"))
-def best_classes(
-    layer: Layer, inputs: tuple[Array, ...], k: int, sigmoid: bool, excluded: Pairs | None = None
-) -> tuple[Array, Array]:
-    """The ``k`` highest log-probabilities of each example, and their classes."""
+def best(
+    layer: Layer, inputs: tuple[Array, ...], k: int, sigmoid: bool, excluded: Pairs | None
+) -> _Summary:
+    """The ``logsumexp`` of each example's scores, up to ``k`` of the best, and their classes."""
 
     def summary(logits: Array, first: Array) -> tuple[Array, Array, Array]:
         scores = allowed = jax.nn.log_sigmoid(logits) if sigmoid else logits
         if excluded is not None:
             at = scores.at[excluded.examples, excluded.classes - first]
             allowed = at.set(-jnp.inf, mode="drop", wrap_negative_indices=False)
-        best, classes = lax.top_k(allowed, min(k, scores.shape[-1]))
-        return logsumexp(scores, -1), best, classes + first
+        top, classes = lax.top_k(allowed, min(k, scores.shape[-1]))
+        return logsumexp(scores, -1), top, classes + first
 
     def merged(a: _Summary, b: _Summary) -> tuple[Array, Array, Array]:
-        best, places = lax.top_k(jnp.concatenate([a[1], b[1]], axis=-1), k)
-        classes = jnp.take_along_axis(jnp.concatenate([a[2], b[2]], axis=-1), places, axis=-1)
-        return logsumexp(jnp.stack([a[0], b[0]]), 0), best, classes
+        scores, classes = (jnp.concatenate([a[i], b[i]], axis=-1) for i in (1, 2))
+        return logsumexp(jnp.stack([a[0], b[0]]), 0), *highest(k, scores, classes)
 
-    total, best, classes = _fold(layer, inputs, summary, merged, fewest=k)
-    if excluded is not None:
-        classes = jnp.where(best == -jnp.inf, -1, classes)
-    return best - total[..., None], classes
+    return _fold(layer, inputs, summary, merged, fewest=k)
+
+
+def highest(k: int, scores: Array, classes: Array) -> tuple[Array, Array]:
+    top, places = lax.top_k(scores, k)
+    return top, jnp.take_along_axis(classes, places, axis=-1)
 
 
 def _along_classes(logits: Array) -> Array:

@@ -16,11 +16,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import as_index, is_concrete, mark_invalid, select
+from seqkit._base.division import Division
 from seqkit._base.summary import layer_repr
 from seqkit.ops.lookup import require_ids
-from seqkit.ops.losses import sampled
+from seqkit.ops.losses import sampled, vocabulary
 from seqkit.ops.losses.candidates import Arrays, as_tuple, check_output_layer
-from seqkit.ops.losses.classes import Layer, Pairs, best_classes, softmax_losses
+from seqkit.ops.losses.classes import Layer, Pairs
 from seqkit.ops.losses.noise import Noise
 from seqkit.ragged import Ragged, mark_broken
 from seqkit.ragged.sharding import on_every_device
@@ -103,10 +104,14 @@ class OutputHead:
         given = iter(matrices)
         return OutputHead(tuple(next(given) if w is None else w for w in self.weights), self.bias)
 
+    def division(self) -> Division:
+        """Tensor parallelism divides the weights by class."""
+        return Division({"weights": 0, "bias": 0})
+
     def logits(self, inputs: Arrays) -> Array:
         """The logits of every class, ``[..., classes]``, in float32 or wider."""
         xs, ws, bias = check_output_layer(inputs, self._matrices(), self.bias)
-        return Layer(ws, bias).logits(xs)
+        return vocabulary.logits(Layer(ws, bias), xs)
 
     def log_probs(self, inputs: Arrays, *, score: sampled.Score = "exp") -> Array:
         """Normalised log-probabilities ``[..., classes]``, for the ``score`` used in training."""
@@ -142,8 +147,8 @@ class OutputHead:
         checks.shape("labels", labels, batch, "one for each example")
         active = checks.mask("where", where, batch, "one flag for each example")
         checks.in_range("labels", labels, size, f"There are {size} classes.", where=active)
-        index, bad = as_index(labels, size)
-        losses = softmax_losses(Layer(ws, bias), select(jnp.asarray(active), xs), index, smoothing)
+        (index, bad), xs = as_index(labels, size), select(jnp.asarray(active), xs)
+        losses = vocabulary.softmax_losses(Layer(ws, bias), xs, index, smoothing)
         losses = jnp.where(active, jnp.where(bad, jnp.nan, losses), 0)
         return checks.nan_for_invalid_flags(losses, where)
 
@@ -175,9 +180,9 @@ class OutputHead:
                 f"k is {k}, but there are {ws[0].shape[0]} classes. Pass at most that many."
             )
         if exclude is None:
-            return best_classes(Layer(ws, bias), xs, int(k), score == "sigmoid")
+            return vocabulary.top_k(Layer(ws, bias), xs, int(k), score == "sigmoid")
         pairs, faulty = _excluded(exclude, xs[0].shape, ws[0].shape[0])
-        found = best_classes(Layer(ws, bias), xs, int(k), score == "sigmoid", pairs)
+        found = vocabulary.top_k(Layer(ws, bias), xs, int(k), score == "sigmoid", pairs)
         return mark_invalid(faulty, found)
 
     def nce_loss(
