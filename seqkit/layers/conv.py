@@ -9,16 +9,17 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from seqkit._base import checks, compiling
-from seqkit._base.arrays import flatten_slots, is_weight_type, select, take, wide, widen
+from seqkit._base import checks, compiling, meshes
+from seqkit._base.arrays import flatten_slots, is_weight_type, select, take, varying_as, wide, widen
 from seqkit._base.mapping import over_slots
 from seqkit._base.summary import layer_repr
 from seqkit.layers.dense import check_weights, checked_input, init_kernel, require_multiple
 from seqkit.layers.protocol import refuse_streaming
-from seqkit.ops.convolution import last_inputs
+from seqkit.ops.convolution import convolve, last_inputs
 from seqkit.ops.matmul import affine, as_arrays
 from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags, steps_left
@@ -131,7 +132,8 @@ class Conv:
                 refuse_streaming(self, "continue from an initial_state", _BE_CAUSAL)
             initial_state = self._state("initial_state", initial_state, (x.num_segments,), x.values)
         reset, done, sources = read_flags(x, False, reset, done)
-        state, y = _run(self, x, initial_state, reset, done)
+        run = _run_depthwise if self._is_causal_conv() else _run
+        state, y = run(self, x, initial_state, reset, done)
         return mark_broken((state, x.with_values(y)), *sources)
 
     def step(self, state: Array, x: Array) -> tuple[Array, Array]:
@@ -140,20 +142,31 @@ class Conv:
             refuse_streaming(self, "be stepped", _BE_CAUSAL)
         x = self._checked("x", x, ())
         steps = jnp.concatenate([self._state("state", state, (), x), widen(x)[None]])
-        return steps[1:], self._apply(jnp.unstack(steps[:: self.dilation].astype(x.dtype)))
-
-    def _apply(self, taps: Sequence[Array]) -> Array:
-        """One output, from the ``window`` inputs that it reads."""
-        dtype, outputs = taps[0].dtype, self.kernel.shape[-1]
+        taps = jnp.unstack(steps[:: self.dilation].astype(x.dtype))
+        conv, taps = meshes.gathered(self), steps[:: self.dilation].astype(x.dtype)
         if self.groups == 1:
-            matrix = (
-                self.kernel if is_weight_type(self.kernel) else self.kernel.reshape(-1, outputs)
-            )
-            return affine(jnp.concatenate(taps), matrix, self.bias)
-        shape = self.window, -1, self.groups, outputs // self.groups
-        kernel = as_arrays(self.kernel).astype(dtype).reshape(shape)
-        y = functools.reduce(jnp.add, map(_by_groups, taps, jnp.unstack(kernel))).ravel()
-        return (y if self.bias is None else y + self.bias.astype(y.dtype)).astype(dtype)
+            return steps[1:], conv._dense(jnp.unstack(taps))
+        terms = jax.vmap(_by_groups)(conv._grouped_kernel(x.dtype), taps)
+        return steps[1:], conv._plus_bias(terms.sum(axis=0)).astype(x.dtype)
+
+    def _dense(self, taps: Sequence[Array]) -> Array:
+        """One output of an ungrouped convolution, from the ``window`` inputs that it reads."""
+        kernel = self.kernel
+        matrix = kernel if is_weight_type(kernel) else kernel.reshape(-1, kernel.shape[-1])
+        return affine(jnp.concatenate(taps), matrix, self.bias)
+
+    def _grouped_kernel(self, dtype: DTypeLike) -> Array:
+        """``[window, inputs / groups, groups, outputs / groups]``."""
+        shape = self.window, -1, self.groups, self.kernel.shape[-1] // self.groups
+        return as_arrays(self.kernel).astype(dtype).reshape(shape)
+
+    def _plus_bias(self, y: Array) -> Array:
+        return y if self.bias is None else y + self.bias.astype(y.dtype)
+
+    def _is_causal_conv(self) -> bool:
+        """Whether ``causal_conv``, which has a native kernel, computes this convolution."""
+        depthwise = 1 < self.groups == self.input_size == self.kernel.shape[-1]
+        return depthwise and self.causal and self.dilation == 1
 
     def _history(self) -> int:
         return (self.window - 1) * self.dilation if self.causal else 0
@@ -171,13 +184,22 @@ class Conv:
         return checks.state(name, state, like, "what zero_state gives")
 
 
-def _by_groups(x: Array, kernel: Array) -> Array:
-    """``[inputs]`` times ``[inputs / groups, groups, outputs / groups]``, in float32 or wider."""
+def _by_groups(kernel: Array, x: Array) -> Array:
+    """One step times one tap of a grouped kernel, in float32 or wider."""
     each, groups, _ = kernel.shape
     if each == 1:  # XLA fuses an elementwise product, but not a matmul of size 1.
-        return widen(x)[:, None] * widen(kernel[0])
+        return (widen(x)[:, None] * widen(kernel[0])).ravel()
     grouped = x.reshape(groups, each)
-    return jnp.einsum("gi,igo->go", grouped, kernel, preferred_element_type=wide(x.dtype))
+    return jnp.einsum("gi,igo->go", grouped, kernel, preferred_element_type=wide(x.dtype)).ravel()
+
+
+@compiling.jit
+def _run_depthwise(
+    conv: Conv, x: Ragged, initial: Array | None, reset: Array | None, done: Array | None
+) -> tuple[Array, Array]:
+    kernel = conv._grouped_kernel(x.values.dtype).reshape(conv.window, -1)
+    state, y = convolve(widen(x), kernel, initial, reset, done)
+    return state, select(x.mask, over_slots(conv._plus_bias, y).astype(x.values.dtype))
 
 
 @compiling.jit
@@ -186,26 +208,34 @@ def _run(
 ) -> tuple[Array, Array]:
     episode, span = episodes(x, reset, done), (conv.window - 1) * conv.dilation
     before, after = episode.positions, steps_left(episode.positions)
+    behind = span if conv.causal else span // 2
+    delays = behind - conv.dilation * np.arange(conv.window, dtype=np.int32)
     # Each input is read several times, and its gradient is their sum, so that is float32 or wider.
-    inputs = widen(x.values)
+    dtype, inputs = x.values.dtype, widen(x.values)
+    padded = jnp.pad(inputs, ((0, 0), (behind, span - behind), (0, 0)))
 
-    def tap(delay: int) -> Array:
+    def tap(delay: Array | int) -> Array:
         """The input ``delay`` steps before each step, which is a later one if that is negative."""
-        shifted = lax.pad(
-            inputs, jnp.zeros((), inputs.dtype), [(0, 0, 0), (delay, -delay, 0), (0, 0, 0)]
-        )
-        inside = x.mask & (before >= delay) & (after >= -delay)
-        earlier = None
-        if initial is not None and delay:
+        shifted = lax.dynamic_slice_in_dim(padded, behind - delay, inputs.shape[1], axis=1)
+        inside, earlier = x.mask & (before >= delay) & (after >= -delay), None
+        if initial is not None and span:
             slots = x.segment_ids * span + span - delay + before
             slots = jnp.where(episode.continuing & ~inside, slots, -1)
             earlier = take(flatten_slots(initial), slots, distinct=True)
-        return select(inside, shifted, earlier).astype(x.values.dtype)
+        return select(inside, shifted, earlier).astype(dtype)
 
-    first = span if conv.causal else span // 2
-    taps = [tap(first - k * conv.dilation) for k in range(conv.window)]
-    state = last_inputs(x.with_values(inputs), conv._history(), episode, initial)
-    return state, select(x.mask, over_slots(conv._apply, taps))
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def term(kernel: Array, delay: Array) -> Array:
+        return over_slots(functools.partial(_by_groups, kernel), tap(delay))
+
+    if conv.groups == 1:
+        y = over_slots(conv._dense, list(map(tap, delays.tolist())))
+    else:  # Grouped windows are often long, so only one tap at a time is held in memory.
+        y = jnp.zeros((*x.segment_ids.shape, conv.kernel.shape[-1]), inputs.dtype)
+        y, kernel = varying_as((y, conv._grouped_kernel(dtype)), (conv, x, initial, before))
+        y, _ = lax.scan(lambda y, each: (y + term(*each), None), y, (kernel, delays))
+        y = over_slots(conv._plus_bias, y).astype(dtype)
+    return last_inputs(x.with_values(inputs), conv._history(), episode, initial), select(x.mask, y)
 
 
 def kernels_as_matrices(model: T) -> T:
@@ -222,7 +252,7 @@ def _reshape_kernels(model: T, leading: Callable[[Conv], tuple[int, ...]]) -> T:
     def reshaped(node: object) -> object:
         if not isinstance(node, Conv) or node.groups > 1 or is_weight_type(node.kernel):
             return node
-        kernel = node.kernel.reshape(*leading(node), node.kernel.shape[-1])
+        kernel = meshes.gathered(node.kernel).reshape(*leading(node), node.kernel.shape[-1])
         return dataclasses.replace(node, kernel=kernel)
 
     return jax.tree.map(reshaped, model, is_leaf=lambda node: isinstance(node, Conv))

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import as_index, is_concrete, mark_invalid, select, take, wide, widen
 from seqkit._base.division import Division
-from seqkit._base.division import Division
 from seqkit._base.summary import layer_repr
 from seqkit.layers.dense import checked_input, require_floating
 from seqkit.ops.lookup import lookup, require_ids
@@ -187,10 +186,6 @@ class Embedding:
         if self.positions is None:
             return checks.state("state", state, ()), y
         return Positions(self.positions).step(state, y)
-
-    def division(self) -> Division:
-        """Tensor parallelism divides the embedding by vocabulary."""
-        return Division({"embedding": 0})
 
     def _vocabulary(self) -> tuple[int, str]:
         """Its size, and what to tell the user about an id outside it."""

@@ -12,13 +12,20 @@ from tests.layers.models import KEY, WIDTH, batch, slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     ("window", "dilation", "groups", "causal"),
-    [(3, 2, 1, True), (4, 1, 2, False), (2, 3, 4, False), (3, 9, 2, True), (1, 1, 1, False)],
+    [
+        (3, 2, 1, True),
+        (4, 1, 2, False),
+        (2, 3, 4, False),
+        (3, 9, 2, True),
+        (1, 1, 1, False),
+        (5, 1, 4, True),
+    ],
 )
 def test_it_gives_what_pytorch_gives(window, dilation, groups, causal):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     options = {"dilation": dilation, "groups": groups}
-    theirs = torch.nn.Conv1d(WIDTH, 8, window, padding=0 if causal else "same", **options)
+    theirs = torch.nn.Conv1d(WIDTH, 4, window, padding=0 if causal else "same", **options)
     kernel, bias = theirs.weight.permute(2, 1, 0).detach().numpy(), theirs.bias.detach().numpy()
     conv, x = (
         sk.Conv(jnp.asarray(kernel), jnp.asarray(bias), causal=causal, **options),
@@ -39,9 +46,11 @@ def test_it_gives_what_pytorch_gives(window, dilation, groups, causal):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("options", [{"dilation": 2}, {"groups": 2, "causal": False}])
+@pytest.mark.parametrize(
+    "options", [{"dilation": 2}, {"groups": 2, "dilation": 2}, {"groups": 4}, {"causal": False}]
+)
 def test_it_keeps_the_protocol(options):
-    sk.check_layer(slow(sk.Conv.init, WIDTH, 2, 3, **options), batch([7]))
+    sk.check_layer(slow(sk.Conv.init, WIDTH, 4, 3, **options), batch([7]))
 
 
 def test_its_kernel_is_quantised_adapted_and_merged_back_into_its_own_shape():
