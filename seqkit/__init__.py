@@ -20,7 +20,7 @@ from seqkit.layers.conv import Conv
 from seqkit.layers.cross_attention import CrossAttention
 from seqkit.layers.deltanet import GatedDeltaNet
 from seqkit.layers.embedding import Embedding, Positions
-from seqkit.layers.generation import generate
+from seqkit.layers.generation import TokenStream, generate, generate_stream
 from seqkit.layers.language import CausalLM
 from seqkit.layers.linear import LayerNorm, Linear
 from seqkit.layers.mamba import Mamba
@@ -131,6 +131,7 @@ __all__ = [
     "SparseRows",
     "StackedRNN",
     "Stepwise",
+    "TokenStream",
     "UniformNoise",
     "UnigramNoise",
     "allowed_transitions",
@@ -163,6 +164,7 @@ __all__ = [
     "find_spans",
     "from_table",
     "generate",
+    "generate_stream",
     "greedy_decode",
     "init_lora",
     "interop",
