@@ -8,8 +8,7 @@ from seqkit import interop
 from seqkit._base.division import Division
 from seqkit._base.hardware import compiler_options
 from seqkit._base.publishing import publish_classes as _publish_classes
-from seqkit.checkpoint import Checkpoint, restore, save
-from seqkit.checkpoint.storage import CheckpointError
+from seqkit.checkpoint import Checkpoint, CheckpointError, restore, save
 from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
 from seqkit.decoding.prefixes import ctc_beam_search
 from seqkit.kernels.choice import KernelChoice, which_kernels, without_kernels

@@ -1,6 +1,6 @@
 """Saves and restores pytrees: ``trees`` names the arrays, and ``storage`` writes them to disk."""
 
-from seqkit.checkpoint.storage import CheckpointError
+from seqkit.checkpoint.manifests import CheckpointError, saves
 from seqkit.checkpoint.trees import Checkpoint, restore, save
 
-__all__ = ["Checkpoint", "CheckpointError", "restore", "save"]
+__all__ = ["Checkpoint", "CheckpointError", "restore", "save", "saves"]

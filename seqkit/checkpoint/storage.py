@@ -1,213 +1,214 @@
-"""The checkpoint format: arrays written by Orbax, and a JSON manifest that names and checks them.
+"""Adds a save to a checkpoint, and reads one back, in one process or in many.
 
-A checkpoint is a folder of numbered saves. Each save is written under a temporary name and renamed
-once it is complete. Only then is an older save removed, so a readable one exists whenever the
-process is killed. The layout is not that of Orbax's ``CheckpointManager``, because it must open in
-every later release, and a newer or damaged save must be recognised before Orbax parses any of it.
+A checkpoint is a folder of numbered saves. Each save is written under a temporary name, and renamed
+once every process has reported that its shards are on disk. Only then is an older save removed, so
+a readable one exists whichever process is killed. The layout is not that of Orbax's
+``CheckpointManager``, because it must open in every later release, and a newer or damaged save must
+be recognised before Orbax parses any of it.
 """
 
 import contextlib
 import errno
-import hashlib
-import json
-import logging
 import os
-import re
 import shutil
-import zlib
-from collections.abc import Iterator
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Sharding
 
-from seqkit.checkpoint.migrations import renamed
+from seqkit._base import folders
+from seqkit._base.arrays import AnyArray
+from seqkit.checkpoint import checksums, manifests, processes, shards
+from seqkit.checkpoint.manifests import CheckpointError, Contents, Entry, saves
 
-if TYPE_CHECKING:
-    import orbax.checkpoint as ocp
-
-FORMAT_VERSION = 2
+T = TypeVar("T")
 
 # The older save is kept for a reader that has already opened it, and in case the newer is damaged.
 _KEPT_SAVES = 2
-_SAVE = re.compile(r"save-(\d+)")
-_DRAFT, _MANIFEST = "save-unfinished", "manifest.json"
+_DRAFT, _ARRAYS = "save-unfinished", "arrays"
 
 
-class _ArrayEntry(TypedDict):
-    name: str
-    dtype: str
-    shape: list[int]
-    crc32: int
+class Save(NamedTuple):
+    """One save, with its verified manifest."""
+
+    path: Path
+    contents: Contents
 
 
-class Contents(TypedDict):
-    """The body of a manifest. ``write`` adds the list of arrays."""
-
-    options: dict[str, str]
-    metadata: Any
-    arrays: NotRequired[list[_ArrayEntry]]
+def spans_processes(sharding: Sharding | None) -> bool:
+    """Whether an array with this sharding has shards that only another process can see."""
+    return bool(sharding and not (sharding.is_fully_addressable or sharding.is_fully_replicated))
 
 
-class CheckpointError(ValueError):
-    """A checkpoint is missing, damaged or too new, or does not match the template ``like``."""
+def write(folder: Path, arrays: dict[str, AnyArray], contents: Contents, overwrite: bool) -> None:
+    """Adds a save to a folder, and lists the arrays in its manifest. Every process calls this."""
+    draft, size = folder / _DRAFT, sum(array.nbytes for array in arrays.values())
+    sharded = {name: a for name, a in arrays.items() if isinstance(a, jax.Array) and _in_shards(a)}
+    with contextlib.ExitStack() as held:
+        token = processes.in_first(lambda: held.enter_context(_drafting(folder, size, overwrite)))
+        if not _is_shared(draft / token, sharded):
+            arrays = arrays | {name: _gathered(array) for name, array in sharded.items()}
+            sharded = {}
+
+        def write_own() -> list[shards.Terms]:
+            nonlocal arrays
+            if jax.process_index() == 0:
+                arrays = {n: a if n in sharded else np.asarray(a) for n, a in arrays.items()}
+            # Orbax refuses empty arrays, so those are rebuilt from the manifest's shape and dtype.
+            own = {
+                str(i): array
+                for i, (name, array) in enumerate(arrays.items())
+                if array.size and (name in sharded or jax.process_index() == 0)
+            }
+            if own:
+                shards.write(draft / _ARRAYS, own)
+            return list(map(shards.terms, sharded.values()))
+
+        terms = dict(zip(sharded, zip(*processes.together(write_own), strict=True), strict=True))
+
+        def commit() -> None:
+            listed = [_entry(name, array, terms.get(name)) for name, array in arrays.items()]
+            if size:
+                shards.merge(draft / _ARRAYS)
+            manifests.write(draft, {**contents, "arrays": listed})
+            (draft / token).unlink()
+            draft.rename(manifests.next_save(folder))
+            for old in saves(folder)[:-_KEPT_SAVES]:
+                shutil.rmtree(old)
+
+        processes.in_first(commit)
 
 
-def saves(folder: Path) -> list[Path]:
-    """Returns the complete saves in a folder, oldest first."""
-    found = (path for path in folder.glob("save-*") if _SAVE.fullmatch(path.name))
-    return sorted(found, key=_number)
-
-
-def write(folder: Path, arrays: dict[str, np.ndarray], contents: Contents) -> None:
-    """Adds a save to a folder that the caller has locked."""
-    listed = [
-        {"name": name, "dtype": str(array.dtype), "shape": array.shape, "crc32": _crc(array)}
-        for name, array in arrays.items()
-    ]
-    body = json.loads(json.dumps({**contents, "arrays": listed}))
-    manifest = {"format_version": FORMAT_VERSION, "sha256": _digest(body), "body": body}
-    draft = folder / _DRAFT
-    if draft.exists():
-        shutil.rmtree(draft)
-    try:
-        _write_draft(draft, arrays, manifest)
-    except OSError:
-        shutil.rmtree(draft, ignore_errors=True)  # Free the space, in case the disk is full.
-        raise
-    draft.rename(folder / f"save-{1 + max(map(_number, saves(folder)), default=0)}")
-    for old in saves(folder)[:-_KEPT_SAVES]:
-        shutil.rmtree(old)
-
-
-def _write_draft(draft: Path, arrays: dict[str, np.ndarray], manifest: object) -> None:
-    import orbax.checkpoint as ocp  # It takes seconds to import.
-
-    # Orbax's threads do not stop cleanly when a write fails. Some mounts report no size at all.
-    disk = shutil.disk_usage(draft.parent)
-    if disk.total and disk.free < sum(array.nbytes for array in arrays.values()):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft.parent))
-    draft.mkdir()
-    # Orbax refuses empty arrays, so those are rebuilt from the manifest's shape and dtype.
-    if filled := {str(i): array for i, array in enumerate(arrays.values()) if array.size}:
-        with _as_os_error(draft.parent), _checkpointer() as checkpointer:
-            checkpointer.save(draft.resolve() / "arrays", args=ocp.args.PyTreeSave(filled))
-    with (draft / _MANIFEST).open("w") as file:
-        json.dump(manifest, file)
-        file.flush()
-        os.fsync(file.fileno())
+def _in_shards(array: jax.Array) -> bool:
+    """Whether to write an array shard by shard. Of one that each process has whole, 0's counts."""
+    if jax.process_count() > 1:
+        return spans_processes(array.sharding)
+    return not array.is_fully_replicated
 
 
 @contextlib.contextmanager
-def _as_os_error(folder: Path) -> Iterator[None]:
-    """Converts TensorStore's ``ValueError`` for a failed write into an ``OSError``.
-
-    It also silences the traceback that each of Orbax's threads would log.
-    """
-
-    def has_no_traceback(record: logging.LogRecord) -> bool:
-        return not record.exc_info
-
-    (logger := logging.getLogger("absl")).addFilter(has_no_traceback)
-    try:
-        yield
-    except ValueError as error:
-        if code := re.search(r"os_error_code='(\d+)'", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
-        raise
-    finally:
-        logger.removeFilter(has_no_traceback)
-
-
-def read(folder: Path) -> tuple[Path, Contents, dict[str, np.ndarray]]:
-    """Reads and verifies a folder's newest save, or ``folder`` itself if it is a save."""
-    while save := _newest(folder):
+def _drafting(folder: Path, size: int, overwrite: bool) -> Iterator[str]:
+    """Holds the lock and an empty draft. Yields the name of a file that only this draft has."""
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file, but a checkpoint is a folder. Pass another.")
+    with folders.locked(folder, wait=True):
+        if not overwrite and saves(folder):
+            raise FileExistsError(
+                f"{folder} holds a checkpoint. Pass overwrite=True to replace it."
+            )
+        draft, token = folder / _DRAFT, uuid.uuid4().hex
+        if draft.exists():
+            shutil.rmtree(draft)
+        # Orbax's threads do not stop cleanly when a write fails. Some mounts report no size at all.
+        disk = shutil.disk_usage(folder)
+        if disk.total and disk.free < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
         try:
-            contents = _read_manifest(save)
-            return save, contents, _read_arrays(save, contents["arrays"])
+            (draft / _ARRAYS).mkdir(parents=True)
+            (draft / token).touch()
+            yield token
+        except Exception:
+            shutil.rmtree(draft, ignore_errors=True)  # Free the space, in case the disk is full.
+            raise
+
+
+def _is_shared(token: Path, sharded: dict[str, jax.Array]) -> bool:
+    """Checks that the processes save the same shards, and returns whether all can write theirs."""
+    tree = manifests.digest([(name, str(a.dtype), a.shape) for name, a in sharded.items()])
+    trees, seen = zip(*processes.together(lambda: (tree, token.exists())), strict=True)
+    if len(set(trees)) > 1:
+        raise ValueError("tree differs between the processes. Pass the same sharded arrays in all.")
+    if sharded and not all(seen):
+        warnings.warn(
+            f"Process {seen.index(False)} does not see process 0's {token.parents[1]}, so each "
+            "sharded array is gathered whole. To avoid that, save to a shared file system.",
+            stacklevel=4,
+        )
+    return all(seen)
+
+
+def _gathered(array: jax.Array) -> AnyArray:
+    whole = multihost_utils.process_allgather(array, tiled=True)
+    return whole if jax.process_index() == 0 else array
+
+
+def _entry(name: str, array: Any, terms: tuple[shards.Terms, ...] | None) -> Entry:
+    crc32 = checksums.crc32(array) if terms is None else shards.crc32s(array, terms)[0]
+    entry = Entry(name=name, dtype=str(array.dtype), shape=list(array.shape), crc32=crc32)
+    return entry if terms is None else {**entry, "sharded": True}
+
+
+def with_newest(folder: Path, use: Callable[[Save], T]) -> T:
+    """Opens a folder's newest save, or ``folder`` itself if it is a save, and passes it on."""
+    while path := manifests.newest(folder):
+        try:
+            return use(Save(path, manifests.read(path)))
         except CheckpointError:
-            if save == _newest(folder):  # Otherwise a writer replaced it meanwhile, so retry.
+            if path == manifests.newest(folder):  # Otherwise a writer replaced it, so retry.
                 raise
     below = next((found.parent for found in sorted(folder.glob("*/save-[0-9]*"))), None)
     remedy = f"Did you mean {below}?" if below else "Check the path."
     raise CheckpointError(f"{folder} holds no checkpoint. {remedy}")
 
 
-def _newest(folder: Path) -> Path | None:
-    if found := saves(folder):
-        return found[-1]
-    return folder if _SAVE.fullmatch(folder.name) and folder.is_dir() else None
+def read(save: Save, wanted: dict[str, Sharding | None]) -> dict[str, AnyArray]:
+    """Reads arrays by name, each with its sharding, or with None whole and in NumPy.
 
-
-def _read_manifest(save: Path) -> Contents:
+    It verifies all but those that span processes, which need ``read_together``.
+    """
+    listed = {str(i): e for i, e in enumerate(save.contents["arrays"]) if e["name"] in wanted}
+    filled = {key: wanted[entry["name"]] for key, entry in listed.items() if all(entry["shape"])}
     try:
-        manifest = json.loads((save / _MANIFEST).read_bytes())
-        newer = manifest["format_version"] > FORMAT_VERSION
-        whole = newer or _digest(manifest["body"]) == manifest["sha256"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(save, "its manifest cannot be read") from error
-    if newer:
-        raise CheckpointError(
-            f"{save} has format version {manifest['format_version']}, but this seqkit reads up "
-            f"to {FORMAT_VERSION}. Upgrade seqkit."
-        )
-    if not whole:
-        raise _damaged(save, "its manifest fails its checksum")
-    body = manifest["body"]
-    saved_as = manifest["format_version"], body["metadata"]
-    body["options"] = {renamed(path, *saved_as): text for path, text in body["options"].items()}
-    body["arrays"] = [{**a, "name": renamed(a["name"], *saved_as)} for a in body["arrays"]]
-    return body
-
-
-def _read_arrays(save: Path, listed: list[_ArrayEntry]) -> dict[str, np.ndarray]:
-    """Reads the arrays that the manifest lists, and verifies each against its entry."""
-    import orbax.checkpoint as ocp
-
-    filled = [str(i) for i, entry in enumerate(listed) if all(entry["shape"])]
-    wanted = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in filled}
-    request = ocp.args.PyTreeRestore(restore_args=wanted)
-    try:
-        with _checkpointer() as checkpointer:
-            found = checkpointer.restore(save.resolve() / "arrays", args=request) if filled else {}
-    except (MemoryError, PermissionError):
+        found = shards.read(save.path / _ARRAYS, filled) if filled else {}
+    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many types, even plain Exception.
-        raise _damaged(save, "its arrays cannot be read") from error
+        raise manifests.damaged(save.path, "its arrays cannot be read") from error
     arrays = {}
-    for i, entry in enumerate(listed):
-        array = np.asarray(found.get(str(i), np.zeros(entry["shape"], entry["dtype"])))
-        stored = str(array.dtype), list(array.shape), _crc(array)
-        if stored != (entry["dtype"], entry["shape"], entry["crc32"]):
-            raise _damaged(save, f"{entry['name']} fails its checksum")
+    for key, entry in listed.items():
+        array = found[key] if key in found else np.zeros(entry["shape"], entry["dtype"])
+        if not isinstance(array, jax.Array):
+            array = np.asarray(array)
+            _require_intact(save, entry, array, [checksums.crc32(array)])
+        elif not spans_processes(array.sharding):
+            _require_intact(save, entry, array, shards.crc32s(array, [shards.terms(array)]))
         arrays[entry["name"]] = array
     return arrays
 
 
-def _checkpointer() -> "ocp.Checkpointer":
-    """Returns a checkpointer for this process alone, which waits for no other process."""
-    import orbax.checkpoint as ocp
+def read_together(step: Callable[[], tuple[Save, dict[str, AnyArray]]]) -> dict[str, AnyArray]:
+    """Runs a step that calls ``read`` in every process, and verifies the arrays that span them."""
+    found: list[Any] = []
 
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"seqkit{me}")
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    def read_own() -> tuple[str, dict[str, shards.Terms]]:
+        save, arrays = found[:] = step()
+        return manifests.digest(save.contents), {
+            name: shards.terms(array)
+            for name, array in arrays.items()
+            if isinstance(array, jax.Array) and spans_processes(array.sharding)
+        }
+
+    digests, terms = zip(*processes.together(read_own), strict=True)
+    save, arrays = found
+    if len(set(digests)) > 1 or any(own.keys() != terms[0].keys() for own in terms):
+        raise CheckpointError(
+            f"The processes read different things from {save.path.parent}. "
+            "Give all of them the same folder and the same `like`."
+        )
+    for entry in save.contents["arrays"]:
+        if (name := entry["name"]) in terms[0]:
+            crc32s = shards.crc32s(arrays[name], (own[name] for own in terms))
+            _require_intact(save, entry, arrays[name], crc32s)
+    return arrays
 
 
-def _damaged(save: Path, cause: str) -> CheckpointError:
-    earlier = [other for other in saves(save.parent) if _number(other) < _number(save)]
-    otherwise = f", or remove it to fall back on {earlier[-1].name}" if earlier else ""
-    return CheckpointError(f"{save} is damaged: {cause}. Copy it again{otherwise}.")
-
-
-def _number(save: Path) -> int:
-    return int(save.name.removeprefix("save-"))
-
-
-def _crc(array: np.ndarray) -> int:
-    return zlib.crc32(array.tobytes())
-
-
-def _digest(body: Contents) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+def _require_intact(save: Save, entry: Entry, array: AnyArray, crc32s: list[int]) -> None:
+    stored = str(array.dtype), list(array.shape), set(crc32s)
+    if stored != (entry["dtype"], entry["shape"], {entry["crc32"]}):
+        raise manifests.damaged(save.path, f"{entry['name']} fails its checksum")

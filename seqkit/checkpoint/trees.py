@@ -1,10 +1,11 @@
 """Saves and restores pytrees of weights, with no pickle."""
 
 import dataclasses
+import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.tree_util import KeyPath, keystr
 
 from seqkit._base import folders
-from seqkit._base.arrays import PyTree, is_concrete
+from seqkit._base.arrays import AnyArray, PyTree, is_concrete
 from seqkit._base.summary import summary
 from seqkit.checkpoint import migrations, storage
-from seqkit.checkpoint.storage import CheckpointError
+from seqkit.checkpoint.manifests import CheckpointError, Contents
+
+_Found = tuple[storage.Save, dict[str, AnyArray]]
 
 
 def save(
@@ -27,54 +30,61 @@ def save(
 ) -> None:
     """Writes a pytree to the folder ``path``, with Orbax.
 
-    The write is atomic: if the process is killed, the previous save is still intact. In a
-    multi-process job, every process must call this. Process 0 writes, and the others wait.
+    The write is atomic: if any process is killed, the previous save is still intact. In a
+    multi-process job, every process must call this. Each writes its own shards, and process 0
+    writes the arrays that are not sharded. An error in one process is raised in all.
 
     Args:
-        path: A local folder. It is created if it does not exist.
+        path: A local or mounted folder. It is created if it does not exist.
         tree: Any pytree of arrays and numbers, such as layers, an ``opt_state`` or random keys.
         metadata: Anything that JSON can store, such as a vocabulary. Tuples come back as lists.
         overwrite: Whether to save even if the folder already holds a checkpoint.
     """
     if not is_concrete(tree):
         raise TypeError("tree is traced, but save runs on the host. Call it outside jit.")
-    arrays = {keystr(at): _on_host(at, leaf) for at, leaf in jax.tree.leaves_with_path(tree)}
+    arrays = {keystr(at): _as_array(at, leaf) for at, leaf in jax.tree.leaves_with_path(tree)}
     _require_json(metadata)
-    folder = _folder(path)
-    contents = storage.Contents(options=dict(_options(tree)), metadata=metadata)
-    try:
-        if jax.process_index() == 0:
-            _write(folder, arrays, contents, overwrite)
-    finally:
-        if jax.process_count() > 1:
-            multihost_utils.sync_global_devices("seqkit.save")
+    contents = Contents(options=dict(_options(tree)), metadata=metadata, arrays=[])
+    storage.write(_folder(path), arrays, contents, overwrite)
 
 
 class Checkpoint:
-    """A checkpoint that ``sk.save`` wrote. Opening it reads and verifies all of its arrays.
+    """A checkpoint that ``sk.save`` wrote.
 
     It opens the newest save in the folder ``path``. For the previous one, pass ``path/save-N``.
+    Opening it reads and verifies the arrays that were saved whole. Those that were sharded are read
+    and verified when they are asked for.
 
     Attributes:
         metadata: The metadata that was passed to ``sk.save``.
-        arrays: Every leaf as a NumPy array, keyed by its path in the tree.
 
     Raises:
         sk.CheckpointError: If the checkpoint is missing or damaged, or a newer seqkit wrote it.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._save, contents, self.arrays = storage.read(_folder(path))
-        self._options: dict[str, str] = contents["options"]
-        self.metadata: Any = contents["metadata"]
+        def opened(save: storage.Save) -> _Found:
+            whole = (entry["name"] for entry in save.contents["arrays"] if "sharded" not in entry)
+            return save, storage.read(save, dict.fromkeys(whole))
+
+        self._save, self._read = storage.with_newest(_folder(path), opened)
+        self.metadata: Any = self._save.contents["metadata"]
 
     def __repr__(self) -> str:
-        return f"Checkpoint({summary(self.arrays)})"
+        return f"Checkpoint({summary(_types(self._save))})"
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Every leaf as a whole NumPy array, keyed by its path in the tree."""
+        names = _types(self._save)
+        self._read |= storage.read(self._save, dict.fromkeys(names.keys() - self._read.keys()))
+        return {name: np.asarray(self._read[name]) for name in names}
 
     def restore(self, like: PyTree, *, item: str | None = None) -> PyTree:
-        """Returns a tree with the structure of ``like`` and the saved values.
+        """Returns a tree with the structure and the shardings of ``like``, and the saved values.
 
-        The structure, shapes, dtypes and static options of ``like`` must match what was saved.
+        The structure, shapes, dtypes and static options of ``like`` must match what was saved. The
+        mesh may differ. If ``like`` is sharded over several processes, every one must call this.
 
         Args:
             like: A freshly initialised version of the saved tree, or its ``jax.eval_shape``. It
@@ -82,69 +92,93 @@ class Checkpoint:
             item: If a dict was saved, the key of the one entry to restore.
         """
         root = "" if item is None else f"[{item!r}]"
-        leaves = jax.tree.leaves_with_path(like)
-        wanted = {self._saved_name(root + keystr(at)): leaf for at, leaf in leaves}
-        if odd := sorted({name for name in self.arrays if name.startswith(root)} ^ set(wanted)):
-            here, there = ("like", "the checkpoint")[:: 1 if odd[0] in wanted else -1]
-            raise self._mismatch(f"{here} has {odd[0] or 'one array'}, but {there} does not")
-        for name, value in _options(like, root):
-            if self._options.get(name, value) != value:
-                raise self._mismatch(f"{name} was saved as {self._options[name]}, not {value}")
-        return jax.tree.unflatten(
-            jax.tree.structure(like), map(self._leaf, wanted, wanted.values())
-        )
-
-    def _saved_name(self, name: str) -> str:
-        if name in self.arrays or (old := migrations.dotted_nnx_path(name)) not in self.arrays:
-            return name
-        return old
-
-    def _leaf(self, name: str, like: Any) -> Any:
-        saved = self.arrays[name]
-        if type(like) in (bool, int, float) and saved.ndim == 0:
-            return saved.item()
-        if _is_weak_scalar(like) and (saved.shape, saved.dtype.kind) == ((), like.dtype.kind):
-            return jnp.asarray(saved.item()) if isinstance(like, jax.Array) else saved.item()
-        expected = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
-        if summary(saved) != summary(expected):
-            raise self._mismatch(f"{name} was saved as {summary(saved)}, not {summary(expected)}")
-        if _is_key(like):
-            return jax.random.wrap_key_data(jnp.asarray(saved), dtype=like.dtype)
-        if isinstance(like, np.ndarray | np.generic):
-            return saved
-        sharding = getattr(like, "sharding", None)
-        if isinstance(sharding, jax.sharding.NamedSharding):
-            return jax.make_array_from_callback(saved.shape, sharding, saved.__getitem__)
-        return jnp.asarray(saved, saved.dtype)
-
-    def _mismatch(self, problem: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self._save}: {problem}. Build `like` the same way as the saved tree."
-        )
+        return _restored(like, lambda: _read_like(self._save, like, root, self._read))
 
 
 def restore(path: str | os.PathLike[str], like: PyTree) -> PyTree:
-    """Reads what ``sk.save`` wrote. It is short for ``sk.Checkpoint(path).restore(like)``."""
-    return Checkpoint(path).restore(like)
+    """Reads what ``sk.save`` wrote, as ``sk.Checkpoint(path).restore(like)`` does.
+
+    Where ``like`` is sharded, each process reads only its own shards, however the tree was saved.
+    """
+    read = functools.partial(_read_like, like=like, root="", known={})
+    return _restored(like, functools.partial(storage.with_newest, _folder(path), read))
+
+
+def _restored(like: PyTree, read: Callable[[], _Found]) -> PyTree:
+    leaves, structure = jax.tree.flatten(like)
+    spread = any(storage.spans_processes(_sharding(leaf)) for leaf in leaves)
+    arrays = storage.read_together(read) if spread else read()[1]
+    return jax.tree.unflatten(structure, map(_as_leaf, arrays.values(), leaves))
+
+
+def _read_like(save: storage.Save, like: PyTree, root: str, known: dict[str, AnyArray]) -> _Found:
+    """Checks ``like`` against the manifest, and reads its leaves in order, unless ``known``."""
+
+    def mismatch(problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"{save.path}: {problem}. Build `like` the same way as the saved tree."
+        )
+
+    def saved_name(name: str) -> str:
+        old = migrations.dotted_nnx_path(name)
+        return old if name not in types and old in types else name
+
+    types, options = _types(save), save.contents["options"]
+    wanted = {saved_name(root + keystr(at)): leaf for at, leaf in jax.tree.leaves_with_path(like)}
+    if odd := sorted({name for name in types if name.startswith(root)} ^ set(wanted)):
+        here, there = ("like", "the checkpoint")[:: 1 if odd[0] in wanted else -1]
+        raise mismatch(f"{here} has {odd[0] or 'one array'}, but {there} does not")
+    for name, value in _options(like, root):
+        if options.get(name, value) != value:
+            raise mismatch(f"{name} was saved as {options[name]}, not {value}")
+    for name, leaf in wanted.items():
+        expected = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+        if not _is_number(types[name], leaf) and summary(types[name]) != summary(expected):
+            raise mismatch(f"{name} was saved as {summary(types[name])}, not {summary(expected)}")
+    shardings = {name: _sharding(leaf) for name, leaf in wanted.items() if name not in known}
+    split = {n: None if s is None or s.is_fully_replicated else s for n, s in shardings.items()}
+    arrays = known | storage.read(save, split)
+    return save, {name: arrays[name] for name in wanted}
+
+
+def _types(save: storage.Save) -> dict[str, np.ndarray]:
+    """For each saved array, one of its shape and dtype that takes no memory."""
+    listed = save.contents["arrays"]
+    return {e["name"]: np.broadcast_to(np.zeros((), e["dtype"]), e["shape"]) for e in listed}
+
+
+def _sharding(like: object) -> NamedSharding | None:
+    """Where a leaf goes. ``eval_shape`` may leave out the devices, which are then the current."""
+    sharding = getattr(like, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
+        return None
+    if not isinstance(sharding.mesh, AbstractMesh):
+        return sharding
+    if (mesh := jax.sharding.get_mesh()).shape_tuple != sharding.mesh.shape_tuple:
+        raise ValueError(
+            f"like is sharded over {sharding.mesh}, which names no devices. "
+            "Restore it inside `with jax.set_mesh(mesh)`, for a mesh with those axes."
+        )
+    return NamedSharding(mesh, sharding.spec)
+
+
+def _as_leaf(saved: AnyArray, like: Any) -> Any:
+    if _is_number(saved, like):
+        return jnp.asarray(saved.item()) if isinstance(like, jax.Array) else saved.item()
+    if isinstance(like, np.ndarray | np.generic):
+        return saved
+    if isinstance(saved, np.ndarray):
+        if sharding := _sharding(like):
+            saved = jax.make_array_from_callback(saved.shape, sharding, saved.__getitem__)
+        else:
+            saved = jnp.asarray(saved, saved.dtype)
+    return jax.random.wrap_key_data(saved, dtype=like.dtype) if _is_key(like) else saved
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:
     if folders.is_url(path):
         raise ValueError(f"path is the URL {path}. Pass a local or mounted folder.")
     return Path(path).expanduser()
-
-
-def _write(
-    folder: Path, arrays: dict[str, np.ndarray], contents: storage.Contents, overwrite: bool
-) -> None:
-    if folder.is_file():
-        raise NotADirectoryError(f"{folder} is a file, but a checkpoint is a folder. Pass another.")
-    with folders.locked(folder, wait=True):
-        if not overwrite and storage.saves(folder):
-            raise FileExistsError(
-                f"{folder} holds a checkpoint. Pass overwrite=True to replace it."
-            )
-        storage.write(folder, arrays, contents)
 
 
 def _require_json(metadata: object) -> None:
@@ -170,22 +204,23 @@ def _is_key(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _is_weak_scalar(leaf: Array) -> bool:
-    """Whether a leaf came from a Python number, in which case its precision may differ."""
-    return getattr(leaf, "weak_type", False) and leaf.shape == ()
+def _is_number(saved: AnyArray, like: Any) -> bool:
+    """Whether a leaf is or came from a Python number, in which case its precision may differ."""
+    if type(like) in (bool, int, float):
+        return saved.ndim == 0
+    is_weak = getattr(like, "weak_type", False) and like.shape == ()
+    return is_weak and (saved.shape, saved.dtype.kind) == ((), like.dtype.kind)
 
 
-def _on_host(at: KeyPath, leaf: Array) -> np.ndarray:
+def _as_array(at: KeyPath, leaf: Array) -> AnyArray:
     leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-        leaf = multihost_utils.process_allgather(leaf, tiled=True)
-    array = np.asarray(leaf)
+    array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(
             f"tree{keystr(at)} is a {type(leaf).__name__}, not numbers. Put text in metadata, "
             "and register a class of your own with jax.tree_util.register_dataclass."
         )
-    return array
+    return array if array.size else np.empty(array.shape, array.dtype)
 
 
 def _options(node: Any, at: str = "") -> Iterator[tuple[str, str]]:

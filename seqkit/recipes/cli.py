@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from seqkit.checkpoint.storage import CheckpointError
+from seqkit.checkpoint import CheckpointError
 from seqkit.recipes import catalogue, infer
 from seqkit.recipes.errors import InputError, InputWarning
 from seqkit.recipes.options import add_flags

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import seqkit as sk
-from seqkit.checkpoint.storage import FORMAT_VERSION
+from seqkit.checkpoint.manifests import FORMAT_VERSION
 from tests.helpers import assert_close, flax_nnx
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import seqkit as sk
-from seqkit.checkpoint import storage
+from seqkit.checkpoint import manifests, storage
 from tests.helpers import assert_close, randomised
 
 KEY = jax.random.key(0)
@@ -133,15 +133,17 @@ def test_a_file_system_without_locks_still_takes_a_save(code, tmp_path, monkeypa
     assert sk.restore(tmp_path, 0) == 1
 
 
-def test_a_reader_whose_save_is_pruned_under_it_takes_the_newest(copy, monkeypatch):
+def test_a_reader_whose_save_is_pruned_under_it_takes_the_newest(tmp_path, monkeypatch):
+    sk.save(tmp_path, 1)
+
     def overtaken(*arguments):
         monkeypatch.undo()
         for number in (2, 3):
-            sk.save(copy, number, overwrite=True)
-        return storage._read_arrays(*arguments)
+            sk.save(tmp_path, number, overwrite=True)
+        return storage.read(*arguments)
 
-    monkeypatch.setattr(storage, "_read_arrays", overtaken)
-    assert sk.restore(copy, 0) == 3
+    monkeypatch.setattr(storage, "read", overtaken)
+    assert sk.restore(tmp_path, 0) == 3
 
 
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
@@ -182,7 +184,7 @@ def test_harm_to_any_file_gives_a_clear_error_or_the_right_values(original, copy
 
 def test_a_newer_format_asks_for_an_upgrade(copy):
     path = copy / "save-1" / "manifest.json"
-    newer = storage.FORMAT_VERSION + 1
+    newer = manifests.FORMAT_VERSION + 1
     path.write_text(json.dumps({"format_version": newer}))
     with pytest.raises(sk.CheckpointError, match=rf"format version {newer}.*Upgrade seqkit"):
         sk.Checkpoint(copy)

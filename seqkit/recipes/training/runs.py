@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from seqkit import checkpoint
 from seqkit._base import folders
 from seqkit._base.arrays import PyTree
-from seqkit.checkpoint import Checkpoint, storage
+from seqkit.checkpoint import Checkpoint, saves
 from seqkit.recipes.errors import InputError
 from seqkit.recipes.options import RunOptions, as_saved, flag
 from seqkit.recipes.training import report
@@ -38,7 +38,7 @@ def locked_output(options: RunOptions) -> Iterator[None]:
 
 
 def _refuse_earlier_run(folder: Path, options: RunOptions) -> None:
-    saved = bool(storage.saves(folder / _CHECKPOINT))
+    saved = bool(saves(folder / _CHECKPOINT))
     if options.overwrite or (options.resume and saved):
         return
     if saved or (folder / _METRICS).exists():
@@ -48,12 +48,12 @@ def _refuse_earlier_run(folder: Path, options: RunOptions) -> None:
 
 
 def is_resuming(options: RunOptions) -> bool:
-    return bool(options.resume and options.out and storage.saves(options.out / _CHECKPOINT))
+    return bool(options.resume and options.out and saves(options.out / _CHECKPOINT))
 
 
 def open_run(folder: Path, recipe: str | None, *, required: bool) -> Checkpoint | None:
     """Opens a folder's latest checkpoint. If ``recipe`` is given, it must be from that recipe."""
-    if not storage.saves(folder / _CHECKPOINT):
+    if not saves(folder / _CHECKPOINT):
         if required:
             raise InputError("holds no saved run. Pass the folder that was --out.", folder)
         return None
