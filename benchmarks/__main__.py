@@ -19,6 +19,7 @@ from benchmarks import (
     cells,
     classes,
     data,
+    embeddings,
     gpu_cases,
     layers,
     limit,
@@ -30,6 +31,7 @@ from benchmarks import (
     setting,
     speech,
     tokens,
+    translation,
     weights,
 )
 from benchmarks.reviews import reviews
@@ -54,6 +56,7 @@ SUITES = {
             layers.depth,
         ),
         *(data.stream, data.table, classes.sparse, classes.softmax),
+        translation.translation,
         *(weights.mixed_precision, cases.fused),
     )
 }
@@ -66,6 +69,7 @@ LARGE = {
         pretrained.pretrained_training,
         weights.weight_formats,
         lora.lora,
+        embeddings.embeddings,
         gpu_cases.gpu_operations,
     )
 }
@@ -118,7 +122,8 @@ def main() -> None:
         }
     print(report.table({**results, "records": []}), end="", flush=True)
     for suite in arguments.only:
-        for case in (SUITES | LARGE)[suite](texts):
+        # One suite needs the reviews' own words, and not only their lengths.
+        for case in (SUITES | LARGE)[suite](arguments.imdb if suite == "embeddings" else texts):
             records = measure.measure(case, arguments.rounds, 1e9 * results["limit_gflops"])
             print(report.table_rows(records), flush=True)
             results["records"] += records
