@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, as_index, mark_invalid, select
+from seqkit._base.division import Division
 from seqkit._base.summary import layer_repr
 from seqkit.layers.combinators import reads_context, require_layer, require_reader
 from seqkit.layers.containers import register_container
@@ -23,7 +24,7 @@ from seqkit.ops.losses.head import OutputHead
 from seqkit.ops.matmul import take_rows
 from seqkit.ops.pooling import pool
 from seqkit.ops.stepwise import expand, shift
-from seqkit.ragged import Ragged, flags_like, mark_broken, require_ragged
+from seqkit.ragged import Ragged, flags_like, require_ragged
 from seqkit.ragged.flags import Flags
 from seqkit.ragged.sharding import by_rows
 
@@ -158,8 +159,8 @@ class CausalLM:
             [[0.25, 0.25]]
         """
         options = {"initial_state": initial_state, "context": context, "key": key}
-        y = self._features("tokens", self._inputs(tokens, start), **options)[1]
-        return _log_probs(y, tokens, self._head(), start is not None)
+        losses, lead = self._losses(tokens, start, None, 0.0, **options)
+        return shift(tokens.with_values(-losses.values), steps=lead)
 
     def loss(
         self,
@@ -202,13 +203,32 @@ class CausalLM:
             8.0
         """
         options = {"initial_state": initial_state, "context": context, "key": key}
-        y = self._features("tokens", self._inputs(tokens, start), **options)[1]
-        return _losses(y, tokens, self._head(), start is not None, where, label_smoothing)
+        return pool(self._losses(tokens, start, where, label_smoothing, **options)[0], "sum")
 
-    def _inputs(self, tokens: Ragged, start: ArrayLike | None) -> Ragged:
-        """What the model reads to predict ``tokens``: themselves, or ``start`` and all but one."""
-        if start is None:
-            return tokens
+    def division(self) -> Division:
+        """Tensor parallelism divides the embedding by vocabulary."""
+        return Division({"embedding": 0})
+
+    def _losses(
+        self,
+        tokens: Ragged,
+        start: ArrayLike | None,
+        where: Flags,
+        smoothing: float,
+        **options: Any,
+    ) -> tuple[Ragged, int]:
+        """The loss of the token that each slot predicts, and how many steps later that token is."""
+        inputs, lead = (tokens, 1) if start is None else (self._after(start, tokens), 0)
+        y = self._features("tokens", inputs, **options)[1]
+        targets = _targets(tokens, lead, where)
+        labels, wanted = targets.values
+        losses = self._head().softmax_loss(
+            y.values, labels, where=wanted, label_smoothing=smoothing
+        )
+        return targets.with_values(losses), lead
+
+    def _after(self, start: ArrayLike, tokens: Ragged) -> Ragged:
+        """``start``, then each sequence without its last token."""
         self._require_tokens("tokens", tokens)
         size, first = self.embedding.shape[0], checks.integers("start", start)
         first = checks.one_or_each("start", first, tokens.num_segments)
@@ -269,32 +289,8 @@ def _delayed(tokens: Ragged, start: Array, vocabulary: int) -> Ragged:
     return tokens.with_values(jnp.where(tokens.positions == 0, first.values, earlier.values))
 
 
-def _token_losses(
-    y: Ragged, targets: Ragged, head: OutputHead, delayed: bool, smoothing: float
-) -> Ragged:
-    """The loss of each target, in the slot of the features that predict it.
-
-    ``targets`` holds the tokens, and whether each counts. If the model's inputs were ``delayed``,
-    a slot's features predict its own token, and otherwise the next one.
-    """
-    labels, wanted = (targets if delayed else shift(targets, steps=-1)).values
-    wanted &= targets.mask
-    return y.with_values(
-        head.softmax_loss(y.values, labels, where=wanted, label_smoothing=smoothing)
-    )
-
-
-@by_rows()
-def _log_probs(y: Ragged, tokens: Ragged, head: OutputHead, delayed: bool) -> Ragged:
-    losses = _token_losses(y, tokens.with_values((tokens.values, tokens.mask)), head, delayed, 0.0)
-    scores = tokens.with_values(select(tokens.mask, -losses.values))
-    return mark_broken(scores, tokens) if delayed else shift(scores)
-
-
 @by_rows(flags=("where",))
-def _losses(
-    y: Ragged, tokens: Ragged, head: OutputHead, delayed: bool, where: Flags, smoothing: float
-) -> Array:
+def _targets(tokens: Ragged, lead: int, where: Flags) -> Ragged:
+    """The token ``lead`` steps after each slot, and whether it counts. The ids keep any fault."""
     counted = flags_like("where", tokens.mask if where is None else where, tokens)
-    targets = tokens.with_values((tokens.values, counted.values))
-    return mark_broken(pool(_token_losses(y, targets, head, delayed, smoothing), "sum"), counted)
+    return shift(counted.with_values((tokens.values, counted.values)), steps=-lead)
