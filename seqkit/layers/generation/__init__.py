@@ -2,43 +2,32 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from seqkit._base import checks, compiling
-from seqkit._base.arrays import PyTree, as_index, is_concrete, mark_invalid, select
-from seqkit._base.summary import layer_repr
-from seqkit.decoding import closures
-from seqkit.decoding.decoders import Decoded, beam_search, greedy_decode, sample_decode
+from seqkit._base import checks
+from seqkit._base.arrays import PyTree, is_concrete
+from seqkit.decoding import beams
+from seqkit.decoding.decoders import Decoded
 from seqkit.decoding.problem import Ends
-from seqkit.layers.combinators import require_layer
-from seqkit.layers.containers import register_container
+from seqkit.layers.combinators import require_reader
+from seqkit.layers.cross_attention import narrowed
+from seqkit.layers.generation import edits, states
+from seqkit.layers.generation.edits import ProcessLogits
+from seqkit.layers.generation.prompts import Request
+from seqkit.layers.generation.search import Choice, Search
 from seqkit.layers.language import CausalLM
-from seqkit.layers.protocol import Layer
-from seqkit.ops.lookup import lookup, require_ids
-from seqkit.ops.losses.head import OutputHead
-from seqkit.ops.matmul import take_rows
-from seqkit.ops.pooling import pool
-from seqkit.ops.restructure import slice
-from seqkit.ops.stepwise import shift
+from seqkit.layers.sharding import without_fsdp
 from seqkit.packing import pack
-from seqkit.ragged import Ragged, assemble, flags_like, mark_broken, require_ragged
-from seqkit.ragged.flags import Flags
-from seqkit.ragged.sharding import by_rows, on_every_device
+from seqkit.ragged import Ragged, require_same_ids
+from seqkit.ragged.sharding import on_every_device
 from seqkit.rnn.foreign import unwrapped
 
-_MIN_PROMPT_CAPACITY = 64
 
-
-@on_every_device
 def generate(
     model: CausalLM,
     prompts: Ragged | Sequence[Sequence[int]],
@@ -51,24 +40,49 @@ def generate(
     top_p: ArrayLike | None = None,
     beam_size: int | None = None,
     length_penalty: float = 0.0,
+    num_best: int | None = None,
+    repetition_penalty: float = 1.0,
+    min_length: int = 0,
+    process_logits: ProcessLogits | None = None,
+    state: PyTree = None,
+    with_state: bool = False,
+    context: Ragged | None = None,
+    max_prompt_length: int | None = None,
 ) -> Decoded:
-    """Continues prompts of any lengths: one packed prefill for all, then decoding step by step.
+    """Continues prompts of any lengths: a packed prefill for all, then decoding step by step.
 
-    Decoding is greedy, unless there is a ``key`` to sample with, or a ``beam_size``. The options
+    Decoding is greedy, unless there is a ``key`` to sample with, or a ``beam_size``. Their options
     are those of ``sample_decode`` and ``beam_search``. Any KV caches are allocated to fit.
 
-    A repeated call compiles nothing. If the model holds your own functions or classes, each call
-    traces them again, to notice a change in a value that they read. Under your own ``jax.jit``,
-    that happens only once.
+    It needs no ``jit``, and is best without one. It then compiles a few small programs, which serve
+    prompts of other lengths and other values of ``max_length`` too. If the model holds your own
+    functions or classes, each call traces them again, to notice a change in a value that they read.
 
     Args:
         model: The language model.
         prompts: Token ids, as a batch in any layout or as lists. None may be empty.
         max_length: The most new tokens. An end token counts as one.
         end: The token that ends a sequence, or several.
+        key: One key, or one for each prompt, whose answer is then independent of the others.
+        repetition_penalty: As in transformers: for each token that is in the prompt or in the
+            answer so far, it divides a positive logit and multiplies a negative one.
+        min_length: The fewest new tokens before an end token, transformers' ``min_new_tokens``.
+        process_logits: ``(logits, tokens, length) -> logits`` for one example, applied after the
+            two options above. ``tokens[:length]`` is the answer so far. The rest of ``tokens``
+            holds the size of the vocabulary. A beam search passes log-probabilities as ``logits``.
+        state: What the prompts continue from: a ``zero_state``, or an earlier result's ``state``.
+            It is left unchanged. Outside ``jit``, KV caches that are too small are grown.
+        with_state: Also returns the ``state``, which has read the prompt and every new token, an
+            end token too. The last of those is ``last``.
+        context: What the body's cross-attention reads, with the ids of the prompts.
+        max_prompt_length: Sizes the KV caches. Under ``jit``, which cannot see the lengths, they
+            otherwise hold a whole row of ``prompts`` for each prompt. A longer prompt is an error,
+            or under ``jit`` gives NaN.
 
     Returns:
-        The new tokens alone, with the ids of their prompts.
+        The new tokens alone, with the ids of their prompts. With ``num_best``, prompt ``i``'s
+        ``k``-th best has the id ``i * num_best + k``. The scores are the model's own
+        log-probabilities, except that those of a beam search include the edits to the logits.
 
     Examples:
         >>> counter = sk.CausalLM(jnp.eye(6), sk.Stepwise(lambda x: jnp.roll(x, 1)))
@@ -76,76 +90,159 @@ def generate(
         >>> [s.tolist() for s in sk.unpack(found.tokens)]
         [[2, 3, 4], [4]]
     """
+    sizes = _beam_sizes(key, beam_size, length_penalty, num_best)
+    search = _started(
+        model,
+        prompts,
+        Choice(key, temperature, top_k, top_p),
+        max_length=max_length,
+        end=end,
+        controls=(repetition_penalty, min_length, process_logits),
+        state=state,
+        with_state=with_state,
+        context=context,
+        max_prompt_length=max_prompt_length,
+        length_penalty=None if sizes is None else length_penalty,
+    )
+    if sizes is not None:
+        return search.best(*sizes, length_penalty)
+    search.advance(search.max_length)
+    return search.result()
+
+
+def generate_stream(
+    model: CausalLM,
+    prompts: Ragged | Sequence[Sequence[int]],
+    *,
+    max_length: int,
+    end: Ends = None,
+    key: Array | None = None,
+    temperature: ArrayLike = 1.0,
+    top_k: int | None = None,
+    top_p: ArrayLike | None = None,
+    repetition_penalty: float = 1.0,
+    min_length: int = 0,
+    process_logits: ProcessLogits | None = None,
+    state: PyTree = None,
+    with_state: bool = False,
+    context: Ragged | None = None,
+    max_prompt_length: int | None = None,
+) -> TokenStream:
+    """``generate``, as an iterator over each step's tokens. It takes a step only when asked to.
+
+    The arguments, the tokens and the compiled programs are those of ``generate``. There is no beam
+    search, whose tokens are not known until its end. It cannot be used under ``jit``.
+
+    Examples:
+        >>> counter = sk.CausalLM(jnp.eye(6), sk.Stepwise(lambda x: jnp.roll(x, 1)))
+        >>> [t.tolist() for t in sk.generate_stream(counter, [[0, 1], [3]], max_length=9, end=5)]
+        [[2, 4], [3, -1], [4, -1]]
+    """
+    search = _started(
+        model,
+        prompts,
+        Choice(key, temperature, top_k, top_p),
+        max_length=max_length,
+        end=end,
+        controls=(repetition_penalty, min_length, process_logits),
+        state=state,
+        with_state=with_state,
+        context=context,
+        max_prompt_length=max_prompt_length,
+    )
+    if not is_concrete((search.carry, search.sampling, search.problem)):
+        raise TypeError(
+            "generate_stream hands tokens to the host, so it cannot be traced. "
+            "Call it outside jit, vmap and grad, or use sk.generate."
+        )
+    return TokenStream(search)
+
+
+class TokenStream(Iterator[np.ndarray]):
+    """What ``generate_stream`` returns: an iterator over each step's tokens, int32 ``[batch]``.
+
+    A sequence gives -1 in place of its end token and after it, and so does an unused id. The
+    iterator stops when all would. A sequence whose score is NaN gives the lowest int32.
+    """
+
+    def __init__(self, search: Search) -> None:
+        self._search, self._is_over = search, False
+
+    def __next__(self) -> np.ndarray:
+        if not self._is_over and self._search.steps < self._search.max_length:
+            tokens = np.asarray(self._search.advance(1))
+            self._is_over = bool((tokens == -1).all())
+            if not self._is_over:
+                return tokens
+        raise StopIteration
+
+    def result(self) -> Decoded:
+        """What ``generate`` would return if it had stopped here, with any ``state``."""
+        return self._search.result()
+
+
+def _started(
+    model: CausalLM,
+    prompts: Ragged | Sequence[Sequence[int]],
+    choice: Choice,
+    *,
+    max_length: int,
+    end: Any,
+    controls: tuple[float, int, ProcessLogits | None],
+    state: PyTree,
+    with_state: bool,
+    context: Ragged | None,
+    max_prompt_length: int | None,
+    length_penalty: float | None = None,
+) -> Search:
+    """Checks the arguments and runs the prefill. Only a beam search has a ``length_penalty``."""
     if not isinstance(model := unwrapped(model), CausalLM):
         raise TypeError(f"model is a {type(model).__name__}. Pass an sk.CausalLM.")
     prompts = prompts if isinstance(prompts, Ragged) else pack(prompts)
+    prompts, context = on_every_device(lambda *batches: batches)(prompts, context)
     model._require_tokens("prompts", prompts)
-    _check_search(key, temperature, top_k, top_p, beam_size, length_penalty)
-    capacity = _prompt_capacity(prompts) + checks.integer("max_length", max_length)
-    fingerprint = closures.fingerprint(
-        functools.partial(_prefill, capacity=capacity), model, prompts
+    _check_choice(*choice)
+    max_length = checks.integer("max_length", max_length)
+    if max_prompt_length is not None:
+        max_prompt_length = checks.integer("max_prompt_length", max_prompt_length)
+    given = () if end is None else end if np.iterable(end) else [end]
+    ends = tuple(sorted({checks.integer("end", token, minimum=0) for token in given}))
+    changes = edits.checked(*controls, ends, max_length)
+    if state is not None:
+        state = states.checked(state, prompts.num_segments)
+    if context is not None:
+        require_reader(model)
+        require_same_ids("prompts", prompts, "context", context)
+        context = narrowed(context)
+    penalised = changes.repetition_penalty is not None
+    request = Request(
+        prompts, state, context, max_length, max_prompt_length, penalised, length_penalty
     )
-    prefill = _prefill if fingerprint is None else _compiled_prefill
-    state, last, unused = prefill(model, prompts, capacity=capacity, fingerprint=fingerprint)
-    problem = model.step, state, last
-    limits: dict[str, Any] = {"max_length": max_length, "end": end, "finished": unused}
-    if beam_size is not None:
-        found = beam_search(*problem, beam_size=beam_size, length_penalty=length_penalty, **limits)
-    elif key is not None:
-        limits |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        found = sample_decode(*problem, key=key, **limits)
-    else:
-        found = greedy_decode(*problem, **limits)
-    tokens = assemble(found.tokens.values, found.tokens.segment_ids, prompts.segment_mask)
-    return Decoded(tokens, found.scores, found.finished & ~unused)
+    return Search(without_fsdp(model), request, choice, changes, bool(with_state))
 
 
-def _check_search(
-    key: Array | None,
-    temperature: ArrayLike,
-    top_k: int | None,
-    top_p: ArrayLike | None,
-    beam_size: int | None,
-    length_penalty: float,
-) -> None:
-    if key is not None and beam_size is not None:
+def _beam_sizes(
+    key: Array | None, beam_size: int | None, length_penalty: float, num_best: int | None
+) -> tuple[int, int] | None:
+    if beam_size is None:
+        if not is_concrete(length_penalty) or length_penalty:
+            raise ValueError("length_penalty is for beam search. Pass beam_size too.")
+        if num_best is not None:
+            raise ValueError(
+                "num_best is for beam search. Pass beam_size too. For several samples, repeat the "
+                "prompt."
+            )
+        return None
+    if key is not None:
         raise ValueError(
             "Both key and beam_size were given. Pass one: key to sample, or beam_size to search."
         )
+    return beams.checked_sizes(beam_size, num_best)
+
+
+def _check_choice(
+    key: Array | None, temperature: ArrayLike, top_k: int | None, top_p: ArrayLike | None
+) -> None:
     tempered = not is_concrete(temperature) or not np.isin(temperature, (0, 1)).all()
     if key is None and (tempered or top_k is not None or top_p is not None):
         raise ValueError("temperature, top_k and top_p are for sampling. Pass a key too.")
-    if beam_size is None and (not is_concrete(length_penalty) or length_penalty):
-        raise ValueError("length_penalty is for beam search. Pass beam_size too.")
-
-
-def _prompt_capacity(prompts: Ragged) -> int:
-    """The longest prompt, rounded up so that few sizes are compiled. Under ``jit``, a whole row."""
-    time = prompts.segment_ids.shape[1]
-    if not is_concrete(lengths := prompts.lengths):
-        return time
-    if (empty := np.asarray(prompts.segment_mask) & (np.asarray(lengths) == 0)).any():
-        raise ValueError(
-            f"prompts[{empty.argmax()}] is empty, so there is nothing to continue. "
-            "Begin it with the token that starts a text."
-        )
-    return min(time, max(_MIN_PROMPT_CAPACITY, 1 << (int(lengths.max(initial=1)) - 1).bit_length()))
-
-
-def _prefill(
-    model: CausalLM, prompts: Ragged, *, capacity: int, fingerprint: str | None = None
-) -> tuple[PyTree, Array, Array]:
-    """The state before each prompt's last token, that token, and which ids are unused.
-
-    ``fingerprint`` is here only to be part of the cache key of ``jit``.
-    """
-    earlier = slice(prompts, 0, jnp.maximum(prompts.lengths - 1, 0))
-    start = model.zero_state(prompts.num_segments, max_length=capacity)
-    state, _ = model._features("prompts", earlier, initial_state=start)
-    # An empty prompt gets the token -1, which makes its results NaN.
-    ids, _ = as_index(prompts.values, model.embedding.shape[0])
-    last = pool(prompts.with_values(ids), "last", empty=-1)
-    return state, jnp.where(prompts.segment_mask, last, 0), ~prompts.segment_mask
-
-
-_compiled_prefill = compiling.jit(_prefill, static_argnames=("capacity", "fingerprint"))

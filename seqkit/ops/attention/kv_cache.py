@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from seqkit._base.arrays import select
+from seqkit._base.arrays import grid, select, take
 from seqkit.ops.attention.cache_write import cache_write
 from seqkit.ops.restructure import concatenate
-from seqkit.ragged import Ragged, layout, steps_at
+from seqkit.ragged import Ragged, layout
 from seqkit.ragged.flags import Episodes
 
 
@@ -62,13 +62,19 @@ def append_batch(cache: KVCache, new: Ragged, episodes: Episodes) -> KVCache:
     """A batch's KV caches, as ``append_step`` would leave them after the steps of ``new``."""
     cache = select(episodes.unbroken, cache)
     length = cache.length + episodes.tail
-    age = _ages(capacity_of(cache), length)
-    steps = layout.lengths(new.segment_ids, new.num_segments)
-    latest = steps_at(new, lax.broadcasted_iota(jnp.int32, age.shape, 0), steps[:, None] - 1 - age)
-    written = (age < episodes.tail[:, None])[:, None, :, None]
+    ids, (count, heads, capacity, _) = new.segment_ids, cache.keys.shape
+    steps, tail, end = take((layout.lengths(ids, count), episodes.tail, length), ids)
+    age = steps - 1 - new.positions
+    kept = new.mask & (age < tail) & (age < capacity)
+    # Only the new entries are written, so a donated KV cache is updated in place.
+    index = (
+        jnp.where(kept, ids, -1)[..., None],
+        grid(1, 1, heads)[2],
+        ((end - 1 - age) % capacity)[..., None],
+    )
     keys, values = (
-        jnp.where(written, fresh.swapaxes(1, 2), cached)
-        for fresh, cached in zip(latest, cache[:2], strict=True)
+        cached.at[index].set(fresh, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        for fresh, cached in zip(new.values, cache[:2], strict=True)
     )
     return KVCache(keys, values, length)
 
