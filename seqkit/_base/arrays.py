@@ -98,7 +98,20 @@ def select(condition: Array, tree: PyTree, otherwise: PyTree = None) -> PyTree:
     """
     if otherwise is None:
         otherwise = jax.tree.map(jnp.zeros_like, tree)
-    return jax.tree.map(lambda a, b: jnp.where(align(condition, a), a, b), tree, otherwise)
+    choose = on_key_data(lambda a, b: jnp.where(align(condition, a), a, b))
+    return jax.tree.map(choose, tree, otherwise)
+
+
+def on_key_data(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Lets a function that only moves entries take PRNG keys too, by giving it their integers."""
+
+    def wrapped(leaf: Array, *others: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return function(leaf, *others)
+        data = function(*map(jax.random.key_data, (leaf, *others)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+
+    return wrapped
 
 
 def as_int32(numbers: ArrayLike) -> Array:
@@ -137,10 +150,6 @@ def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
         leaf = jnp.asarray(leaf)
         if leaf.shape[0] == 0:
             return jnp.zeros(index.shape + leaf.shape[1:], leaf.dtype)
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(
-                gather(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf)
-            )
         zero = leaf.dtype.type(0).item()
         return leaf.at[index].get(
             mode="fill",
@@ -150,7 +159,7 @@ def take(tree: PyTree, index: Array, *, distinct: bool = False) -> PyTree:
             wrap_negative_indices=False,
         )
 
-    return jax.tree.map(gather, tree)
+    return jax.tree.map(on_key_data(gather), tree)
 
 
 def take_with_repeats(tree: PyTree, index: Array) -> PyTree:

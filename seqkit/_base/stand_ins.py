@@ -15,7 +15,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from seqkit._base import meshes
-from seqkit._base.arrays import PyTree, flatten, is_floating, select, take, varying_axes
+from seqkit._base.arrays import (
+    PyTree,
+    flatten,
+    is_floating,
+    on_key_data,
+    select,
+    take,
+    varying_axes,
+)
 from seqkit._base.mapping import over_slots
 
 T = TypeVar("T")
@@ -37,7 +45,8 @@ def stand_in(tree: PyTree, exists: Array) -> PyTree:
 
 def filled(real: Array, tree: PyTree, example: PyTree) -> PyTree:
     """``tree`` where ``real`` is true along its leading axes, and ``example`` elsewhere."""
-    return select(real, tree, jax.tree.map(lambda leaf: lax.broadcast(leaf, real.shape), example))
+    ones = (1,) * real.ndim  # The select broadcasts these, which also shards them like tree.
+    return select(real, tree, jax.tree.map(lambda leaf: lax.broadcast(leaf, ones), example))
 
 
 def first_true(flags: Array) -> Array:
@@ -47,7 +56,9 @@ def first_true(flags: Array) -> Array:
 
 
 def _numbered(array: Array) -> Array:
-    return jnp.arange(array.size, dtype=jnp.int32).reshape(array.shape)
+    """Each entry's flat index, sharded like ``array``."""
+    numbers = jnp.arange(array.size, dtype=jnp.int32).reshape(array.shape)
+    return jnp.zeros_like(array, jnp.int32) + numbers
 
 
 def stop_gradient_unless(learning: Array, tree: PyTree) -> PyTree:
@@ -84,7 +95,7 @@ def with_stand_ins(real: Array, tree: PyTree) -> PyTree:
             select(_numbered(real) == first, leaf).sum(tuple(range(real.ndim))).astype(leaf.dtype)
         )
 
-    return filled(real, tree, stand_in(jax.tree.map(example, tree), real.any()))
+    return filled(real, tree, stand_in(jax.tree.map(on_key_data(example), tree), real.any()))
 
 
 def map_where(function: Callable[..., PyTree], real: Array, *arguments: PyTree) -> PyTree:

@@ -58,7 +58,12 @@ def mark_broken(results: T, *sources: RaggedBase) -> T:
     def marked(node: RaggedBase | Array) -> RaggedBase | Array:
         if not isinstance(node, RaggedBase):
             return mark_invalid(broken, node)
-        return mark_invalid_slots(node, layout.slots_of(broken, node.segment_ids))
+        ids, in_use = node.segment_ids, node.segment_mask
+        bad = layout.slots_of(broken, ids)
+        if all(x.segment_ids is ids and x.segment_mask is in_use for x in sources):
+            # These ids show the fault already. New ones would cost later operations a gather.
+            return node._replace(values=mark_invalid(bad, node.values))
+        return mark_invalid_slots(node, bad)
 
     return jax.tree.map(marked, results, is_leaf=lambda node: isinstance(node, RaggedBase))
 

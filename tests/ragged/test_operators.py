@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 
 import seqkit as sk
-from tests.helpers import lay_out, layout_ids, lists
+from tests.helpers import lay_out, layout_ids, lists, sum_cell
 
 A, B = [[0, 2, 3], [], [1]], [[1, 2, 0], [], [3]]
 BINARY = ["eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "pow"]
@@ -58,3 +59,17 @@ def test_a_batch_is_no_array_and_has_no_truth_value_but_keeps_its_hash():
             compare(x, A)
     assert x not in (None,)
     assert {x: 1, x + 0: 2}[x] == 1
+
+
+@pytest.mark.parametrize("step", [(), (1,)])
+def test_scalar_steps_on_an_explicit_mesh(step):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    x = sk.pack([np.reshape(s, (-1, *step)) for s in ([1.0, 2.0], [3.0])])
+    specs = jax.tree.map(lambda a: PartitionSpec("data") if a.ndim > 1 else PartitionSpec(), x)
+
+    def run(x):
+        x, _ = sk.unzip(sk.zip((x * (x > 1).map(jnp.float32) - x**2, x)))
+        return sk.dynamic_rnn(sum_cell, x, initial_state=jnp.zeros((2, *step)))[0]
+
+    with jax.set_mesh(mesh):
+        assert np.ravel(jax.jit(run)(jax.device_put(x, specs))).tolist() == [-3, -6]
