@@ -20,6 +20,7 @@ from seqkit._base.arrays import (
     mark_invalid,
     widen,
 )
+from seqkit._base.gradient_sharding import with_sharded_gradients
 from seqkit.ops.matmul import as_arrays, shares, take_rows
 from seqkit.ragged import Ragged, laid_out_like, mark_broken, mark_invalid_slots, require_ragged
 from seqkit.ragged.sharding import on_every_device
@@ -85,6 +86,9 @@ def _rows(table: Any, index: Array) -> Array:
     divides the table too, it gathers the vocabulary instead, so the FSDP axes are gathered first.
     """
     axes = shares.find(table, 0, index) if len(table.shape) == 2 else None
+    if axes is not None and axes.mesh.auto_axes:
+        # A jit gives the call a name, by which sparse_value_and_grad knows that it is no other use.
+        table = jax.jit(with_sharded_gradients)(table)
     if axes is None or not (axes.rows and axes.parts > 1):
         return take_rows(table, index)
 

@@ -15,6 +15,7 @@ from jax.extend import core
 
 from seqkit._base import checks, jaxprs, meshes
 from seqkit._base.arrays import PyTree, as_int32, flatten, varying_axes, wide
+from seqkit._base.gradient_sharding import with_sharded_gradients
 from seqkit._base.primitive import merge, pick, types_of
 from seqkit.optim.rows import SparseRows
 
@@ -149,6 +150,8 @@ class _Reads:
     def _results(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
         primitive, table = equation.primitive.name, _first_table(operands)
         if table and primitive == "jit":
+            if equation.params["name"] == with_sharded_gradients.__name__:  # It is the same table.
+                return operands
             return self.run(equation.params["jaxpr"], operands)
         arrays = [operand.array for operand in operands]
         results = jaxprs.bind(equation, *arrays)

@@ -128,12 +128,20 @@ def test_other_tables(kind):
         assert_close(jax.jit(tied_loss)(table, None, batch_of_ids(), LABELS), want)
 
 
-def sparse_gradients_of_a_divided_table(shape, kind):
-    gradient = sk.sparse_value_and_grad(lambda t, x: sk.lookup(t, x).values.sum(), sparse=True)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("shape", "kind"), MESHES)
+def test_a_lookups_gradient_is_sharded_as_the_table_or_is_sparse(shape, kind):
+    def total(table, ids):
+        return sk.lookup(table, ids).values.sum()
+
     with on_mesh(shape, kind):
-        _, rows = jax.jit(gradient)(placed(TABLE, "tensor", "data"), batch_of_ids())
+        given = placed(TABLE, "tensor", "data"), batch_of_ids()
+        dense = jax.jit(jax.grad(total))(*given)
+        _, rows = jax.jit(sk.sparse_value_and_grad(total, sparse=True))(*given)
+    assert dense.sharding.is_equivalent_to(given[0].sharding, 2)
     got = np.bincount(np.asarray(rows.ids), np.asarray(rows.values)[:, 0], CLASSES)
-    assert_close(got[:CLASSES], np.bincount(IDS.ravel(), minlength=CLASSES))
+    want = np.bincount(IDS.ravel(), minlength=CLASSES)
+    assert_close((got[:CLASSES], np.asarray(dense)[:, 0]), (want, want))
 
 
 @pytest.mark.exhaustive
@@ -146,7 +154,7 @@ import {__name__} as tests
 for kind in tests.KINDS:
     tests.test_a_tied_loss_and_its_gradients((2, 2), kind)
     tests.test_logits_and_the_top_k((2, 2), kind)
-    tests.sparse_gradients_of_a_divided_table((2, 2), kind)
+    tests.test_a_lookups_gradient_is_sharded_as_the_table_or_is_sparse((2, 2), kind)
 """
     root = Path(__file__).parents[3]
     subprocess.run([sys.executable, "-c", program], cwd=root, check=True, timeout=300)
