@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,11 @@ from jax.typing import DTypeLike
 
 from seqkit._base import checks, compiling
 from seqkit._base.arrays import at_most, grid, is_concrete, mark_invalid, select, take
+from seqkit._base.division import Division, Sections
 from seqkit._base.mapping import over_slots
 from seqkit._base.summary import layer_repr
 from seqkit.layers.dense import (
+    axes_of_products,
     check_products,
     checked_input,
     init_products,
@@ -23,6 +26,7 @@ from seqkit.layers.dense import (
     project_each,
     require_multiple,
 )
+from seqkit.layers.parallel import tensor_parallel
 from seqkit.ops.attention import KERNELS, Kernel, KVCache, attend, cross_step
 from seqkit.ops.attention.context_cache import ContextCache
 from seqkit.ragged import Ragged, assemble, mark_broken, require_ragged, require_same_ids, steps_at
@@ -34,6 +38,7 @@ _MIN_CAPACITY = 64
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
+@tensor_parallel
 class CrossAttention:
     """Attention from each sequence to its context, without the norm and the residual around it:
 
@@ -120,6 +125,19 @@ class CrossAttention:
     @property
     def key_heads(self) -> int:
         return self.key_kernel.shape[-1] // self.head_size
+
+    def division(self) -> Division:
+        """Tensor parallelism divides the heads, and the projected context with them."""
+        runs = ((self.key_heads, self.head_size),)
+        weights = axes_of_products("query")
+        for name in ("key", "value"):
+            weights[f"{name}_kernel"] = Sections(1, runs, projection=True)
+            weights[f"{name}_bias"] = Sections(0, runs)
+        cached: Any = Sections(0, ((self.key_heads, 1),))
+        state = ContextCache(cached, cached, None)  # type: ignore[arg-type]
+        return Division(
+            weights, heads=self.heads, counts=("heads",), state=state, bias="output_bias"
+        )
 
     def zero_state(
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None

@@ -171,3 +171,36 @@ def test_training_holds_nothing_of_size_num_segments_by_time(how):
 
     with jax.set_mesh(mesh):
         assert temp_bytes(gradient, model, *jax.tree.map(placed, (x, memory))) < 2**22
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "axis_type"),
+    [
+        pytest.param(2, AxisType.Explicit, marks=pytest.mark.exhaustive),
+        pytest.param(1, AxisType.Explicit, marks=pytest.mark.release),
+        pytest.param(2, AxisType.Auto, marks=pytest.mark.release),
+    ],
+)
+def test_tensor_parallelism_divides_the_heads_and_changes_no_result(key_heads, axis_type):
+    layer = slow(
+        sk.CrossAttention.init, WIDTH, heads=4, key_heads=key_heads, head_size=2, bias=True
+    )
+
+    @jax.jit
+    def everything(layer, x, memory):
+        def loss(layer, values):
+            state, y = layer(
+                x, initial_state=layer.zero_state(4), context=memory.with_values(values)
+            )
+            _, stepped = jax.vmap(layer.step)(state, sk.pool(x, "first"))
+            return jnp.sin(y.values).sum(), (state, y.values, stepped)
+
+        return jax.grad(loss, (0, 1), has_aux=True)(layer, memory.values)
+
+    want = everything(layer, X, MEMORY)
+    with jax.set_mesh(jax.make_mesh((2,), ("tensor",), (axis_type,), devices=jax.devices("cpu"))):
+        got = everything(sk.shard(layer, tensor="tensor"), X, MEMORY)
+    assert_close(got, want)
+    d_kernel, keys = got[0][0].query_kernel, got[1][0].keys
+    assert d_kernel.sharding.shard_shape(d_kernel.shape) == (WIDTH, 4)
+    assert keys.sharding.shard_shape(keys.shape)[1] == 1
