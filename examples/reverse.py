@@ -1,4 +1,4 @@
-"""An encoder and a decoder with attention learn to reverse sequences that they have not seen.
+"""A Transformer encoder-decoder learns to reverse sequences that it has not seen.
 
 Sources and targets are packed independently. Run it with ``python examples/reverse.py``.
 """
@@ -6,7 +6,6 @@ Sources and targets are packed independently. Run it with ``python examples/reve
 import argparse
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -24,44 +23,32 @@ def sequences(count: int) -> list[list[int]]:
     return [list(distinct[i]) for i in rng.permutation(count)]
 
 
-def init(key: jax.Array) -> dict:
-    keys = jax.random.split(key, 4)
-    return {
-        "embedding": jax.random.normal(keys[0], (SYMBOLS, WIDTH)),
-        "encoder": sk.StackedRNN.init(
-            keys[1], WIDTH, WIDTH // 2, cell=sk.GRU, direction="bidirectional"
-        ),
-        "decoder": sk.GRU.init(keys[2], WIDTH, WIDTH),
-        "head": sk.OutputHead.init(keys[3], (WIDTH, WIDTH), SYMBOLS),
-    }
+def stack(*layers: sk.Layer) -> sk.Sequential:
+    blocks = [sk.Residual([sk.LayerNorm.init(WIDTH), layer]) for layer in layers]
+    return sk.Sequential([*blocks, sk.LayerNorm.init(WIDTH)])
 
 
-def encode(params: dict, source: sk.Ragged) -> tuple[jax.Array, sk.Ragged]:
-    """Returns the decoder's initial state, and the memory that it attends to."""
-    states, memory = params["encoder"](sk.lookup(params["embedding"], source))
-    return jnp.concatenate(states, axis=-1), memory
+def init(key: jax.Array) -> tuple[sk.Sequential, sk.CausalLM]:
+    keys = jax.random.split(key, 8)
+    embedding = sk.Embedding.init(keys[0], SYMBOLS, WIDTH, max_positions=LONGEST, scale=0.1)
+    encoder = stack(
+        sk.Attention.init(keys[1], WIDTH, heads=4, causal=False),
+        sk.MLP.init(keys[2], WIDTH, WIDTH),
+    )
+    decoder = stack(
+        sk.Attention.init(keys[3], WIDTH, heads=4),
+        sk.CrossAttention.init(keys[4], WIDTH, heads=4),
+        sk.MLP.init(keys[5], WIDTH, WIDTH),
+    )
+    body = sk.Sequential([sk.Positions.init(keys[6], LONGEST + 1, WIDTH, scale=0.1), decoder])
+    table = 0.1 * jax.random.normal(keys[7], (SYMBOLS, WIDTH))
+    return sk.Sequential([embedding, encoder]), sk.CausalLM(table, body)
 
 
-def loss(params: dict, source: sk.Ragged, target: sk.Ragged) -> jax.Array:
-    state, memory = encode(params, source)
-    previous = sk.lookup(params["embedding"], sk.shift(target, fill=START))
-    _, y = sk.dynamic_rnn(params["decoder"], previous, initial_state=state)
-    features = y.values, sk.attend(y, memory, scale=1.0).values
-    losses = params["head"].softmax_loss(features, target.values, where=target.mask)
-    return losses.mean(where=target.mask)
-
-
-@jax.jit
-def predict(params: dict, source: sk.Ragged) -> sk.Ragged:
-    def step(state: tuple, token: jax.Array) -> tuple[tuple, jax.Array]:
-        h, memory, length = state
-        h, y = params["decoder"](h, params["embedding"][token])
-        weights = jax.nn.softmax(memory @ y, where=jnp.arange(LONGEST) < length)
-        return (h, memory, length), params["head"].logits((y, weights @ memory))
-
-    h, memory = encode(params, source)
-    state = h, *memory.to_padded(LONGEST)
-    return sk.beam_search(step, state, START, beam_size=3, max_length=LONGEST + 1, end=END).tokens
+def loss(model: tuple, source: sk.Ragged, target: sk.Ragged) -> jax.Array:
+    encoder, decoder = model
+    losses = decoder.loss(target, start=START, context=encoder(source)[1])
+    return losses.sum() / target.lengths.sum(dtype=losses.dtype)
 
 
 def main(train: int, test: int, epochs: int) -> float:
@@ -70,23 +57,26 @@ def main(train: int, test: int, epochs: int) -> float:
     shape = {"rows": (32, 32), "time": (LONGEST, LONGEST + 2)}
     steps = epochs * len(sk.batches(pairs, **shape))
     optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adam(optax.linear_schedule(8e-3, 0, steps))
+        optax.clip_by_global_norm(1.0), optax.adam(optax.linear_schedule(5e-3, 0, steps))
     )
 
     @jax.jit
-    def update(params: dict, opt_state: tuple, source: sk.Ragged, target: sk.Ragged) -> tuple:
-        value, grads = jax.value_and_grad(loss)(params, source, target)
+    def update(model: tuple, opt_state: tuple, source: sk.Ragged, target: sk.Ragged) -> tuple:
+        value, grads = jax.value_and_grad(loss)(model, source, target)
         updates, opt_state = optimizer.update(grads, opt_state)
-        return optax.apply_updates(params, updates), opt_state, value
+        return optax.apply_updates(model, updates), opt_state, value
 
-    params = init(jax.random.key(0))
-    opt_state = optimizer.init(params)
+    model = init(jax.random.key(0))
+    opt_state = optimizer.init(model)
     for epoch in range(epochs):
         for (source, target), _ in sk.batches(pairs, **shape, seed=epoch):
-            params, opt_state, value = update(params, opt_state, source, target)
+            model, opt_state, value = update(model, opt_state, source, target)
         print(f"epoch {epoch + 1}: loss {value:.4f}")
 
-    guesses = sk.unpack(predict(params, sk.pack(data[train:])))
+    encoder, decoder = model
+    _, memory = encoder(sk.pack(data[train:]))
+    search = {"beam_size": 3, "max_length": LONGEST + 1, "end": END}
+    guesses = sk.unpack(sk.generate(decoder, [[START]] * test, context=memory, **search).tokens)
     exact = np.mean([g.tolist() == s[::-1] for g, s in zip(guesses, data[train:], strict=True)])
     print(f"{data[train]} -> {guesses[0].tolist()}")
     print(f"exact matches on {test} unseen sequences: {exact:.2%}")
