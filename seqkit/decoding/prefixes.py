@@ -189,7 +189,7 @@ def _search(
         picks, best, ending = now
         return jnp.divmod(jnp.take_along_axis(picks, select(ending, best, chosen), axis=1), classes)
 
-    first = model and lm_step(model.state, model.start, model.fixed, fixed_axis=0)
+    first = lm_step(model.state, model.start, model.fixed, fixed_axis=0) if model else None
     inputs = ids.T, (layout.starts(ids) | (ids < 0)).T, log_probs.swapaxes(0, 1)
     nowhere = jnp.zeros((ids.shape[0], wanted), jnp.int32)
     beams, nowhere = varying_as((starts(nowhere[:, 0]), nowhere), (inputs, first, weight, bonus))

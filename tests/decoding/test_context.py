@@ -38,6 +38,7 @@ SEARCHES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_context_acts_as_it_would_in_the_state(name):
     search = functools.partial(SEARCHES[name], start=START, max_length=4, end=0)
@@ -103,6 +104,7 @@ def test_no_loop_carries_the_keys_of_cross_attention_and_no_beam_gets_a_copy(nam
         assert not (shapes and equation.primitive.name in ("while", "scan", "cond"))
 
 
+@pytest.mark.exhaustive
 def test_each_result_gets_its_examples_keys_back_in_its_state():
     search = functools.partial(SEARCHES["beam"], start=START, max_length=3, end=0, with_state=True)
     got = jax.jit(lambda state: search(reading_a_cache, state))(CACHED)

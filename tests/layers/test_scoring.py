@@ -57,6 +57,7 @@ def test_with_start_the_first_token_is_scored_and_can_be_flagged():
     assert np.isnan(run(x, np.array([3, 7, 1, -1]))[1]).tolist() == [False, True, False, True]
 
 
+@pytest.mark.exhaustive
 def test_start_need_not_fit_the_dtype_of_the_tokens():
     model = sk.CausalLM(randomised(jnp.zeros((300, WIDTH))), MLP)
     x = sk.Ragged.from_padded(np.array([[1, 2]], np.uint8))
