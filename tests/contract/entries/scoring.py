@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import seqkit as sk
 from tests import reference
 from tests.contract import operations
 from tests.contract.operations import Operation, token_ids
