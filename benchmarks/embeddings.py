@@ -1,8 +1,8 @@
 """MiniLM's embeddings of 1,000 IMDB reviews, beside transformers and ONNX Runtime.
 
-The reviews are sorted by length and dealt into five parts, and each round takes the next part. So
-five rounds embed every review once, and the peers' batches have next to no padding. Each side first
-picks its fastest batch size. Batching and mean pooling are timed, and tokenising is not.
+seqkit packs the reviews, and the peers sort them by length. Each side picks its fastest batch size.
+A round runs every fifth batch, so five rounds embed every review once. The model and mean pooling
+are timed, and tokenising and batching are not.
 """
 
 import functools
@@ -10,6 +10,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,12 +24,10 @@ from seqkit.recipes.reading.labelled import read_labelled
 
 MODEL, ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 COUNT, LONGEST, PARTS = size(1000, 20), size(256, 16), 5
-BLOCK = size(40, 2)  # The reviews are dealt this many at a time. Each peer's batch size divides it.
-PEER_BATCHES = size((2, 8, 20) if on_cpu() else (20, 40), (2,))
-TOKENS_IN_A_BATCH = size((512, 1024, 2048) if on_cpu() else (4096, 8192), (32,))
 
-Embed = Callable[[Reviews, int], np.ndarray]
-"""Gives the reviews' vectors, in their order, with batches of the given size."""
+Batches = list[tuple[Any, np.ndarray]]
+"""Each batch's input, and the review of each of its vectors, or -1."""
+Embed = Callable[[Any], Any]
 
 
 def tokenised(imdb: Path | None) -> Reviews:
@@ -46,27 +45,22 @@ def tokenised(imdb: Path | None) -> Reviews:
     return [np.int32(each.ids) for each in tokenizer.encode_batch(texts)]
 
 
+def packed(texts: Reviews, tokens: int) -> Batches:
+    return list(sk.batches(texts, rows=1, time=tokens))
+
+
+def by_length(texts: Reviews, count: int) -> Batches:
+    def batch(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ids, lengths = padded([texts[i] for i in index])
+        return np.int64(ids), np.int64(np.arange(ids.shape[1]) < lengths[:, None])
+
+    order = np.argsort([len(text) for text in texts])
+    return [(batch(index), index) for index in np.split(order, range(count, len(texts), count))]
+
+
 def in_seqkit() -> Embed:
-    encoder = sk.interop.load_encoder(MODEL)
     means = jax.jit(lambda encoder, tokens: sk.pool(encoder(tokens)[1], "mean"))
-
-    def embed(texts: Reviews, tokens: int) -> np.ndarray:
-        batches = sk.batches(texts, rows=1, time=tokens, num_segments=tokens // 32 + 1)
-        vectors, indices = zip(*[(means(encoder, x), i) for x, i in batches], strict=True)
-        return np.concatenate(vectors)[np.argsort(np.concatenate(indices))[-len(texts) :]]
-
-    return embed
-
-
-def _in_padded_batches(hidden: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Embed:
-    def means(texts: Reviews) -> np.ndarray:
-        ids, lengths = padded(texts)
-        mask = np.arange(ids.shape[1]) < lengths[:, None]
-        return hidden(ids.astype(np.int64), mask.astype(np.int64)) / lengths[:, None]
-
-    return lambda texts, n: np.concatenate(
-        [means(texts[i : i + n]) for i in range(0, len(texts), n)]
-    )
+    return functools.partial(means, sk.interop.load_encoder(MODEL))
 
 
 def in_transformers() -> Embed:
@@ -79,12 +73,12 @@ def in_transformers() -> Embed:
     model.pooler = None
 
     @torch.inference_mode()
-    def sums(*arrays: np.ndarray) -> np.ndarray:
-        ids, mask = (torch.from_numpy(array).to(DEVICE) for array in arrays)
-        hidden = model(ids, None if arrays[1].all() else mask).last_hidden_state
-        return (mask[:, None].float() @ hidden)[:, 0].cpu().numpy()
+    def means(batch: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        ids, mask = (torch.from_numpy(array).to(DEVICE) for array in batch)
+        hidden = model(ids, None if batch[1].all() else mask).last_hidden_state
+        return ((mask / mask.sum(1, keepdim=True))[:, None] @ hidden)[:, 0].cpu().numpy()
 
-    return _in_padded_batches(sums)
+    return means
 
 
 def in_onnxruntime() -> Embed:
@@ -97,54 +91,58 @@ def in_onnxruntime() -> Embed:
     path = huggingface_hub.hf_hub_download(ONNX, "onnx/model.onnx")
     session = onnxruntime.InferenceSession(path, options)
 
-    def sums(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    def means(batch: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        ids, mask = batch
         given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
-        return np.einsum("bt,btw->bw", np.float32(mask), session.run(None, given)[0])
+        weights = np.float32(mask / mask.sum(1, keepdims=True))
+        return np.einsum("bt,btw->bw", weights, session.run(None, given)[0])
 
-    return _in_padded_batches(sums)
+    return means
 
 
-def _fastest(embed: Embed, sizes: Sequence[int], sample: Reviews) -> int:
-    def seconds(batch: int) -> float:
-        embed(sample[:2], batch)
-        start = time.perf_counter()
-        embed(sample, batch)
-        return time.perf_counter() - start
+def _vectors(embed: Embed, batches: Batches) -> dict[int, np.ndarray]:
+    """Each review's vector. All batches are started before any result is waited for."""
+    results = [(index, embed(batch)) for batch, index in batches]
+    pairs = (zip(index, np.asarray(vectors), strict=True) for index, vectors in results)
+    return {i: vector for i, vector in itertools.chain(*pairs) if i >= 0}
 
-    return min(sizes, key=seconds)
+
+def _speed(embed: Embed, batches: Batches, texts: Reviews) -> float:
+    """Real tokens a second, on a twenty-fifth of the batches."""
+    sample = batches[min(12, len(batches) - 1) :: 25]
+    _vectors(embed, sample[:1])
+    start = time.perf_counter()
+    return sum(len(texts[i]) for i in _vectors(embed, sample)) / (time.perf_counter() - start)
 
 
 def embeddings(imdb: Path | None) -> Iterator[Case]:
-    texts = sorted(tokenised(imdb), key=len)
-    # Dealing forwards and then backwards gives the parts nearly the same number of tokens.
-    order, parts = itertools.cycle([*range(PARTS), *range(PARTS)[::-1]]), [[] for _ in range(PARTS)]
-    for start in range(0, COUNT, BLOCK):
-        parts[next(order)] += texts[start : start + BLOCK]
-    tokens, vectors = sum(map(len, texts)), {}
+    texts, found = tokenised(imdb), dict[str, dict[int, np.ndarray]]()
+    tokens = sum(map(len, texts))
 
-    def side(name: str, make: Callable[[], Embed], sizes: Sequence[int], unit: str) -> Side:
-        embed, turns = make(), itertools.cycle(range(PARTS))
-        batch = _fastest(embed, sizes, texts[-BLOCK:])
+    def side(name: str, make: Callable[[], Embed], sizes: Sequence[int]) -> Side:
+        batcher, unit = (packed, "tokens") if name == "seqkit" else (by_length, "reviews")
+        embed, options = make(), {n: batcher(texts, n) for n in sizes}
+        best = max(sizes, key=lambda n: _speed(embed, options[n], texts))
+        parts = itertools.cycle([options[best][i::PARTS] for i in range(PARTS)])
 
         def run() -> None:
-            part = next(turns)
-            vectors.setdefault(name, {})[part] = embed(parts[part], batch)
+            found.setdefault(name, {}).update(_vectors(embed, next(parts)))
 
-        return Side(f"{name}, {batch} {unit} a batch", run, tokens // PARTS)
+        return Side(f"{name}, {best} {unit} a batch", run, tokens // PARTS)
 
-    def compare(name: str) -> None:
-        shared = vectors[name].keys() & vectors["seqkit"].keys()
-        got, want = (np.concatenate([vectors[n][i] for i in shared]) for n in (name, "seqkit"))
-        np.testing.assert_allclose(got, want, atol=1e-4 if on_cpu() else 1e-2, equal_nan=False)
-        print(f"{name} gives seqkit's {len(got):,} vectors, within {np.abs(got - want).max():.0e}.")
-
-    peers = [("transformers", "transformers", in_transformers)]
-    peers += [("ONNX Runtime", "onnxruntime", in_onnxruntime)] if on_cpu() else []
-    sides = [side("seqkit", in_seqkit, TOKENS_IN_A_BATCH, "tokens")]
-    for name, module, make in peers:
-        sides.append(attempt(module, functools.partial(side, name, make, PEER_BATCHES, "reviews")))
+    ours = size((1024, 2048, 4096) if on_cpu() else (4096, 8192), (32,))
+    theirs = size((2, 8, 20) if on_cpu() else (20, 50), (2,))
+    sides = [
+        side("seqkit", in_seqkit, ours),
+        attempt("transformers", lambda: side("transformers", in_transformers, theirs)),
+        on_cpu() and attempt("onnxruntime", lambda: side("ONNX Runtime", in_onnxruntime, theirs)),
+    ]
     # Six layers, each with 12 * 384 ** 2 weights, and attention over the token's own review.
     flops = 6 * (24 * 384**2 + 4 * 384 * sum(len(text) ** 2 for text in texts) / tokens)
     yield Case(f"MiniLM, the embeddings of {COUNT:,} reviews", list(filter(None, sides)), flops)
-    for name in vectors.keys() - {"seqkit"}:
-        compare(name)
+
+    want = found.pop("seqkit")
+    for name, got in found.items():
+        gaps = np.abs([got[i] - want[i] for i in got.keys() & want.keys()])
+        np.testing.assert_array_less(gaps, 1e-4 if on_cpu() else 1e-2, f"{name} disagrees")
+        print(f"{name} gives seqkit's {len(gaps):,} vectors, within {gaps.max():.0e}.")

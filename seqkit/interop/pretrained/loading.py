@@ -1,9 +1,10 @@
 """Loading a published model as seqkit's layers."""
 
 import dataclasses
+import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from seqkit.interop.pretrained.checkpoint import Checkpoint
 from seqkit.interop.pretrained.source import Source
 from seqkit.layers.combinators import Sequential
 from seqkit.layers.language import CausalLM, compute_dtype_name
+from seqkit.layers.sharding import shard
 from seqkit.packing import pack
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -29,6 +31,8 @@ def load_pretrained(
     remat: bool = False,
     scan: bool = False,
     revision: str | None = None,
+    fsdp: str | Sequence[str] | None = None,
+    tensor: str | Sequence[str] | None = None,
 ) -> CausalLM:
     """Loads a causal language model as seqkit's layers.
 
@@ -49,14 +53,20 @@ def load_pretrained(
             pass, as in ``Sequential``.
         scan: Compiles one group of layers and loops over the groups, as in ``Sequential``.
         revision: A branch, a tag or a commit hash on the hub. The default is "main".
+        fsdp: The axis of the current mesh for FSDP, as in ``sk.shard``. Each device is sent only
+            its own shards, one weight at a time, so the model need not fit a device or the host.
+        tensor: The axis for tensor parallelism, likewise.
     """
     dtype = _weight_dtype(dtype)
     compute_dtype = None if compute_dtype is None else compute_dtype_name(compute_dtype)
+    place = _placement(fsdp, tensor)
     source = Source(name_or_folder, revision)
     stored = _opened(source, encoder=False)
     body = stored.parts.body(remat, scan)
     plan = dataclasses.replace(stored.plan, body=body, compute_dtype=compute_dtype)
-    return _read(source, stored, plan, dtype, lambda m: m.step(m.zero_state(max_length=1), 0))
+    return _read(
+        source, stored, plan, dtype, place, lambda m: m.step(m.zero_state(max_length=1), 0)
+    )
 
 
 def load_encoder(
@@ -67,6 +77,8 @@ def load_encoder(
     remat: bool = False,
     scan: bool = False,
     revision: str | None = None,
+    fsdp: str | Sequence[str] | None = None,
+    tensor: str | Sequence[str] | None = None,
 ) -> Sequential:
     """Loads BERT, MiniLM or E5 as a ``Layer`` from token ids to the last hidden states.
 
@@ -78,12 +90,24 @@ def load_encoder(
     """
     dtype = _weight_dtype(dtype)
     compute_dtype = None if compute_dtype is None else compute_dtype_name(compute_dtype)
+    place = _placement(fsdp, tensor)
     source = Source(name_or_folder, revision)
     stored = _opened(source, encoder=True)
     embedding: Any
     embedding, *others = stored.parts.body(remat, scan).layers
     plan = Sequential([dataclasses.replace(embedding, compute_dtype=compute_dtype), *others])
-    return _read(source, stored, plan, dtype, lambda model: model(pack([[0]])))
+    return _read(source, stored, plan, dtype, place, lambda model: model(pack([[0]])))
+
+
+def _placement(
+    fsdp: str | Sequence[str] | None, tensor: str | Sequence[str] | None
+) -> Callable[[Any], Any]:
+    """A function that gives shardings to a model's shapes."""
+    if fsdp is None and tensor is None:
+        return lambda shapes: shapes
+    place = functools.partial(shard, fsdp=fsdp, tensor=tensor)
+    place(())  # It checks the mesh and its axes, before anything is downloaded.
+    return place
 
 
 def _opened(source: Source, encoder: bool) -> Checkpoint:
@@ -96,7 +120,12 @@ def _opened(source: Source, encoder: bool) -> Checkpoint:
 
 
 def _read(
-    source: Source, stored: Checkpoint, plan: Any, dtype: np.dtype | None, run: Callable[[Any], Any]
+    source: Source,
+    stored: Checkpoint,
+    plan: Any,
+    dtype: np.dtype | None,
+    place: Callable[[Any], Any],
+    run: Callable[[Any], Any],
 ) -> Any:
     """The model of a plan, read one weight at a time. ``run`` is traced first, on shapes alone."""
     shapes = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape(stored.shapes), np.float32), plan)
@@ -107,11 +136,19 @@ def _read(
         message = f"The tensors of {source.name} do not fit its configuration: {error}"
         raise ValueError(message) from error
 
-    def read(link: links.Link) -> jax.Array:
+    def read(link: links.Link, like: jax.ShapeDtypeStruct) -> jax.Array:
+        weight = link.read(stored.tensor, dtype)
+        if like.sharding is None:
+            array = jnp.asarray(weight)
+        else:
+            # A view would keep the whole weight alive on a CPU, which does not copy its shards.
+            array = jax.make_array_from_callback(
+                like.shape, like.sharding, lambda i: weight[i].copy()
+            )
         # Waiting for the transfer keeps the host's copies from piling up.
-        return jnp.asarray(link.read(stored.tensor, dtype)).block_until_ready()
+        return array.block_until_ready()
 
-    model = jax.tree.map(read, plan)
+    model = jax.tree.map(read, plan, place(shapes))
     source.record_load()
     return model
 

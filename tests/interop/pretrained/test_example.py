@@ -1,4 +1,4 @@
-"""examples/finetune.py."""
+"""examples/finetune.py and examples/search.py."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import seqkit as sk
 from tests.interop.pretrained import models
 
 finetune = pytest.importorskip("examples.finetune")
+search = pytest.importorskip("examples.search")
 tokenizers = pytest.importorskip("tokenizers")
 
 
@@ -46,3 +47,18 @@ def test_a_short_run(tokenizer, tmp_path, lora):
     with jax.numpy_rank_promotion("allow"):
         before, *after = finetune.main(str(folder), tmp_path / "new", 16, 0.02, lora)
     assert max(after) < before / 2
+
+
+@pytest.mark.exhaustive
+def test_search_ranks_by_the_cosines_of_mean_hidden_states(tokenizer, tmp_path):
+    (source := models.bert()).save_pretrained(tmp_path)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    texts = {"See it .": [1, 3, 4], "Skip": [2], "it it Skip See": [3, 3, 2, 1], "See": [1]}
+    means = {t: source(models.torch.tensor([ids]))[0][0].mean(0) for t, ids in texts.items()}
+    want = [
+        (models.torch.cosine_similarity(v, means["See"], 0).item(), t) for t, v in means.items()
+    ]
+    want = sorted(want, reverse=True)[:3]
+    got = search.search(str(tmp_path), "See", list(texts), 3)
+    assert [text for _, text in got] == [text for _, text in want]
+    np.testing.assert_allclose([score for score, _ in got], [score for score, _ in want], 1e-4)

@@ -94,7 +94,7 @@ def test_gemma3_scans_its_whole_groups_and_runs_the_rest_after_them(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("published_names", [True, False])
+@pytest.mark.parametrize("published_names", [True, pytest.param(False, marks=pytest.mark.release)])
 def test_gemma3_beside_a_vision_encoder(published_names, tmp_path):
     vision = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8}
     vision |= {"num_attention_heads": 2, "patch_size": 2, "image_size": 4}
