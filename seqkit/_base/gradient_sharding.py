@@ -5,12 +5,11 @@ would leave it so. On explicit axes, JAX's types already prevent that.
 """
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 
 from seqkit._base import meshes
-from seqkit._base.arrays import PyTree, is_floating
-from seqkit._base.primitive import Leaves, Primitive
+from seqkit._base.arrays import PyTree
 
 
 def with_sharded_gradients(weights: PyTree) -> PyTree:
@@ -19,8 +18,8 @@ def with_sharded_gradients(weights: PyTree) -> PyTree:
         return weights
 
     def marked(leaf: Array) -> Array:
-        is_matrix = isinstance(leaf, jax.core.Tracer) and leaf.ndim > 1 and is_floating(leaf)
-        return _identity(leaf) if is_matrix else leaf
+        is_matrix = isinstance(leaf, jax.core.Tracer) and leaf.ndim > 1
+        return _identity(leaf) if is_matrix and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
     return jax.tree.map(marked, weights)
 
@@ -32,15 +31,7 @@ def _identity(weight: Array) -> Array:
 
 @_identity.defjvp
 def _identity_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return primals[0], _Tangent().bind(jax.typeof(tangents[0]), *primals, *tangents)
-
-
-class _Tangent(Primitive):
-    """Maps ``(weight, tangent)`` to the tangent. Its transpose ties the two shardings together."""
-
-    def value(self, *arguments: Array) -> Array:
-        return arguments[1]
-
-    def transpose(self, cotangents: Leaves, leaves: Leaves) -> Leaves:
-        (gradient,), (weight, _) = cotangents, leaves
-        return None, None if gradient is None else shard_alike(gradient, weight)[0]
+    (weight,), (tangent,) = primals, tangents
+    # The condition never holds. But it is sharded as the weight is, and the partitioner then shards
+    # the selected gradient in the same way.
+    return weight, jnp.where(weight > jnp.inf, 0, tangent)
