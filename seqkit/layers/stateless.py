@@ -34,7 +34,8 @@ from seqkit.ragged.flags import Flags, read_flags
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
-    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    # PyTorch's form. JAX's uses erfc, which is slower on a CPU.
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
 }
