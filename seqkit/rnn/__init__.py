@@ -5,8 +5,10 @@ folder of their own:
 
     dynamic.py              The entry point
     arguments.py            Its argument checks
+    context.py              Hoists the work on a cell's context out of the loop
     backends/__init__.py    The list of back ends
     backends/call.py        What a back end is given
+    backends/graph.py       A step as a dataflow graph, for hoisting and compiling
     backends/scan/          The definition, in plain JAX
     backends/native/        The C++ kernels, for a CPU
     backends/fused/         The persistent kernel, for a Hopper GPU

@@ -1,6 +1,9 @@
 """Checks the arguments of ``dynamic_rnn``, once, for every back end."""
 
 import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +16,8 @@ from seqkit.ragged import Ragged, assemble, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.rnn import foreign
 from seqkit.rnn.backends import KERNELS
-from seqkit.rnn.backends.call import Call, Options
-from seqkit.rnn.cells.base import Cell, Step, cast_input, compute_dtype
+from seqkit.rnn.backends.call import Call, Options, Result
+from seqkit.rnn.cells.base import Cell, cast_input, compute_dtype
 from seqkit.rnn.cells.lstm import LSTM
 from seqkit.rnn.cells.mingru import LinearCell
 
@@ -22,10 +25,11 @@ _ZEROS = Cell.zero_state, LSTM.zero_state, LinearCell.zero_state
 
 
 def checked(
-    cell: Cell | Step,
+    cell: Cell | Callable[..., Result],
     x: Ragged,
     *,
     initial_state: PyTree,
+    context: PyTree,
     reverse: bool,
     reset: Flags,
     done: Flags,
@@ -46,11 +50,13 @@ def checked(
     flagged = _check_direction(reverse, reset, done)
     reset_to = reset_to if flagged else None
     cell = foreign.unwrapped(cell)
+    context = None if context is None else _checked_context(context, cell, x)
+    extra = () if context is None else (context,)
     if isinstance(cell, Cell):
         cell = as_arrays(cell)  # The back ends read a cell's kernels directly.
     else:
         initial_state = _broadcast_state(initial_state, x)
-        cell, x = foreign.as_function(cell, x, initial_state, key)
+        cell, x = foreign.as_function(cell, x, initial_state, key, *extra)
     _check_dropout(cell, recurrent_dropout)
     key = key if recurrent_dropout else None
     options = Options(
@@ -67,9 +73,27 @@ def checked(
     if isinstance(cell, Cell):
         x, initial, restart = _for_cell(cell, x, initial_state, reset_to, flagged)
     else:
-        initial = _for_function(cell, x, initial_state)
+        initial = _for_function(cell, x, initial_state, *extra)
         restart = None if reset_to is None else checks.state("reset_to", reset_to, initial)
-    return Call(cell, x, initial, flags[0], flags[1], key, options, restart), sources
+    return Call(cell, x, initial, flags[0], flags[1], key, options, restart, context), sources
+
+
+def _checked_context(context: PyTree, cell: object, x: Ragged) -> PyTree:
+    if isinstance(cell, Cell):
+        raise TypeError(
+            f"context was given, but a {type(cell).__name__} takes only a state and an input. Pass "
+            "a function, such as `lambda h, x, c: cell(h, jnp.concatenate([x, c]))`, and an "
+            "initial_state."
+        )
+    nodes = jax.tree.leaves(context, lambda node: isinstance(node, Ragged))
+    if any(isinstance(node, Ragged) for node in nodes):
+        raise TypeError(
+            "context holds a Ragged, but it needs arrays [num_segments, ...]. "
+            "Pass the batch's to_padded(), which gives its values and their lengths."
+        )
+    context = checks.arrays("context", context)
+    checks.leading("context", context, (x.num_segments,), "num_segments")
+    return jax.tree.map(jnp.asarray, context)
 
 
 def _check_direction(reverse: bool, reset: Flags, done: Flags) -> bool:
@@ -132,7 +156,7 @@ def _broadcast_state(initial: PyTree, x: Ragged) -> PyTree:
     return checks.state("initial_state", initial, jax.tree.map(like, initial))
 
 
-def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
+def _for_function(cell: Any, x: Ragged, initial: PyTree, *context: PyTree) -> PyTree:
     """Checks a function's initial state, and promotes it to the dtypes that the function makes."""
     if isinstance(cell, type):
         raise TypeError(f"cell is the class {cell.__name__}. Make a cell with its init.")
@@ -144,8 +168,12 @@ def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
             f"Pass [num_segments, ...] with num_segments={x.num_segments}."
         )
 
+    if context:
+        _require_third_argument(cell)
     one = jax.eval_shape(lambda: zeros((), initial, 1))
-    result = jax.eval_shape(lambda: cell(zeros((), initial, 1), zeros((), x.values, 2)))
+    result = jax.eval_shape(
+        lambda: cell(zeros((), initial, 1), zeros((), x.values, 2), *zeros((), context, 1))
+    )
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"cell returned {_describe(result)}. Return a pair, (state, y).")
     if _describe(result[0]) != _describe(one):
@@ -154,6 +182,18 @@ def _for_function(cell: Step, x: Ragged, initial: PyTree) -> PyTree:
             "structure and shapes, and give initial_state a leading num_segments axis."
         )
     return jax.tree.map(_promoted, initial, result[0])
+
+
+def _require_third_argument(cell: Callable[..., Result]) -> None:
+    try:
+        inspect.signature(cell, follow_wrapped=False).bind(None, None, None)
+    except ValueError:  # It has no signature to read.
+        return
+    except TypeError as error:
+        raise TypeError(
+            f"context was given, but cell cannot take it: {error}. "
+            "Pass a function (state, x, context)."
+        ) from None
 
 
 def _promoted(leaf: Array, made: Array) -> Array:

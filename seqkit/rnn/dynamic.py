@@ -1,7 +1,9 @@
 """The entry point ``dynamic_rnn``, which checks its arguments and calls a back end."""
 
 import inspect
+from collections.abc import Callable
 
+import jax
 from jax import Array
 
 from seqkit._base.arrays import PyTree
@@ -11,15 +13,17 @@ from seqkit.ragged.flags import Flags
 from seqkit.ragged.sharding import by_rows
 from seqkit.rnn import arguments
 from seqkit.rnn.backends import BACKENDS, Kernel
-from seqkit.rnn.cells.base import Cell, Step
+from seqkit.rnn.cells.base import Cell
+from seqkit.rnn.context import hoisted
 
 
 @by_rows(flags=("reset", "done"))
 def dynamic_rnn(
-    cell: Cell | Step,
+    cell: Cell | Callable[..., tuple[PyTree, PyTree]],
     x: Ragged,
     *,
     initial_state: PyTree = None,
+    context: PyTree = None,
     reverse: bool = False,
     reset: Flags = None,
     done: Flags = None,
@@ -46,6 +50,10 @@ def dynamic_rnn(
         x: The inputs, ``[rows, time, ...]``.
         initial_state: The initial states, ``[num_segments, ...]``. For a built-in cell the default
             is zeros. A plain function requires this argument. A scalar is used for every sequence.
+        context: A pytree ``[num_segments, ...]`` that each sequence reads at every step, such as an
+            attention memory or static covariates. The cell must then be a function, and is called
+            as ``cell(state, x[t], context[i])``. It is differentiable, and flags leave it alone.
+            What the cell computes from only the context and its weights is computed once.
         reverse: Whether to read each sequence from its end. Outputs stay aligned with their inputs.
         reset: Flags that zero the state *before* each flagged step. They are booleans or 0/1, as a
             ``Ragged`` in any layout or as an array ``[rows, time]``.
@@ -89,6 +97,7 @@ def dynamic_rnn(
         cell,
         x,
         initial_state=initial_state,
+        context=context,
         reverse=reverse,
         reset=reset,
         done=done,
@@ -102,11 +111,13 @@ def dynamic_rnn(
         recurrent_dropout=recurrent_dropout,
         key=key,
     )
-    finals, outputs = BACKENDS.run(call.options.kernel, call)
+    finals, outputs = BACKENDS.run(call.options.kernel, hoisted(call))
     return mark_broken((finals, assemble(outputs, x.segment_ids, x.segment_mask)), *sources)
 
 
-def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoice:
+def which_kernel(
+    cell: Cell | Callable[..., tuple[PyTree, PyTree]], x: Ragged, **options: object
+) -> KernelChoice:
     """Reports which back end ``dynamic_rnn`` would use for these arguments, without running it.
 
     The answer is for the default device. If the program is later exported, compiled for another
@@ -122,4 +133,6 @@ def which_kernel(cell: Cell | Step, x: Ragged, **options: object) -> KernelChoic
     given = inspect.signature(dynamic_rnn).bind(cell, x, **options)
     given.apply_defaults()
     call, _ = arguments.checked(**given.arguments)
-    return BACKENDS.choose(call.options.kernel, call)
+    found: list[KernelChoice] = []
+    jax.eval_shape(lambda: found.append(BACKENDS.choose(call.options.kernel, hoisted(call))))
+    return found[0]

@@ -12,8 +12,10 @@ from seqkit._base import checks
 from seqkit._base.arrays import PyTree, zeros
 from seqkit.ragged import Ragged
 
-_RandomStep: TypeAlias = Callable[[list[Array], PyTree, PyTree], tuple[PyTree, PyTree]]
-"""A step that takes a key for each of the module's random streams, then its state and input."""
+_RandomStep: TypeAlias = Callable[..., tuple[PyTree, PyTree]]
+"""A step that takes a key for each of the module's random streams, then the cell's arguments."""
+_Example: TypeAlias = Callable[[], tuple[PyTree, ...]]
+"""Makes arguments for one step of the cell."""
 
 
 def unwrapped(cell: Any) -> Any:
@@ -21,8 +23,10 @@ def unwrapped(cell: Any) -> Any:
     return cell.__seqkit_cell__() if hasattr(type(cell), "__seqkit_cell__") else cell
 
 
-def as_function(cell: Any, x: Ragged, initial: PyTree, key: Array | None) -> tuple[Any, Ragged]:
-    """Turns a Flax or Equinox cell into a pure function ``(state, x) -> (state, y)``.
+def as_function(
+    cell: Any, x: Ragged, initial: PyTree, key: Array | None, *context: PyTree
+) -> tuple[Any, Ragged]:
+    """Turns a Flax or Equinox cell into a pure function ``(state, x, *context) -> (state, y)``.
 
     Returns:
         The function, and the batch to run it on. Any other cell is returned unchanged.
@@ -35,11 +39,15 @@ def as_function(cell: Any, x: Ragged, initial: PyTree, key: Array | None) -> tup
             f"initialize_carry gives for the shape ({x.num_segments}, inputs), or convert it with "
             "sk.interop.from_flax, which also runs faster."
         )
+
+    def one_step() -> tuple[PyTree, ...]:
+        return zeros((), initial, 1), zeros((), x.values, 2), *zeros((), context, 1)
+
     if initial is not None and hasattr(cell, "unbind"):
-        return _from_linen(cell, x, initial, key)
+        return _from_linen(cell, x, one_step, key)
     nnx = sys.modules.get("flax.nnx")
     if initial is not None and nnx is not None and isinstance(cell, nnx.Module):
-        return _from_nnx(nnx, cell, x, initial, key)
+        return _from_nnx(nnx, cell, x, one_step, key)
     if initial is not None and (kind := _equinox_kind(cell)):
         return _from_equinox(cell, kind, x, initial), x
     return cell, x
@@ -73,25 +81,25 @@ def _from_equinox(cell: Any, kind: str, x: Ragged, initial: PyTree) -> Callable[
     return step
 
 
-def _from_linen(cell: Any, x: Ragged, initial: PyTree, key: Array | None) -> tuple[Any, Ragged]:
+def _from_linen(cell: Any, x: Ragged, one_step: _Example, key: Array | None) -> tuple[Any, Ragged]:
     if cell.scope is None:
         raise TypeError("cell is from linen, so it holds no weights. Pass cell.bind(variables).")
     if cell.is_initializing():
-        cell(zeros((), initial, 1), zeros((), x.values, 2))
+        cell(*one_step())
     module, variables = cell.unbind()
     names = sorted(set(cell.scope.rngs) - {"params"})
     if not names:
         return functools.partial(module.apply, variables), x
 
-    def step(keys: list[Array], state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        return module.apply(variables, state, x, rngs=dict(zip(names, keys, strict=True)))
+    def step(keys: list[Array], *given: PyTree) -> tuple[PyTree, PyTree]:
+        return module.apply(variables, *given, rngs=dict(zip(names, keys, strict=True)))
 
     keys = map(cell.make_rng, names) if key is None else jax.random.split(key, len(names))
     return _with_fresh_keys(step, list(keys), x)
 
 
 def _from_nnx(
-    nnx: Any, cell: Any, x: Ragged, initial: PyTree, key: Array | None
+    nnx: Any, cell: Any, x: Ragged, one_step: _Example, key: Array | None
 ) -> tuple[Any, Ragged]:
     def streams(module: Any) -> list[Any]:
         return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
@@ -100,14 +108,14 @@ def _from_nnx(
     if not originals:
         return cell, x
 
-    def step(keys: list[Array], state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+    def step(keys: list[Array], *given: PyTree) -> tuple[PyTree, PyTree]:
         copy = nnx.clone(cell)  # The copy belongs to the current trace, so it may be mutated.
         for stream, key in zip(streams(copy), keys, strict=True):
             stream.key.set_value(key)
             stream.count.set_value(jax.numpy.uint32(0))
         before = jax.tree.leaves(nnx.state(copy, nnx.Not(nnx.RngState)))
         counts = [stream.count.get_value() for stream in streams(copy)]
-        result = copy(state, x)
+        result = copy(*given)
         drawn[:] = [
             s.count.get_value() is not n for s, n in zip(streams(copy), counts, strict=True)
         ]
@@ -120,7 +128,7 @@ def _from_nnx(
         return result
 
     keys = [stream.key.get_value() for stream in originals]
-    jax.eval_shape(lambda: step(keys, zeros((), initial, 1), zeros((), x.values, 2)))
+    jax.eval_shape(lambda: step(keys, *one_step()))
     if not any(drawn):
         return cell, x
     if key is not None:
@@ -139,9 +147,11 @@ def _from_nnx(
 def _with_fresh_keys(step: _RandomStep, keys: list[Array], x: Ragged) -> tuple[Any, Ragged]:
     """Derives each step's keys from its segment id and position, so the layout does not matter."""
 
-    def cell(state: PyTree, inputs: tuple[PyTree, Array, Array]) -> tuple[PyTree, PyTree]:
+    def cell(
+        state: PyTree, inputs: tuple[PyTree, Array, Array], *context: PyTree
+    ) -> tuple[PyTree, PyTree]:
         x, segment, position = inputs
         fresh = [jax.random.fold_in(jax.random.fold_in(key, segment), position) for key in keys]
-        return step(fresh, state, x)
+        return step(fresh, state, x, *context)
 
     return cell, x.with_values((x.values, x.segment_ids, x.positions))

@@ -1,15 +1,22 @@
 """Recurrences that are linear in their state, and so can run in parallel over time."""
 
+from typing import Literal
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from seqkit._base import checks
 from seqkit._base.arrays import align, common_dtype, wide
+from seqkit.kernels.choice import Backends
 from seqkit.ragged import Ragged, laid_out_like, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, read_flags
 from seqkit.ragged.sharding import by_rows
-from seqkit.rnn.backends import associative
+from seqkit.rnn import backends
+from seqkit.rnn.backends.call import Call, Options
+from seqkit.rnn.cells.mingru import Affine
+
+BACKENDS = Backends("linear_recurrence", backends.__name__, ("native", "associative", "scan"))
 
 
 @by_rows(flags=("reset", "done"))
@@ -22,18 +29,22 @@ def linear_recurrence(
     reset: Flags = None,
     done: Flags = None,
     reset_to: ArrayLike | None = None,
+    kernel: Literal["auto", "native", "associative", "scan"] = "auto",
 ) -> tuple[Array, Ragged]:
-    """Computes ``h = a[t] * h + b[t]`` along every sequence, in parallel over time.
+    """Computes ``h = a[t] * h + b[t]`` along every sequence, in real or complex numbers.
 
-    A parallel scan multiplies consecutive values of ``a`` together, so their products must stay
-    finite, as they do for decays. The options and the results are as in ``dynamic_rnn``, and the
-    final state is float32 or wider. With ``reverse``, flags mark the same episodes as without it:
-    nothing flows back into a step that is ``done``.
+    The options and the results are as in ``dynamic_rnn``, and the final state is float32 or wider.
+    With ``reverse``, flags mark the same episodes as without it: nothing flows back into a step
+    that is ``done``.
 
     Args:
         a: Sequences with the lengths of ``b``, or one value for every step, such as a number. A
             step may be a scalar, or have axes of size 1.
         b: ``[rows, time, ...]``. The outputs are laid out like it.
+        kernel: The back end. On a CPU "auto" goes step by step, in C++ ("native") or with
+            ``lax.scan`` ("scan"). On an accelerator it is a parallel scan ("associative"). That
+            multiplies consecutive values of ``a``, so their products must stay finite, as they do
+            for decays.
 
     Examples:
         >>> rewards = sk.pack([[1.0, 0.0, 4.0, 2.0]])
@@ -42,6 +53,7 @@ def linear_recurrence(
         [[2.0, 2.0, 4.0, 2.0]]
     """
     require_ragged("b", b)
+    checks.choice("kernel", kernel, ("auto", *BACKENDS.names))
     values = checks.array("b.values", b.values)
     if isinstance(a, Ragged):
         a = laid_out_like("a", a, "b", b)
@@ -61,5 +73,9 @@ def linear_recurrence(
     like = jnp.zeros((b.num_segments, *values.shape[2:]), wide(dtype))
     initial, restart = (checks.state(n, given[n], like) if n in given else None for n in states)
     x = b.with_values((decay.astype(like.dtype), values.astype(like.dtype)))
-    finals, steps = associative.recur(x, initial, reset, done, bool(reverse), restart)
+    if reset is None and done is None:
+        restart = None
+    options = Options(kernel, reverse=bool(reverse))
+    call = Call(Affine(values.shape[2:]), x, initial, reset, done, None, options, restart)
+    finals, steps = BACKENDS.run(kernel, call)
     return mark_broken((finals, b.with_values(steps.astype(dtype))), a, *sources)

@@ -10,7 +10,7 @@ from seqkit.kernels.choice import Refusal
 from seqkit.ragged import Ragged
 from seqkit.rnn.backends import schedule
 from seqkit.rnn.backends.call import Call, Result
-from seqkit.rnn.cells.mingru import LinearCell
+from seqkit.rnn.cells.mingru import Affine, LinearCell
 
 
 def declines(call: Call) -> Refusal | None:
@@ -28,8 +28,8 @@ def declines(call: Call) -> Refusal | None:
 
 @compiling.jit
 def run(call: Call) -> Result:
-    cell, x, initial, reset, done, _, options, reset_to = call
-    projected = x.map(cell.project)
+    cell, x, initial, reset, done, _, options, reset_to, _ = call
+    projected = x if isinstance(cell, Affine) else x.map(cell.project)
     finals, states = recur(projected, initial, reset, done, options.reverse, reset_to)
     ys = states.astype(projected.values[1].dtype)
     states = schedule.after_flags(x, states, done, reset_to)

@@ -49,3 +49,5 @@ class Call(NamedTuple):
     options: Options
     reset_to: PyTree = None
     """The states after a flag, ``[num_segments, ...]``. None stands for zeros."""
+    context: PyTree = None
+    """``[num_segments, ...]``. Unless it is None, the cell is a function of three arguments."""

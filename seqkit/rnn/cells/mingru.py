@@ -1,4 +1,4 @@
-"""Cells that are linear in their state: their base class, and the minimal GRU."""
+"""Cells that are linear in their state: their base class, ``Affine``, and the minimal GRU."""
 
 from __future__ import annotations
 
@@ -32,6 +32,20 @@ class LinearCell(Cell):
         a, b = projected
         h = widen(a) * state + widen(b)
         return h, h.astype(b.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Affine(LinearCell):
+    """The cell of ``linear_recurrence``. It has no weights, and its input is ``(a, b)`` itself."""
+
+    state_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def zero_state(self, *batch: int, dtype: DTypeLike | None = None) -> Array:
+        return jnp.zeros((*batch, *self.state_shape), dtype)
+
+    def project(self, x: tuple[Array, Array]) -> tuple[Array, Array]:
+        return x
 
 
 @jax.tree_util.register_dataclass

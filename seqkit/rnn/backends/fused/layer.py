@@ -31,7 +31,7 @@ def _layer(call: Call, kept: list[Array] | None) -> tuple[Result, list[Array]]:
     If those states are passed as ``kept``, the forward loop is skipped and the result is
     differentiable.
     """
-    cell, x, initial, reset, done, _, options, _ = call
+    cell, x, initial, reset, done, _, options, *_ = call
     rows = max(1, -(-len(x.values) // steps.ROWS)) * steps.ROWS
     slots = schedule.whole(x.segment_ids, options.reverse, reset, done, rows)
     kernel, start = cell.recurrent_kernel.astype(jnp.float32), None

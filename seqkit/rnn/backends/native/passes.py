@@ -57,7 +57,7 @@ def backward(wanted: Call, call: Call, result: Result, record: Array, d: Result)
 def _run(
     direction: Direction, call: Call, more: Sequence[Array | None], results: Sequence[Type | None]
 ) -> list[Array | None]:
-    cell, x, initial, reset, done, _, options, _ = call
+    cell, x, initial, reset, done, _, options, *_ = call
     arrays = [x.segment_ids, reset, done, x.values]
     arrays += [*_in_float32([*_weights(cell), *_h_and_c(initial)]), *more]
     kind = 0 if isinstance(cell, LSTM) else 1 if cell.reset_after else 2

@@ -32,14 +32,14 @@ from seqkit._base.stand_ins import (
     stop_gradient_unless,
 )
 from seqkit.rnn.backends.call import Call, Result
-from seqkit.rnn.backends.scan import divided, tuning
+from seqkit.rnn.backends.scan import context, divided, tuning
 from seqkit.rnn.backends.scan.loop import Steps, entering, scan_cell, scan_steps
 from seqkit.rnn.backends.scan.shrink import Carry, skipping_idle_rows
 from seqkit.rnn.backends.schedule import Slots, after_flags, completed, schedule, starting
 from seqkit.rnn.cells.base import Cell, input_dtype, plain_step
 from seqkit.rnn.cells.gru import GRU
 from seqkit.rnn.cells.lstm import LSTM
-from seqkit.rnn.cells.mingru import MinGRU
+from seqkit.rnn.cells.mingru import Affine, MinGRU
 from seqkit.rnn.cells.regularise import Masked, with_recurrent_dropout
 
 
@@ -66,7 +66,7 @@ def _run_cell(call: Call) -> Result:
 
 
 def _run(call: Call) -> Result:
-    cell, x, initial, reset, done, _, options, reset_to = call
+    cell, x, initial, reset, done, _, options, reset_to, _ = call
     rows, time = x.segment_ids.shape
     if meshes.first_sharding(x) and time != 0:
         if not isinstance(cell, Cell):
@@ -74,6 +74,8 @@ def _run(call: Call) -> Result:
         zero = cell.zero_state(x.num_segments, dtype=input_dtype(x.values))
         call = call._replace(initial=zero if initial is None else initial)
         return divided.run(functools.partial(plain_step, cell), call)
+    if call.context is not None:
+        return _run(context.looked_up(call))
     tuned = tuning.choose(
         rows, time, shrink=options.shrink, remat=options.remat, unroll=options.unroll
     )
@@ -157,4 +159,4 @@ def _is_safe_on_zeros(cell: object) -> bool:
     """Whether the step contains no user code, so that it is known to be finite on zero padding."""
     if isinstance(cell, Masked):
         return _is_safe_on_zeros(cell.cell)
-    return type(cell) in (LSTM, GRU, MinGRU) and not any(map(callable, vars(cell).values()))
+    return type(cell) in (LSTM, GRU, MinGRU, Affine) and not any(map(callable, vars(cell).values()))

@@ -43,9 +43,14 @@ def entering(state: PyTree, steps: Steps) -> PyTree:
 
 def scan_steps(step: Step, state: PyTree, steps: Steps, unroll: int) -> tuple[PyTree, PyTree]:
     """Runs ``step`` along every row. Returns the state after each step, and each output."""
+    return scan_rows(jax.vmap(step), state, steps, unroll)
+
+
+def scan_rows(step: Step, state: PyTree, steps: Steps, unroll: int) -> tuple[PyTree, PyTree]:
+    """Like ``scan_steps``, for a step that takes all rows at once."""
 
     def body(state: PyTree, now: Steps) -> tuple[PyTree, PyTree]:
-        state, y = jax.vmap(step)(entering(state, now), now.x)
+        state, y = step(entering(state, now), now.x)
         return state, (state, y)
 
     return lax.scan(body, state, steps, unroll=unroll)[1]

@@ -2,7 +2,8 @@
 
 docs/step-compiler.md follows one small cell through these passes:
 
-    graph.py, rewrites.py    Inlining, and peephole rewrites
+    ../../graph.py           Inlining
+    rewrites.py              Peephole rewrites
     hoisting.py              Loop-invariant code motion
     autodiff.py              Differentiation, and activity analysis
     lowering.py, rules.py    Instruction selection, to the instruction set of ir.py
@@ -19,25 +20,26 @@ import functools
 import math
 
 import jax
-from jax import Array
 
 from seqkit._base import compiling
-from seqkit._base.arrays import PyTree, select, take_with_repeats, widen
+from seqkit._base.arrays import PyTree, select, take_with_repeats, widen, zeros
 from seqkit.kernels import native, wrapper
 from seqkit.kernels.choice import Refusal
 from seqkit.ragged import assemble
 from seqkit.rnn.backends import schedule
 from seqkit.rnn.backends.call import Call, Result
+from seqkit.rnn.backends.graph import UntranslatableError
 from seqkit.rnn.backends.native.program import launch
-from seqkit.rnn.backends.native.program.graph import UntranslatableError
 from seqkit.rnn.backends.native.program.hoisting import HoistedStep
 from seqkit.rnn.backends.standard import SCAN
 from seqkit.rnn.cells.base import Cell, input_dtype, plain_step
-from seqkit.rnn.cells.mingru import LinearCell
+from seqkit.rnn.cells.mingru import MinGRU
 from seqkit.rnn.cells.regularise import with_recurrent_dropout
 
 # Below these sizes, the scan was measured to be faster.
 _MIN_UNITS, _MIN_SLOTS, _MIN_STEPS = 8, 128, 4
+# Each core's workspace is about as large as the context of this many slots.
+_SMALL_CONTEXT, _SLOTS_PER_CORE = 4096, 512
 _PASSES = wrapper.Passes(launch.forward, launch.backward, native.cannot_lower, launch.active)
 
 
@@ -73,10 +75,13 @@ def run(call: Call) -> Result:
 def _unless_faster(call: Call) -> Refusal | None:
     """The kernel vectorises along the state, and repacks the weights in every call."""
     cell, (rows, time) = call.cell, call.x.segment_ids.shape
-    if isinstance(cell, LinearCell):
+    if isinstance(cell, MinGRU):
         return Refusal("is no faster than the scan for a cell that is linear in its state")
     if rows * time < _MIN_SLOTS or time < _MIN_STEPS:
         return Refusal(f"is slower than the scan below {_MIN_SLOTS} slots or {_MIN_STEPS} steps")
+    context = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(call.context))
+    if context > _SMALL_CONTEXT and rows * time < _SLOTS_PER_CORE * native.cores():
+        return Refusal("needs too much memory for so large a context and so few steps")
     state = jax.eval_shape(lambda: cell.zero_state(1)) if call.initial is None else call.initial
     if all(math.prod(leaf.shape[1:]) < _MIN_UNITS for leaf in jax.tree.leaves(state)):
         return Refusal(f"is slower than the scan for hidden sizes below {_MIN_UNITS}")
@@ -95,25 +100,32 @@ def _run_cell(call: Call) -> Result | _StaticRefusal:
 
 
 def _run(call: Call, check_only: bool = False) -> Result | _StaticRefusal:
-    """The kernel starts from zeros after a flag, so ``reset_to`` is a part of the step's input."""
-    cell, x, initial, reset, done, _, options, reset_to = call
+    cell, x, initial, reset, done, _, options, reset_to, context = call
+    # At a flag the kernel zeroes all that it carries, the context too, and it reads flags forward
+    # in time. Any other use of flags is a part of the step, which selects the state to start from.
+    flagged = reset is not None or done is not None
+    in_step = flagged and (context is not None or options.reverse)
     restart = None
-    if reset_to is not None:
-        slots = schedule.whole(x.segment_ids, False, reset, done, x.segment_ids.shape[0])
-        ids = slots.restart.T[:, : x.segment_ids.shape[1]]
+    if in_step or reset_to is not None:
+        slots = schedule.whole(x.segment_ids, options.reverse, reset, done, len(x.segment_ids))
+        ids = schedule.in_rows(x, slots.restart, options.reverse)
         restart = ids >= 0, take_with_repeats(reset_to, ids)
 
-    def step(state: PyTree, now: tuple[PyTree, tuple[Array, PyTree] | None]) -> Result:
-        state, y = cell(state if now[1] is None else select(*now[1], state), now[0])
+    def step(state: PyTree, now: tuple[PyTree, PyTree], *context: PyTree) -> Result:
+        state = state if now[1] is None else select(~now[1][0], state, now[1][1])
+        state, y = cell(state, now[0], *context)
         return state, (y, state) if options.with_states else y
 
     inputs = assemble((x.values, restart), x.segment_ids, x.segment_mask)
     try:
-        hoisted = HoistedStep(step, initial, inputs)
+        hoisted = HoistedStep(step, initial, inputs, *(() if context is None else [context]))
     except UntranslatableError as error:
         return _StaticRefusal(Refusal(*error.args))
     plain = dataclasses.replace(options, with_states=False, recurrent_dropout=0.0)
-    flat = Call(hoisted.cell, hoisted.x, hoisted.initial, reset, done, None, plain)
+    flags = (None, None) if in_step else (reset, done)
+    flat = Call(
+        hoisted.cell, hoisted.x, hoisted.initial, *flags, None, plain, None, hoisted.context or None
+    )
     if refusal := native.cannot_trace(launch.LIBRARY, flat):
         return _StaticRefusal(refusal)
     if check_only:
@@ -121,6 +133,7 @@ def _run(call: Call, check_only: bool = False) -> Result | _StaticRefusal:
     finals, y = hoisted.unflatten(*wrapper.run_uncached(SCAN, _PASSES, options.kernel, flat))
     if options.with_states:
         y = y[0], schedule.after_flags(x, y[1], done, reset_to)
-    if reset_to is not None:
-        finals = schedule.completed(x, slots, finals, initial, reset_to)
+    if restart is not None:
+        after_done = zeros((), finals) if reset_to is None else reset_to
+        finals = schedule.completed(x, slots, finals, initial, after_done)
     return finals, y

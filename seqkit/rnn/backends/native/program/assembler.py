@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from seqkit.rnn.backends.graph import ancestors
 from seqkit.rnn.backends.native.program import allocation, rematerialisation, scheduling
 from seqkit.rnn.backends.native.program.autodiff import LoweredStep
-from seqkit.rnn.backends.native.program.graph import ancestors
 from seqkit.rnn.backends.native.program.ir import Buffer, Op, Space
 
 _FIELDS = 16  # The phase, op, width and depth, and four operands of a space, offset and stride.

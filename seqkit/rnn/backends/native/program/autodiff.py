@@ -9,15 +9,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from seqkit.rnn.backends.native.program import graph, rules
-from seqkit.rnn.backends.native.program.builder import Builder
-from seqkit.rnn.backends.native.program.graph import Equation, Node, Source, UntranslatableError
-from seqkit.rnn.backends.native.program.ir import Buffer
+from seqkit.rnn.backends import graph
+from seqkit.rnn.backends.graph import Equation, Node, Source, UntranslatableError
+from seqkit.rnn.backends.native.program import rules
+from seqkit.rnn.backends.native.program.builder import Addresses, Builder, addresses
+from seqkit.rnn.backends.native.program.ir import Buffer, Op
 from seqkit.rnn.backends.native.program.lowering import Lowering
 
 Arrays: TypeAlias = list[Array]
-FlatStep: TypeAlias = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
-"""``(weights, state, x) -> (state, y)``, with every array in float32."""
+FlatStep: TypeAlias = Callable[[Arrays, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
+"""``(weights, state, x, context) -> (state, y)``, with every array in float32."""
 
 # These commute with a sum over tokens, so JAX applies them once, to a weight's summed gradient.
 _LINEAR = {"add_any", "convert_element_type", "reshape", "squeeze", "transpose"}
@@ -56,15 +57,21 @@ class Activity(NamedTuple):
     weights: list[bool]
     state: list[bool]
     inputs: list[bool]
+    context: list[bool]
 
 
 class LoweredStep:
     """A step and its derivative, as buffers.
 
+    The kernel's state lasts for a sequence, so it carries the context too. In the forward pass it
+    holds the cell's state and the context. In the backward pass it holds the state's cotangent, the
+    context, and the context's cotangent so far.
+
     Attributes:
         weights: The weights' nodes, from which JAX computes the shared buffers.
         y: The types of the outputs.
         state: The buffers that read each leaf of the state.
+        context: The buffers that read each leaf of the context, in either pass.
         cotangents: The buffers that read the cotangents of the next state and of the outputs.
         inference: The step itself.
         forward: The step as ``jax.vjp`` runs it, which follows the user's own derivative rules.
@@ -72,19 +79,20 @@ class LoweredStep:
     """
 
     def __init__(self, step: FlatStep, types: Sequence[Sequence[Any]]) -> None:
-        sources = Source.WEIGHTS, Source.STATE, Source.INPUT
+        sources = Source.WEIGHTS, Source.STATE, Source.INPUT, Source.CONTEXT
         groups = [[Node(t, s) for t in group] for s, group in zip(sources, types, strict=True)]
-        self.weights, state, x = groups
-        self._builder = Builder(sum(node.type.size for node in state))
+        self.weights, state, x, self._context = groups
+        self._builder = Builder(sum(node.type.size for node in [*state, *self._context]))
         self._lowering = Lowering(self._builder)
 
         new_state, y = _inlined(_trace(step, groups), groups)
         _require_rules([*new_state, *y], "cell")
-        _require_dtypes([*self.weights, *state, *x, *y])
+        _require_dtypes([*self.weights, *state, *x, *self._context, *y])
         self.y = [node.type for node in y]
         d_state, d_y = ([Node(n.type, Source.STATE) for n in group] for group in (new_state, y))
         self._seeds = [*d_state, *d_y]
-        self.state = self._read_state(state)
+        carried = self._read_state([*state, *self._context])
+        self.state, self.context = carried[: len(state)], carried[len(state) :]
         # The outputs' cotangents are arrays that come after the inputs.
         self.cotangents = [*self._read_state(d_state), *self._read([*x, *d_y])[len(x) :]]
         self.inference = Forward(*self._write(self._lowering, new_state, y))
@@ -100,9 +108,9 @@ class LoweredStep:
     def activity(self, used: Sequence[bool]) -> Activity:
         """``used`` says which leaves of the final state and of the outputs the loss reads."""
         active = self._active(used)
-        weights, state, inputs = ([n in active for n in group] for group in self._gradients)
+        weights, state, *others = ([n in active for n in group] for group in self._gradients)
         # An empty sequence's initial state is its final one.
-        return Activity(weights, [a or b for a, b in zip(state, used, strict=False)], inputs)
+        return Activity(weights, [a or b for a, b in zip(state, used, strict=False)], *others)
 
     def backward(self, used: Sequence[bool]) -> Backward:
         """As in JAX, an unused result sends back nothing, since zero times infinity is NaN."""
@@ -120,7 +128,7 @@ class LoweredStep:
             seeds |= more
 
     def _backward(self, zeros: set[Node]) -> Backward:
-        lowering, (d_weights, d_state, d_x) = self._lowering.fork(), self._gradients
+        lowering, (d_weights, d_state, d_x, d_context) = self._lowering.fork(), self._gradients
         for node in zeros:
             lowering.define_zero(node)
 
@@ -128,7 +136,12 @@ class LoweredStep:
             terms = {t: None if t in zeros else lowering.accumulated(t) for t in _terms(gradient)}
             return WeightGradient(gradient, terms)
 
-        return Backward(*self._write(lowering, d_state, d_x), list(map(summed, d_weights)))
+        sums, offset = [], self._builder.state.size
+        for node in d_context:
+            so_far = addresses(self._builder.state)[0] + offset + np.arange(node.type.size)
+            sums.append(self._builder.apply(Op.ADD, so_far, lowering.value(node).ravel()))
+            offset += node.type.size
+        return Backward(*self._write(lowering, d_state, d_x, sums), list(map(summed, d_weights)))
 
     def _read(self, nodes: Sequence[Node]) -> list[Buffer]:
         buffers = [self._builder.read(i, node.type.size) for i, node in enumerate(nodes)]
@@ -145,19 +158,24 @@ class LoweredStep:
         return buffers
 
     def _write(
-        self, lowering: Lowering, state: Sequence[Node], outputs: Sequence[Node]
+        self,
+        lowering: Lowering,
+        state: Sequence[Node],
+        outputs: Sequence[Node],
+        sums: Sequence[Addresses] = (),
     ) -> tuple[Buffer, list[Buffer]]:
         flat = np.concatenate([lowering.value(node).ravel() for node in state])
+        context = addresses(self._builder.state)[flat.size :]
         written = [self._builder.write(i, lowering.value(node)) for i, node in enumerate(outputs)]
-        return self._builder.write_state(flat), written
+        return self._builder.write_state(np.concatenate([flat, context, *sums])), written
 
 
 def _vjp(step: FlatStep, groups: Sequence[Sequence[Node]]) -> list[list[Node]]:
-    """The graph of ``(weights, state, x, d_state, d_y) -> (state, y, d_weights, d_state, d_x)``."""
+    """The graph of ``(*arguments, d_state, d_y) -> (state, y, *d_arguments)``."""
 
     def both_passes(*arguments: Arrays) -> tuple[Arrays, ...]:
-        results, pullback = jax.vjp(step, *arguments[:3])
-        return *results, *pullback(arguments[3:])
+        results, pullback = jax.vjp(step, *arguments[:-2])
+        return *results, *pullback(arguments[-2:])
 
     try:
         traced = _trace(both_passes, groups)

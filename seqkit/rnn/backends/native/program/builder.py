@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from jax.typing import ArrayLike
 
-from seqkit.rnn.backends.native.program.graph import UntranslatableError
+from seqkit.rnn.backends.graph import UntranslatableError
 from seqkit.rnn.backends.native.program.ir import (
     PANEL,
     Buffer,
@@ -76,7 +76,10 @@ class Builder:
         return out
 
     def write_state(self, values: Addresses) -> Buffer:
-        return self._fill(self._new(values.size, Space.LANE), Op.COPY, values)
+        out = self._fill(self._new(values.size, Space.LANE), Op.COPY, values)
+        # What stays in place, as the context does, needs no instruction.
+        out.instructions = [i for i in out.instructions if i.operands[0].buffer is not self.state]
+        return out
 
     def apply(self, op: Op, *operands: Addresses) -> Addresses:
         """An element-wise operation."""

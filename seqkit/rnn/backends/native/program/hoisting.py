@@ -6,7 +6,7 @@ alone and has no lowering rule, such as an embedding lookup, for all tokens at o
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,11 @@ from seqkit._base.primitive import types_of
 from seqkit._base.stand_ins import map_where, stop_gradient_unless
 from seqkit.kernels.choice import inside_kernel
 from seqkit.ragged import Ragged, assemble
-from seqkit.rnn.backends.native.program import graph, rewrites, rules
+from seqkit.rnn.backends import graph
+from seqkit.rnn.backends.call import Result
+from seqkit.rnn.backends.graph import Node, Source, UntranslatableError
+from seqkit.rnn.backends.native.program import rewrites, rules
 from seqkit.rnn.backends.native.program.autodiff import Arrays, FlatStep, LoweredStep
-from seqkit.rnn.backends.native.program.graph import Node, Source, UntranslatableError
-from seqkit.rnn.cells.base import Step
 
 
 @jax.tree_util.register_dataclass
@@ -34,8 +35,10 @@ class FlatCell:
     step: FlatStep = dataclasses.field(metadata={"static": True})
     lowered: LoweredStep = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, state: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
-        return self.step(self.weights, state, x)
+    def __call__(
+        self, state: Arrays, x: Arrays, context: Arrays | None = None
+    ) -> tuple[Arrays, Arrays]:
+        return self.step(self.weights, state, x, context or [])
 
 
 class HoistedStep:
@@ -45,10 +48,18 @@ class HoistedStep:
         cell: The part of the step that is left for the kernel.
         x: That part's inputs.
         initial: Its initial states.
+        context: Its context, which may be an empty list.
     """
 
-    def __init__(self, step: Step, initial: PyTree, x: Ragged) -> None:
-        types = types_of(lambda: varying_as((zeros((), initial, 1), zeros((), x.values, 2)), x))
+    def __init__(
+        self, step: Callable[..., Result], initial: PyTree, x: Ragged, *context: PyTree
+    ) -> None:
+        types = types_of(
+            lambda: varying_as(
+                (zeros((), initial, 1), zeros((), x.values, 2), *zeros((), context, 1)),
+                (x, context),
+            )
+        )
         with inside_kernel():
             jaxpr, self._results = jax.make_jaxpr(step, return_shape=True)(*types)
         if jaxpr.effects:
@@ -58,14 +69,18 @@ class HoistedStep:
         weights = {Node(jax.typeof(const), Source.WEIGHTS): const for const in jaxpr.consts}
         state = [Node(each, Source.STATE) for each in jax.tree.leaves(types[0])]
         inputs = [Node(each, Source.INPUT) for each in jax.tree.leaves(types[1])]
-        outputs = rewrites.inline(jaxpr, [*state, *inputs], list(weights))
+        # The kernel carries the context with the state, so nothing that reads it is hoisted here.
+        fixed = [Node(each, Source.STATE) for each in jax.tree.leaves(types[2:])]
+        outputs = rewrites.inline(jaxpr, [*state, *inputs, *fixed], list(weights))
         frontier = _frontier(outputs)
         shared, per_token = [n for n in frontier if n.shared], [n for n in frontier if not n.shared]
         _require_no_custom_vjp_of_weights(outputs)
         _require_little_memory(frontier, [*weights], inputs, outputs, x.mask.size)
 
         def flat(*groups: Arrays) -> tuple[Arrays, Arrays]:
-            given = zip([*shared, *state, *per_token], itertools.chain(*groups), strict=True)
+            given = zip(
+                [*shared, *state, *per_token, *fixed], itertools.chain(*groups), strict=True
+            )
             known = {node: _cast(leaf, node.type.dtype) for node, leaf in given}
             results = varying_as(_in_float32(graph.evaluate(outputs, known)), groups[1])
             return results[: len(state)], results[len(state) :]
@@ -73,12 +88,18 @@ class HoistedStep:
         weights = dict(zip(weights, stop_gradient_unless(x.mask.any(), jaxpr.consts), strict=True))
         arrays = _in_float32(graph.evaluate(shared, weights))
         self.initial = _in_float32(jax.tree.leaves(initial))
+        self.context = _in_float32(jax.tree.leaves(context))
         values = _in_float32(_for_each_token(per_token, weights, inputs, x))
         self.x = assemble(values, x.segment_ids, x.segment_mask)
         one_token = types_of(
             lambda: varying_as(
-                (arrays, zeros((), self.initial, 1), zeros((), self.x.values, 2)),
-                (arrays, initial, x),
+                (
+                    arrays,
+                    zeros((), self.initial, 1),
+                    zeros((), self.x.values, 2),
+                    zeros((), self.context, 1),
+                ),
+                (arrays, initial, x, context),
             )
         )
         self.cell = FlatCell(arrays, flat, LoweredStep(flat, one_token))

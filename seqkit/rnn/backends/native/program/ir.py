@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jax import Array
 
-from seqkit.rnn.backends.native.program.graph import Node
+from seqkit.rnn.backends.graph import Node
 
 # native/program/program.h explains these, and a test checks that the two files agree.
 Space = enum.IntEnum("Space", "TILE LANE BLOCK RESIDUALS SUMS SHARED TOTALS", start=0)

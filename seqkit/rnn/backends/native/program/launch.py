@@ -15,11 +15,12 @@ from seqkit.kernels import native
 from seqkit.kernels.library import Direction, Library
 from seqkit.kernels.native import Type
 from seqkit.ragged import assemble
+from seqkit.rnn.backends import graph
 from seqkit.rnn.backends.call import Call, Result
-from seqkit.rnn.backends.native.program import assembler, graph
+from seqkit.rnn.backends.graph import Node
+from seqkit.rnn.backends.native.program import assembler
 from seqkit.rnn.backends.native.program.assembler import Program
 from seqkit.rnn.backends.native.program.autodiff import LoweredStep, WeightGradient
-from seqkit.rnn.backends.native.program.graph import Node
 from seqkit.rnn.backends.native.program.ir import Buffer, Space, padded
 
 LIBRARY = Library("program", interface=1)
@@ -32,19 +33,24 @@ def forward(save_residuals: bool, call: Call) -> tuple[Result, Array | None]:
     residuals = Type((call.x.segment_ids.size, program.widths[Space.RESIDUALS]), np.uint32)
     outputs = [Type((*slots, *each.shape), np.float32) for each in step.y]
     saved, y, finals, _ = _run(
-        "forward", program, call, call.initial, call.x.values, residuals, outputs
+        "forward",
+        program,
+        call,
+        [*call.initial, *_context(call)],
+        call.x.values,
+        residuals,
+        outputs,
     )
+    finals = finals[: len(call.initial)]
     return (finals, [y[i] for i in range(len(outputs))]), saved if save_residuals else None
 
 
 def active(wanted: Call, call: Call, d: Result) -> Call:
     """Narrows ``wanted`` to the arrays that a used result depends on."""
     activity = call.cell.lowered.activity(_used(d))
-    groups = wanted.cell.weights, wanted.initial, wanted.x.values
-    weights, initial, values = (
-        list(map(operator.and_, *pair)) for pair in zip(groups, activity, strict=True)
-    )
-    return _with_arrays(wanted, weights, initial, values)
+    groups = wanted.cell.weights, wanted.initial, wanted.x.values, _context(wanted)
+    pairs = zip(groups, activity, strict=True)
+    return _with_arrays(wanted, *(list(map(operator.and_, *pair)) for pair in pairs))
 
 
 def backward(wanted: Call, call: Call, result: Result, residuals: Array, d: Result) -> Call:
@@ -58,9 +64,10 @@ def backward(wanted: Call, call: Call, result: Result, residuals: Array, d: Resu
     pairs = zip(d[0], result[0], strict=True)
     d_finals = [jnp.zeros_like(final) if given is None else given for given, final in pairs]
     inputs, outputs = [*call.x.values, *d[1]], [Type(a.shape, a.dtype) for a in call.x.values]
-    _, d_x, d_initial, totals = _run(
-        "backward", program, call, d_finals, inputs, residuals, outputs
-    )
+    context = _context(call)
+    carried = [*d_finals, *context, *map(jnp.zeros_like, context)]
+    _, d_x, carried, totals = _run("backward", program, call, carried, inputs, residuals, outputs)
+    d_initial, d_context = carried[: len(d_finals)], carried[len(d_finals) + len(context) :]
 
     def term(node: Node, buffer: Buffer | None) -> Array:
         size = node.type.size
@@ -72,18 +79,26 @@ def backward(wanted: Call, call: Call, result: Result, residuals: Array, d: Resu
         return varying_as(jnp.asarray(graph.evaluate([gradient.node], terms)[0]), totals)
 
     weights = [combined(each) if each in gradients else None for each in d_weights]
-    return _with_arrays(call, weights, d_initial, [d_x.get(i) for i in range(len(outputs))])
+    d_values = [d_x.get(i) for i in range(len(outputs))]
+    return _with_arrays(call, weights, d_initial, d_values, d_context)
+
+
+def _context(call: Call) -> list[Array]:
+    return call.context or []
 
 
 def _used(d: Result) -> list[bool]:
     return [cotangent is not None for cotangent in (*d[0], *d[1])]
 
 
-def _with_arrays(call: Call, weights: object, initial: object, values: object) -> Call:
+def _with_arrays(
+    call: Call, weights: object, initial: object, values: object, context: object
+) -> Call:
     return call._replace(
         cell=dataclasses.replace(call.cell, weights=weights),
         x=assemble(values, call.x.segment_ids, call.x.segment_mask),
         initial=initial,
+        context=context or None,
     )
 
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit.rnn.backends.native.program import graph, rules
+from seqkit.rnn.backends import graph
+from seqkit.rnn.backends.graph import Equation, Node
+from seqkit.rnn.backends.native.program import rules
 from seqkit.rnn.backends.native.program.builder import Addresses, Builder, addresses, require_small
-from seqkit.rnn.backends.native.program.graph import Equation, Node
 from seqkit.rnn.backends.native.program.ir import PANEL, Buffer, Op, padded
 
 A = TypeVar("A", Array, np.ndarray)
@@ -93,7 +94,13 @@ class Lowering:
             return self._matmul(left, left_axes, right, right_axes)
         # With no matrix that the tokens share, multiply element by element and sum.
         a, b = left_axes.as_matrices(self.value(left)), right_axes.T.as_matrices(self.value(right))
-        terms = self._builder.apply(Op.MUL, a[:, :, None], b[:, None])
+        if b.shape[1] > 1 and (np.diff(b, axis=1) == 1).all():
+            # The columns are contiguous, so scale whole rows of the matrix and add them up.
+            terms = self._builder.apply(Op.MUL, a[..., None], b.swapaxes(1, 2)[:, None]).swapaxes(
+                2, 3
+            )
+        else:
+            terms = self._builder.apply(Op.MUL, a[:, :, None], b[:, None])
         return self._builder.reduce(Op.ADD, terms.reshape(-1, a.shape[2]))
 
     def _matmul(self, x: Node, x_axes: "_Axes", weight: Node, axes: "_Axes") -> Addresses:

@@ -2,8 +2,8 @@
 
 import collections
 
+from seqkit.rnn.backends.graph import ancestors, descendants
 from seqkit.rnn.backends.native.program.autodiff import LoweredStep
-from seqkit.rnn.backends.native.program.graph import ancestors, descendants
 from seqkit.rnn.backends.native.program.ir import Buffer, Space
 
 
@@ -21,6 +21,7 @@ def residuals(step: LoweredStep) -> list[Buffer]:
     saved = costly & uses.keys()
     for buffer in order:
         operands = {operand for operand in buffer.operands if operand.space is not Space.SHARED}
+        operands -= {*step.context}  # The backward pass reads it too.
         freed = {operand for operand in operands if uses[operand] == 1}
         no_larger = 0 < buffer.size <= sum(operand.size for operand in freed)
         if buffer.space is None and operands <= saved and no_larger:

@@ -1,36 +1,15 @@
 """Peephole rewrites of a step's graph, made before it is differentiated."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
-from seqkit.rnn.backends.native.program import graph
-from seqkit.rnn.backends.native.program.graph import Equation, Node, Source
-
-
-def _split_concatenated_matmul(equation: Equation) -> Sequence[Node] | None:
-    """``concatenate([x, h]) @ W`` becomes two matmuls, so that the first can leave the loop."""
-    if equation.name != "dot_general" or equation.results()[0].type.dtype != jnp.float32:
-        return None
-    contracted, side = equation.params["dimension_numbers"][0], int(equation.operands[0].shared)
-    joined, weight = equation.operands[side], equation.operands[1 - side]
-    if not (joined.equation and joined.name == "concatenate" and weight.shared):
-        return None
-    stateful = {Source.STATE in part.sources for part in joined.operands}
-    if len(stateful) == 1 or tuple(contracted[side]) != (joined.equation.params["dimension"],):
-        return None
-
-    def in_parts(whole: Array, *parts: Array) -> Array:
-        sizes = [part.shape[contracted[side][0]] for part in parts]
-        blocks = lax.split(whole, sizes, contracted[1 - side][0])
-        pairs = zip(blocks, parts, strict=True) if side else zip(parts, blocks, strict=True)
-        return functools.reduce(lax.add, (equation.bind(*pair)[0] for pair in pairs))
-
-    return inline.traced(in_parts, [weight, *joined.operands])
+from seqkit.rnn.backends import graph
+from seqkit.rnn.backends.graph import Equation, Node, Source
+from seqkit.rnn.backends.rewrites import split_concatenated_matmul
 
 
 def _simplify_erf_derivative(equation: Equation) -> Sequence[Node] | None:
@@ -59,7 +38,7 @@ def _join_custom_vjp_results(equation: Equation) -> Sequence[Node] | None:
 
 def _rewrite(equation: Equation) -> Sequence[Node] | None:
     return (
-        _split_concatenated_matmul(equation)
+        split_concatenated_matmul(equation, inline, lambda node: Source.STATE not in node.sources)
         or _simplify_erf_derivative(equation)
         or _join_custom_vjp_results(equation)
     )

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from jax import lax
 
+from seqkit.rnn.backends.graph import Equation
 from seqkit.rnn.backends.native.program.builder import Addresses, Builder
-from seqkit.rnn.backends.native.program.graph import Equation
 from seqkit.rnn.backends.native.program.ir import Op
 
 Dtypes: TypeAlias = tuple[str, ...]

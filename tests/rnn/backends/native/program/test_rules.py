@@ -18,8 +18,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 import seqkit as sk
 from seqkit._base import jaxprs
+from seqkit.rnn.backends.graph import Equation, Node, Source
 from seqkit.rnn.backends.native.program import ir, rules
-from seqkit.rnn.backends.native.program.graph import Equation, Node, Source
 
 pytestmark = [pytest.mark.core, pytest.mark.usefixtures("native_kernels")]
 

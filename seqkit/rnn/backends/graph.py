@@ -33,6 +33,7 @@ class Source(enum.Flag):
     WEIGHTS = enum.auto()
     INPUT = enum.auto()
     STATE = enum.auto()
+    CONTEXT = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
