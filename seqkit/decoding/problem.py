@@ -45,7 +45,8 @@ class Problem:
             is None if the search must be traced and compiled on every call.
         edit: ``(scores, tokens, t, context) -> scores``, which changes the scores of one
             sequence's token ``t``, given its tokens so far, ``[max_length]``. As in transformers,
-            it gets logits when choosing one token, and log-probabilities in a beam search.
+            it gets logits when choosing one token, and log-probabilities in a beam search. That
+            search stops early on the assumption that those stay at most 0.
     """
 
     step: TokenStep
@@ -98,8 +99,8 @@ def checked(
     with_state: bool,
     context: PyTree = None,
 ) -> Problem:
-    start, step = checks.integers("start", start), _as_pytree(step)
-    start, finished, context = meshes.gathered((start, finished, _checked_context(context)))
+    given = checks.integers("start", start), finished, _checked_context(context, step)
+    (start, finished, context), step = meshes.gathered(given), _as_pytree(step)
     if not jax.tree.leaves(state) and start.ndim == 1:
         batch = start.shape[0]
     elif not jax.tree.leaves(state) and jax.tree.leaves(context):
@@ -184,15 +185,27 @@ def _is_layer(node: object) -> bool:
     return hasattr(node, "step") and hasattr(node, "zero_state")
 
 
-def _checked_context(context: PyTree) -> PyTree:
+def _checked_context(context: PyTree, step: TokenStep) -> PyTree:
+    for_layers = "A layer's step needs none: start from what layer(x, context=memory) returns."
+    if context is not None and not _takes_three(step):
+        raise TypeError(
+            f"context was given, but step does not take (state, token, context). {for_layers}"
+        )
     nodes = jax.tree.leaves(context, lambda node: isinstance(node, Ragged))
     if any(isinstance(node, Ragged) for node in nodes):
         raise TypeError(
             "context holds a Ragged, whose rows are not examples. Pass arrays [batch, ...], such "
-            "as memory.to_padded(). A layer's step needs none: start from the state that "
-            "layer(x, context=memory) returns."
+            f"as memory.to_padded(). {for_layers}"
         )
     return jax.tree.map(jnp.asarray, checks.arrays("context", context, 1))
+
+
+def _takes_three(step: TokenStep) -> bool:
+    try:
+        inspect.signature(step, follow_wrapped=False).bind(None, None, None)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # It has no signature, so the call will tell.
+    return True
 
 
 def _stepped(step: TokenStep, state: PyTree, token: Array, context: PyTree) -> tuple[PyTree, Array]:

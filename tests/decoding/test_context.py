@@ -132,7 +132,8 @@ def test_bad_input_is_named():
         ({"context": {"memory": FRAMES}}, "context holds a Ragged"),
         ({"key": jax.random.split(KEY, 3)}, r"key has shape \(3,\)"),
         ({"key": 0}, "Pass a random key"),
+        ({"step": carrying}, r"step does not take \(state, token, context\)"),
     ]:
-        given = {"key": KEY, "context": MEMORY, "max_length": 2} | options
+        given = {"step": attending, "key": KEY, "context": MEMORY, "max_length": 2} | options
         with pytest.raises((ValueError, TypeError), match=message):
-            sk.sample_decode(attending, STATE, START, **given)
+            sk.sample_decode(state=STATE, start=START, **given)
