@@ -13,6 +13,7 @@ MOVING = {"concatenate", "repeat", "join", "rank_steps", "attend", "crf", "funct
 MOVING |= {
     "cross_attention",
     "take",
+    "top_k_exclude",
     "take_into_rows",
     "zip",
     "discounted_returns",
