@@ -13,7 +13,7 @@ import os
 import shutil
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -157,7 +157,7 @@ def with_newest(folder: Path, use: Callable[[Save], T]) -> T:
     raise CheckpointError(f"{folder} holds no checkpoint. {remedy}")
 
 
-def read(save: Save, wanted: dict[str, Sharding | None]) -> dict[str, AnyArray]:
+def read(save: Save, wanted: Mapping[str, Sharding | None]) -> dict[str, AnyArray]:
     """Reads arrays by name, each with its sharding, or with None whole and in NumPy.
 
     It verifies all but those that span processes, which need ``read_together``.
@@ -166,7 +166,7 @@ def read(save: Save, wanted: dict[str, Sharding | None]) -> dict[str, AnyArray]:
     filled = {key: wanted[entry["name"]] for key, entry in listed.items() if all(entry["shape"])}
     try:
         found = shards.read(save.path / _ARRAYS, filled) if filled else {}
-    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+    except (ImportError, MemoryError, PermissionError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many types, even plain Exception.
         raise manifests.damaged(save.path, "its arrays cannot be read") from error

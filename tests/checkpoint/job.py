@@ -50,12 +50,12 @@ class Hybrid:
             sk.Mamba2.init(keys[1], 32, head_size=16, state_size=8),
             sk.MLP.init(keys[2], 32, 64),
         )
-        body = sk.Sequential(tuple(map(sk.Residual, layers)))
+        body = sk.Residual(layers)
         model = sk.CausalLM(0.1 * jax.random.normal(keys[3], (48, 32)), body)
         return sk.shard((model, OPTIMIZER.init(model)), fsdp="data", tensor="tensor")
 
     def loss(self, model, key):
-        tokens = sk.pack([[0] * length for length in (8, 3, 5, 7)])
+        tokens = sk.pack([[0] * length for length in (8, 6, 5, 7)])
         tokens = tokens.with_values(jax.random.randint(key, (4, 8), 0, 48))
         return model.loss(sk.shard(tokens, fsdp="data")).mean()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -233,10 +232,11 @@ class OutputHead:
 
 def _smoothing(share: Any) -> Array | float | None:
     """Checks ``label_smoothing``. None stands for a known 0, and NaN for a bad traced value."""
-    if not isinstance(share, numbers.Real | np.ndarray | jax.Array) or np.ndim(share):
+    if not isinstance(share, int | float | np.number | np.ndarray | jax.Array) or np.ndim(share):
         raise TypeError(f"label_smoothing is {share!r}. Pass one number from 0 to 1.")
     if not is_concrete(share):
-        return jnp.where((share >= 0) & (share <= 1), share.astype(float), jnp.nan)
+        traced = jnp.asarray(share, float)
+        return jnp.where((traced >= 0) & (traced <= 1), traced, jnp.nan)
     if not 0 <= float(share) <= 1:
         raise ValueError(f"label_smoothing is {share}. Pass a number from 0 to 1, such as 0.1.")
     return float(share) or None
