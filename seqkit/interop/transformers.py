@@ -69,7 +69,7 @@ def _by_config(mixer: parts.Mixer) -> Callable[[Any], Layer]:
 
 
 def _by_index(mixer: parts.NumberedMixer) -> Callable[[Any], Layer]:
-    return lambda module: _by_config(lambda *given: mixer(*given, module.layer_idx))(module)
+    return lambda module: _by_config(lambda c, n: mixer(c, n, module.layer_idx))(module)
 
 
 def _mistral(module: Any) -> Layer:

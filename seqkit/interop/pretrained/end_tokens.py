@@ -1,6 +1,7 @@
 """The tokens with which a published model ends its answers."""
 
 import os
+from typing import Any
 
 from seqkit.interop.pretrained import files
 from seqkit.interop.pretrained.config import read_json
@@ -25,7 +26,7 @@ def load_end_tokens(
     holders = read_json(path) if path.is_file() else None, config, config.get("text_config")
     given = (each.get("eos_token_id") for each in holders if isinstance(each, dict))
     found = next((each for each in given if each not in (None, [])), None)
-    tokens = found if isinstance(found, list) else [found]
+    tokens: list[Any] = found if isinstance(found, list) else [found]
     if not all(type(token) is int and token >= 0 for token in tokens):
         raise ValueError(
             f"{source.name} has eos_token_id={found!r}, which is not a token's id or a list of "

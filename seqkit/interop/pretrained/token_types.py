@@ -12,6 +12,7 @@ from seqkit._base.arrays import PyTree
 from seqkit._base.summary import layer_repr
 from seqkit.layers.containers import register_container
 from seqkit.layers.embedding import Embedding
+from seqkit.layers.protocol import Layer
 from seqkit.ops.lookup import require_ids
 from seqkit.ragged import Ragged, require_ragged
 
@@ -48,8 +49,9 @@ class TypedEmbedding:
 
     def step(self, state: PyTree, x: PyTree) -> tuple[PyTree, Array]:
         token, kind = _pair("x", x)
+        types: Layer = Embedding(self.types)
         state, y = self.tokens.step(state, token)
-        return state, self._sum(y, Embedding(self.types).step((), kind)[1])
+        return state, self._sum(y, types.step(types.zero_state(), kind)[1])
 
     def _sum(self, tokens: Array, types: Array) -> Array:
         return (tokens + types.astype(tokens.dtype)).astype(self.compute_dtype or tokens.dtype)

@@ -145,6 +145,16 @@ def test_peft_loads_our_adapters_and_so_do_we(folder, tmp_path):
     assert_close(sk.unpack(run(merged, PACKED)), want, 1e-4)
 
 
+@pytest.mark.exhaustive
+def test_the_input_layer_steps_as_it_runs(folder):
+    (layer, norm, _), text = load(folder).layers, TEXTS[0][:3]
+    want = models.bert().embeddings(torch.tensor(text[None]), torch.tensor(text[None] % 3))
+    state = layer.zero_state()
+    for token, row in zip(text, want[0].detach().numpy(), strict=True):
+        state, y = layer.step(state, (token, token % 3))
+        assert_close(norm.step((), y)[1], row, 1e-5)
+
+
 @pytest.mark.release
 def test_mixed_precision_quantisation_and_export(folder):
     model = load(folder)
