@@ -15,7 +15,6 @@ def jit(
     *,
     static_argnums: int | None = None,
     static_argnames: str | Sequence[str] | None = None,
-    donate_argnames: str | Sequence[str] | None = None,
 ) -> Callable[P, R]:
     """``jax.jit``, without a cache collision between dataclasses that look alike.
 
@@ -24,18 +23,13 @@ def jit(
     differ, so on that JAX each structure gets a separate ``jax.jit``. From JAX 0.11.2 on, this is
     ``jax.jit`` itself.
     """
-    plain = functools.partial(
-        jax.jit,
-        static_argnums=static_argnums,
-        static_argnames=static_argnames,
-        donate_argnames=donate_argnames,
-    )
     if jax.__version_info__ >= (0, 11, 2):
-        return plain(function)
+        return jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames)
 
     @functools.cache
     def compiled(structure: int) -> Callable[P, R]:
-        return plain(functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs)))
+        copy = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+        return jax.jit(copy, static_argnums=static_argnums, static_argnames=static_argnames)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

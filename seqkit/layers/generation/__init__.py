@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqkit._base import checks
 from seqkit._base.arrays import PyTree, is_concrete
-from seqkit.decoding import beams
 from seqkit.decoding.decoders import Decoded
 from seqkit.decoding.problem import Ends
-from seqkit.layers.combinators import require_reader
-from seqkit.layers.cross_attention import narrowed
-from seqkit.layers.generation import edits, states
+from seqkit.layers.generation import outliers
 from seqkit.layers.generation.edits import ProcessLogits
-from seqkit.layers.generation.prompts import Request
-from seqkit.layers.generation.search import Choice, Search
+from seqkit.layers.generation.request import checked
+from seqkit.layers.generation.search import Search, generated
 from seqkit.layers.language import CausalLM
-from seqkit.layers.sharding import without_fsdp
-from seqkit.packing import pack
-from seqkit.ragged import Ragged, require_same_ids
-from seqkit.ragged.sharding import on_every_device
-from seqkit.rnn.foreign import unwrapped
+from seqkit.ragged import Ragged
 
 
 def generate(
@@ -75,9 +66,8 @@ def generate(
         with_state: Also returns the ``state``, which has read the prompt and every new token, an
             end token too. The last of those is ``last``.
         context: What the body's cross-attention reads, with the ids of the prompts.
-        max_prompt_length: Sizes the KV caches. Under ``jit``, which cannot see the lengths, they
-            otherwise hold a whole row of ``prompts`` for each prompt. A longer prompt is an error,
-            or under ``jit`` gives NaN.
+        max_prompt_length: Sizes the KV caches, which is of most use under ``jit``, where the
+            lengths cannot be seen. A longer prompt is an error, or under ``jit`` gives NaN.
 
     Returns:
         The new tokens alone, with the ids of their prompts. With ``num_best``, prompt ``i``'s
@@ -90,24 +80,20 @@ def generate(
         >>> [s.tolist() for s in sk.unpack(found.tokens)]
         [[2, 3, 4], [4]]
     """
-    sizes = _beam_sizes(key, beam_size, length_penalty, num_best)
-    search = _started(
+    request = checked(
         model,
         prompts,
-        Choice(key, temperature, top_k, top_p),
         max_length=max_length,
         end=end,
+        sampling=(key, temperature, top_k, top_p),
         controls=(repetition_penalty, min_length, process_logits),
         state=state,
         with_state=with_state,
         context=context,
         max_prompt_length=max_prompt_length,
-        length_penalty=None if sizes is None else length_penalty,
+        beams=(beam_size, length_penalty, num_best),
     )
-    if sizes is not None:
-        return search.best(*sizes, length_penalty)
-    search.advance(search.max_length)
-    return search.result()
+    return outliers.apart(generated, request) if outliers.may_exist(request) else generated(request)
 
 
 def generate_stream(
@@ -138,18 +124,19 @@ def generate_stream(
         >>> [t.tolist() for t in sk.generate_stream(counter, [[0, 1], [3]], max_length=9, end=5)]
         [[2, 4], [3, -1], [4, -1]]
     """
-    search = _started(
+    request = checked(
         model,
         prompts,
-        Choice(key, temperature, top_k, top_p),
         max_length=max_length,
         end=end,
+        sampling=(key, temperature, top_k, top_p),
         controls=(repetition_penalty, min_length, process_logits),
         state=state,
         with_state=with_state,
         context=context,
         max_prompt_length=max_prompt_length,
     )
+    search = Search(request)
     if not is_concrete((search.carry, search.sampling, search.problem)):
         raise TypeError(
             "generate_stream hands tokens to the host, so it cannot be traced. "
@@ -169,7 +156,7 @@ class TokenStream(Iterator[np.ndarray]):
         self._search, self._is_over = search, False
 
     def __next__(self) -> np.ndarray:
-        if not self._is_over and self._search.steps < self._search.max_length:
+        if not self._is_over and self._search.steps < self._search.request.max_length:
             tokens = np.asarray(self._search.advance(1))
             self._is_over = bool((tokens == -1).all())
             if not self._is_over:
@@ -179,70 +166,3 @@ class TokenStream(Iterator[np.ndarray]):
     def result(self) -> Decoded:
         """What ``generate`` would return if it had stopped here, with any ``state``."""
         return self._search.result()
-
-
-def _started(
-    model: CausalLM,
-    prompts: Ragged | Sequence[Sequence[int]],
-    choice: Choice,
-    *,
-    max_length: int,
-    end: Any,
-    controls: tuple[float, int, ProcessLogits | None],
-    state: PyTree,
-    with_state: bool,
-    context: Ragged | None,
-    max_prompt_length: int | None,
-    length_penalty: float | None = None,
-) -> Search:
-    """Checks the arguments and runs the prefill. Only a beam search has a ``length_penalty``."""
-    if not isinstance(model := unwrapped(model), CausalLM):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an sk.CausalLM.")
-    prompts = prompts if isinstance(prompts, Ragged) else pack(prompts)
-    prompts, context = on_every_device(lambda *batches: batches)(prompts, context)
-    model._require_tokens("prompts", prompts)
-    _check_choice(*choice)
-    max_length = checks.integer("max_length", max_length)
-    if max_prompt_length is not None:
-        max_prompt_length = checks.integer("max_prompt_length", max_prompt_length)
-    given = () if end is None else end if np.iterable(end) else [end]
-    ends = tuple(sorted({checks.integer("end", token, minimum=0) for token in given}))
-    changes = edits.checked(*controls, ends, max_length)
-    if state is not None:
-        state = states.checked(state, prompts.num_segments)
-    if context is not None:
-        require_reader(model)
-        require_same_ids("prompts", prompts, "context", context)
-        context = narrowed(context)
-    penalised = changes.repetition_penalty is not None
-    request = Request(
-        prompts, state, context, max_length, max_prompt_length, penalised, length_penalty
-    )
-    return Search(without_fsdp(model), request, choice, changes, bool(with_state))
-
-
-def _beam_sizes(
-    key: Array | None, beam_size: int | None, length_penalty: float, num_best: int | None
-) -> tuple[int, int] | None:
-    if beam_size is None:
-        if not is_concrete(length_penalty) or length_penalty:
-            raise ValueError("length_penalty is for beam search. Pass beam_size too.")
-        if num_best is not None:
-            raise ValueError(
-                "num_best is for beam search. Pass beam_size too. For several samples, repeat the "
-                "prompt."
-            )
-        return None
-    if key is not None:
-        raise ValueError(
-            "Both key and beam_size were given. Pass one: key to sample, or beam_size to search."
-        )
-    return beams.checked_sizes(beam_size, num_best)
-
-
-def _check_choice(
-    key: Array | None, temperature: ArrayLike, top_k: int | None, top_p: ArrayLike | None
-) -> None:
-    tempered = not is_concrete(temperature) or not np.isin(temperature, (0, 1)).all()
-    if key is None and (tempered or top_k is not None or top_p is not None):
-        raise ValueError("temperature, top_k and top_p are for sampling. Pass a key too.")

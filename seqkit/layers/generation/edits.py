@@ -1,6 +1,7 @@
 """The options that change a step's logits before a token is chosen."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from seqkit._base import checks
 from seqkit._base.arrays import is_concrete, mark_invalid
 from seqkit.decoding import closures
 from seqkit.decoding.problem import Problem
-from seqkit.layers.stateless import Stepwise
+from seqkit.layers.stateless import Function
 
 ProcessLogits: TypeAlias = Callable[[Array, Array, Array], Array]
 
@@ -32,6 +33,10 @@ class Edits:
     process: ProcessLogits | None
     ends: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     fingerprint: str | None = dataclasses.field(default="", metadata={"static": True})
+
+    @property
+    def needs_prompt(self) -> bool:
+        return self.repetition_penalty is not None
 
     def __call__(self, logits: Array, tokens: Array, length: Array, seen: Array | None) -> Array:
         """``seen`` flags the tokens of the prompt, if there is a ``repetition_penalty``."""
@@ -58,10 +63,12 @@ class Edits:
             jax.ShapeDtypeStruct((problem.max_length,), jnp.int32),
             jax.ShapeDtypeStruct((), jnp.int32),
         )
-        process: Any = Stepwise(self.process).function  # type: ignore[arg-type]
-        fingerprint = closures.fingerprint(_processed, process, *shapes)
-        if fingerprint and jax.tree_util.all_leaves([self.process]):
-            process = _AnyFunction(self.process)
+        process = self.process
+        is_plain = not all(isinstance(leaf, Array) for leaf in jax.tree.leaves(process))
+        # As a partial it counts as the user's code, whoever wrote it, and so is always traced.
+        held = Function(functools.partial(process)) if is_plain else process
+        fingerprint = closures.fingerprint(_processed, held, *shapes)
+        process = _AnyFunction(process) if is_plain else process
         return dataclasses.replace(self, process=process, fingerprint=fingerprint)
 
 

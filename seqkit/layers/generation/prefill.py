@@ -5,7 +5,6 @@ time. Blocks that are alike share a compiled program, and no weight is stacked o
 """
 
 from collections.abc import Iterator
-from typing import TypeGuard
 
 import jax
 import numpy as np
@@ -14,6 +13,7 @@ from jax import Array
 from seqkit._base import hardware
 from seqkit._base.arrays import PyTree
 from seqkit.layers.combinators import Sequential, reads_context
+from seqkit.layers.generation.blocks import is_stack
 from seqkit.layers.generation.programs import Programs
 from seqkit.layers.language import CausalLM
 from seqkit.layers.protocol import Layer
@@ -22,7 +22,6 @@ from seqkit.ragged import Ragged, assemble
 
 # Slots in a chunk. Short prompts waste little of a small one, and a large one multiplies faster.
 _CPU_CHUNKS, _ACCELERATOR_CHUNKS = (32, 256), (256, 2048)
-_MOST_LAYERS_IN_A_BLOCK = 3
 
 
 def chunks(tokens: np.ndarray, ids: np.ndarray, in_use: Array, capacity: int) -> Iterator[Ragged]:
@@ -55,7 +54,7 @@ def read(
     def through(layer: Layer, state: PyTree, x: Ragged, last: bool) -> tuple[PyTree, Ragged]:
         if last and isinstance(layer, Stateless):  # Only the state is wanted.
             return state, x
-        if _is_stack(layer):
+        if is_stack(layer):
             states, count = list(state), len(layer.layers)
             for i, inner in enumerate(layer.layers):
                 states[i], x = through(inner, states[i], x, last and i == count - 1)
@@ -71,15 +70,6 @@ def read(
         state, _ = through(model.body, state, x, last=True)
         context = None  # The state holds it now.
     return state
-
-
-def _is_stack(layer: Layer) -> TypeGuard[Sequential]:
-    return _depth(layer) > _MOST_LAYERS_IN_A_BLOCK
-
-
-def _depth(layer: Layer) -> int:
-    """How many layers run one after another. A subclass, such as ``Residual``, counts as one."""
-    return sum(map(_depth, layer.layers)) if type(layer) is Sequential else 1
 
 
 def _embed(model: CausalLM, tokens: Ragged) -> Array:

@@ -1,16 +1,18 @@
 """How generation runs its programs, and the few sizes for which it compiles them."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqkit._base import compiling
 from seqkit._base.arrays import PyTree, is_concrete
 from seqkit.decoding import closures
 from seqkit.layers.language import CausalLM
@@ -23,7 +25,9 @@ _SMALLEST_BUCKET = 32
 _FEWEST_SLOTS = 1024
 
 
-class Programs(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Programs:
     """Runs functions of one model under ``jit``, for one call of ``generate``.
 
     Attributes:
@@ -46,7 +50,20 @@ class Programs(NamedTuple):
         """Calls ``function``, whose keywords are static. An argument ``donated`` is consumed."""
         if self.fingerprint is None:
             return function(*arrays, **static)
-        return _compiled(function, self.fingerprint, self.eager)(*arrays, **static)
+        return self._jitted(function, arrays)(*arrays, **static)
+
+    @contextlib.contextmanager
+    def compiling(
+        self, function: Callable[..., T], *arrays: PyTree, **static: Any
+    ) -> Iterator[None]:
+        """Compiles what ``run`` would on another core, while the ``with`` block runs."""
+        with ThreadPoolExecutor(1) as pool:
+            if self.eager:  # If compiling fails, then so will run.
+                pool.submit(self._jitted(function, arrays).lower(*arrays, **static).compile)
+            yield
+
+    def _jitted(self, function: Callable[..., T], arrays: PyTree) -> Any:
+        return _jitted(function, self, hash(jax.tree.structure(arrays)))
 
 
 def bucket(steps: int, batch: int | None = None) -> int:
@@ -57,14 +74,15 @@ def bucket(steps: int, batch: int | None = None) -> int:
     return power if steps > 3 * power // 4 or power == _SMALLEST_BUCKET else 3 * power // 4
 
 
-@functools.lru_cache(256)
-def _compiled(function: Callable[..., T], fingerprint: str, donate: bool) -> Callable[..., T]:
+@functools.lru_cache(1024)
+def _jitted(function: Callable[..., T], programs: Programs, structure: int) -> Any:
+    """``structure`` keeps lookalike classes apart, as in ``compiling.jit``."""
     parameters = inspect.signature(function).parameters
-    return compiling.jit(
+    return jax.jit(
         # JAX identifies a function by its object, so each fingerprint needs a new one.
         functools.wraps(function)(lambda *arrays, **static: function(*arrays, **static)),
         static_argnames=[name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY],
-        donate_argnames="donated" if donate and "donated" in parameters else None,
+        donate_argnames="donated" if programs.eager and "donated" in parameters else None,
     )
 
 

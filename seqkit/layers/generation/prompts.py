@@ -1,5 +1,6 @@
-"""Prefills the prompts, all but their last tokens, from which decoding then starts."""
+"""Divides prompts into what the prefill reads, and the last tokens, which decoding starts from."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,28 +10,18 @@ from jax import Array
 from seqkit._base.arrays import AnyArray, PyTree, as_index, is_concrete
 from seqkit.layers.generation import prefill, states
 from seqkit.layers.generation.programs import Programs, bucket
+from seqkit.layers.generation.request import Request
 from seqkit.layers.language import CausalLM
 from seqkit.ops.pooling import pool
 from seqkit.ops.restructure import slice
 from seqkit.ragged import Ragged
 
 
-class Request(NamedTuple):
-    """The checked arguments of a call. Only a beam search has a ``length_penalty``."""
-
-    prompts: Ragged
-    state: PyTree
-    context: Ragged | None
-    max_length: int
-    max_prompt_length: int | None
-    wants_seen: bool
-    length_penalty: float | None
-
-
-class Prefilled(NamedTuple):
-    """Where decoding starts. Every field is ``[batch, ...]``.
+class Start(NamedTuple):
+    """Where decoding starts. Every array is ``[batch, ...]``.
 
     Attributes:
+        unread: The chunks that ``state`` has yet to read. None if it has read the prompts.
         last: Each prompt's last token, or -1 for a bad prompt, which makes its results NaN.
         seen: ``[batch, vocabulary]``, flags each prompt's tokens. None unless it is wanted.
     """
@@ -39,21 +30,22 @@ class Prefilled(NamedTuple):
     last: AnyArray
     in_use: AnyArray
     seen: AnyArray | None
+    unread: Iterator[Ragged] | None = None
 
 
-def prefilled(programs: Programs, model: CausalLM, request: Request) -> tuple[Prefilled, int]:
+def start_of(programs: Programs, request: Request) -> tuple[Start, int]:
     """Also returns the capacity that chose the sizes of the chunks."""
     prompts, bound = request.prompts, request.max_prompt_length
     if is_concrete((prompts.segment_ids, prompts.segment_mask)):
         lengths = _checked_lengths(prompts, bound)
         bound = bound or int(lengths.max(initial=1))
         if programs.eager:
-            return _in_chunks(programs, model, request, lengths, bound)
+            return _in_chunks(programs, request, lengths, bound)
         bound = request.max_prompt_length or min(bucket(bound), prompts.segment_ids.shape[1])
     bound = prompts.segment_ids.shape[1] if bound is None else bound
-    arrays = model, prompts, request.state, request.context
+    arrays = request.model, prompts, request.state, request.context
     sizes = {"bound": bound, "capacity": bound + request.max_length}
-    return programs.run(_at_once, *arrays, **sizes, wants_seen=request.wants_seen), 0
+    return programs.run(_at_once, *arrays, **sizes, wants_seen=request.edits.needs_prompt), 0
 
 
 def _checked_lengths(prompts: Ragged, bound: int | None) -> np.ndarray:
@@ -73,13 +65,13 @@ def _checked_lengths(prompts: Ragged, bound: int | None) -> np.ndarray:
 
 
 def _in_chunks(
-    programs: Programs, model: CausalLM, request: Request, lengths: np.ndarray, bound: int
-) -> tuple[Prefilled, int]:
+    programs: Programs, request: Request, lengths: np.ndarray, bound: int
+) -> tuple[Start, int]:
     """The host cuts up the prompts, so that no program depends on their layout or lengths."""
-    prompts, batch = request.prompts, len(lengths)
+    model, prompts, batch = request.model, request.prompts, len(lengths)
     if request.state is None:
         # Beams copy their KV caches at every step, so they get no spare capacity.
-        capacity = bucket(bound + request.max_length, batch if request.length_penalty is None else None)
+        capacity = bucket(bound + request.max_length, batch if request.beams is None else None)
         state = states.new(programs, model, batch, capacity)
     else:
         steps = np.where(lengths > 0, lengths + request.max_length, 0)
@@ -89,13 +81,12 @@ def _in_chunks(
     tokens, ids = np.asarray(prompts.values).ravel()[order], ids[order]
     is_last = np.diff(ids, append=-1) != 0
     earlier = prefill.chunks(tokens[~is_last], ids[~is_last], prompts.segment_mask, capacity)
-    state = prefill.read(programs, model, state, earlier, request.context)
     last, seen = np.zeros(batch, np.int32), None
     last[ids[is_last]] = tokens[is_last]
-    if request.wants_seen:
+    if request.edits.needs_prompt:
         seen = np.zeros((batch, model.embedding.shape[0]), bool)
         seen[ids, tokens] = True
-    return Prefilled(state, last, prompts.segment_mask, seen), capacity
+    return Start(state, last, prompts.segment_mask, seen, earlier), capacity
 
 
 def _at_once(
@@ -107,7 +98,7 @@ def _at_once(
     bound: int,
     capacity: int,
     wants_seen: bool,
-) -> Prefilled:
+) -> Start:
     """Under a transform, the prompts are read in one call, as they are laid out."""
     batch, size, in_use = prompts.num_segments, model.embedding.shape[0], prompts.segment_mask
     earlier = slice(prompts, 0, jnp.maximum(prompts.lengths - 1, 0))
@@ -117,7 +108,7 @@ def _at_once(
     last = pool(prompts.with_values(tokens), "last", empty=-1)
     last = jnp.where(prompts.lengths > bound, -1, last)
     seen = _seen(prompts.segment_ids, tokens, batch, size) if wants_seen else None
-    return Prefilled(state, jnp.where(in_use, last, 0), in_use, seen)
+    return Start(state, jnp.where(in_use, last, 0), in_use, seen)
 
 
 def _seen(ids: Array, tokens: Array, batch: int, size: int) -> Array:

@@ -1,8 +1,11 @@
 """Decodes from a prefilled state. ``generate`` and ``generate_stream`` share these programs."""
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +15,24 @@ from jax.typing import ArrayLike
 
 from seqkit._base.arrays import PyTree, mark_invalid, select
 from seqkit._base.loops import until
-from seqkit.decoding import beams, sampling
+from seqkit.decoding import beams, constants, sampling
 from seqkit.decoding.decoders import Decoded, decoded
 from seqkit.decoding.problem import Problem, checked
 from seqkit.decoding.sampling import Carry, Sampling
-from seqkit.layers.generation import prefill
-from seqkit.layers.generation.edits import Edits
+from seqkit.layers.generation import blocks, prefill
 from seqkit.layers.generation.programs import Programs, bucket
-from seqkit.layers.generation.prompts import Request, prefilled
+from seqkit.layers.generation.prompts import start_of
+from seqkit.layers.generation.request import Request
 from seqkit.layers.language import CausalLM
 from seqkit.ragged import assemble
 
 
-class Choice(NamedTuple):
-    """How a token is chosen, as the user gave it. With no ``key`` it is greedy."""
-
-    key: Array | None
-    temperature: ArrayLike
-    top_k: int | None
-    top_p: ArrayLike | None
+def generated(request: Request) -> Decoded:
+    search = Search(request)
+    if request.beams is not None:
+        return search.best(*request.beams)
+    search.advance(request.max_length)
+    return search.result()
 
 
 class Search:
@@ -39,71 +41,99 @@ class Search:
     The buffers have a bucket's size, and ``max_length`` is an argument of the programs.
     """
 
-    def __init__(
-        self, model: CausalLM, request: Request, choice: Choice, edits: Edits, with_state: bool
-    ) -> None:
-        self.programs = programs = Programs.of(model, request.context, request, choice, edits)
-        self.model, self.max_length, self.steps = model, request.max_length, 0
-        (state, last, self.in_use, seen), self.capacity = prefilled(programs, model, request)
-        batch, room = last.shape[0], self.max_length
-        if programs.eager:
-            room = bucket(room, batch)
-        options = {"max_length": room, "ends": edits.ends, "with_state": with_state}
-        problem, self.carry = programs.run(_begin, model, state, last, self.in_use, seen, **options)
-        edit = edits.for_problem(problem)
-        self.problem = dataclasses.replace(problem, step=_step_of(model), edit=edit)
-        self.loops = Programs(None, False) if edit and edit.fingerprint is None else programs
-        self.sampling: Sampling | None = None
-        self.top_k: int | None = None
-        if (key := choice.key) is not None:
-            self.sampling, self.top_k = sampling.checked(key, *choice[1:], batch, problem.vocabulary)
+    def __init__(self, request: Request) -> None:
+        self.request, self.steps = request, 0
+        self.programs = programs = Programs.of(request.model, request.context, request)
+        self.start, self.capacity = start_of(programs, request)
+        state, unread = self.start.state, self.start.unread
+        self.start = self.start._replace(state=None)
+        if unread is not None:
+            with contextlib.ExitStack() as meanwhile:
+                if self._is_new():  # The loop takes longest to compile, so start on it at once.
+                    self._pose(state)
+                    meanwhile.enter_context(self._compiling())
+                    state = self.carry.state
+                state = prefill.read(programs, request.model, state, unread, request.context)
+        self._pose(state)
 
     def advance(self, steps: int) -> Array:
         """Takes up to ``steps``. Returns the latest tokens, with -1 for a finished sequence."""
         first, self.steps = self.steps, self.steps + steps
         arrays = self.problem, self.sampling, self.carry, first, self.steps
-        self.carry, tokens = self.loops.run(_advance, *arrays, top_k=self.top_k)
+        self.carry, tokens = self.programs.run(_advance, *arrays, top_k=self.top_k)
         return tokens
 
     def result(self) -> Decoded:
         """What the steps so far have made."""
-        arrays = self.problem, self.sampling, self.carry, self.in_use
-        return self._completed(self.loops.run(_finish, *arrays))
+        arrays = self.problem, self.sampling, self.carry, self.start.in_use
+        return self._completed(self.programs.run(_finish, *arrays))
 
     def best(self, size: int, wanted: int, penalty: ArrayLike) -> Decoded:
         """The result of a whole beam search."""
-        arrays = self.problem, self.carry.state, self.in_use, penalty, self.max_length
-        return self._completed(self.loops.run(_beam_search, *arrays, size=size, wanted=wanted))
+        arrays = self.problem, self.carry.state, self.start.in_use, penalty, self.request.max_length
+        return self._completed(self.programs.run(_beam_search, *arrays, size=size, wanted=wanted))
+
+    def _pose(self, state: PyTree) -> None:
+        """Sets up the search from ``state``, which is consumed."""
+        programs, request, start = self.programs, self.request, self.start
+        batch, edits, choice = request.prompts.num_segments, request.edits, request.choice
+        room = bucket(request.max_length, batch) if programs.eager else request.max_length
+        model = blocks.Stepper.of(programs, request.model)
+        arrays = model, state, start.last, start.in_use, start.seen
+        options = {"max_length": room, "ends": edits.ends, "with_state": request.with_state}
+        problem, self.carry = programs.run(_begin, *arrays, **options)
+        edit = edits.for_problem(problem)
+        if edit is not None and edit.fingerprint is None and programs.fingerprint is not None:
+            self.programs = Programs(None, eager=False)  # process_logits reads a traced value.
+            self._pose(constants.join(self.carry.state, problem.fixed.of_state))
+            return
+        step = jax.tree_util.Partial(blocks.Stepper.step, model)
+        self.problem = dataclasses.replace(problem, step=step, edit=edit)
+        self.sampling, self.top_k = (
+            (None, None) if choice is None else sampling.checked(*choice, batch, problem.vocabulary)
+        )
+
+    def _is_new(self) -> bool:
+        """Whether the prefill and the loop are both likely to need compiling.
+
+        A wrong guess costs only time. A context would change the state's shapes in the prefill.
+        """
+        model, batch = self.request.model, self.request.prompts.num_segments
+        if self.request.beams is not None or not blocks.is_stack(model.body):
+            return False
+        calls = _calls(hash(jax.tree.structure(model)), batch, self.capacity)
+        return next(calls) == 0 and not model.reads_context
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        arrays = self.problem, self.sampling, self.carry
+        with self.programs.compiling(_advance, *arrays, 0, 0, top_k=self.top_k):
+            self.programs.run(_finish, *arrays, self.start.in_use)
+            yield
 
     def _completed(self, found: Decoded) -> Decoded:
         """Cuts the tokens down to ``max_length``, and has the state read the last of them."""
-        x, state = found.tokens, found.state
-        if not self.loops.eager:
-            if self.problem.with_state:
-                state = self.programs.run(_read_one, self.model, state, found.last, x.segment_mask)
-            values, ids = (a[:, : self.max_length] for a in (x.values, x.segment_ids))
-            return found._replace(tokens=assemble(values, ids, x.segment_mask), state=state)
-        if self.problem.with_state:  # The prefill's programs are compiled already.
+        model, x, state = self.request.model, found.tokens, found.state
+        arrays, eager = (x.values, x.segment_ids), self.programs.eager
+        if self.request.with_state and eager:  # The prefill's programs are compiled already.
             used = np.flatnonzero(np.asarray(x.segment_mask))
             last = prefill.chunks(np.asarray(found.last)[used], used, x.segment_mask, self.capacity)
-            state = prefill.read(self.programs, self.model, state, last)
+            state = prefill.read(self.programs, model, state, last)
+        elif self.request.with_state:
+            state = self.programs.run(_read_one, model, state, found.last, x.segment_mask)
         # On the device, each max_length would compile a slice.
-        values, ids = (np.asarray(a)[:, : self.max_length] for a in (x.values, x.segment_ids))
-        tokens = assemble(*jax.device_put((values, ids)), x.segment_mask)
+        cut = [(np.asarray(a) if eager else a)[:, : self.request.max_length] for a in arrays]
+        tokens = assemble(*(jax.device_put(cut) if eager else cut), x.segment_mask)
         return found._replace(tokens=tokens, state=state)
 
 
-def _step(model: CausalLM, state: PyTree, token: Array, seen: Any = None) -> tuple[PyTree, Array]:
-    """``seen`` is the search's context, which only its edits read."""
-    return model.step(state, token)
-
-
-def _step_of(model: CausalLM) -> jax.tree_util.Partial:
-    return jax.tree_util.Partial(_step, model)
+@functools.lru_cache(1024)
+def _calls(*kind: int) -> Iterator[int]:
+    return itertools.count()
 
 
 def _begin(
-    model: CausalLM,
+    model: blocks.Stepper,
     donated: PyTree,
     last: Array,
     in_use: Array,
@@ -114,7 +144,9 @@ def _begin(
     with_state: bool,
 ) -> tuple[Problem, Carry]:
     """The problem comes without the weights and the state, which returning it would copy."""
-    problem = checked(_step_of(model), donated, last, max_length, ends, ~in_use, with_state, seen)
+    # A plain function, unlike a pytree's method, is never put under jit.
+    step = functools.partial(model.step) if model.programs.fingerprint is None else model.step
+    problem = checked(step, donated, last, max_length, ends, ~in_use, with_state, seen)
     bare: dict[str, Any] = {"step": None, "state": None}
     return dataclasses.replace(problem, **bare), sampling.begin(_with_snapshots(problem))
 

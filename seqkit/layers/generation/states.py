@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqkit._base import checks
 from seqkit._base.arrays import PyTree, mark_invalid
 from seqkit.layers.generation.programs import Programs, bucket
 from seqkit.layers.language import CausalLM
@@ -13,14 +12,6 @@ from seqkit.ops.attention import KVCache, capacity_of
 
 def new(programs: Programs, model: CausalLM, batch: int, capacity: int) -> PyTree:
     return programs.run(_zero_state, model, batch=batch, capacity=capacity)
-
-
-def checked(state: PyTree, batch: int) -> PyTree:
-    if hasattr(state, "scores"):
-        raise TypeError("state is a whole result. Pass its .state, which with_state=True fills in.")
-    state = checks.arrays("state", state, 1)
-    checks.leading("state", state, (batch,), "prompts")
-    return state
 
 
 def continued(
