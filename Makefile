@@ -152,6 +152,7 @@ gpu-check: $(GPU_VENV)/.ready
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(PYTEST) -m gpu_check tests/rnn/backends/fused
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_check $(ARGS)
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.gpu_counts $(CASES)
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m benchmarks.sharding --h100
 
 $(GPU_VENV)/.ready: pyproject.toml
 	$(GPU_PYTHON) -m venv $(GPU_VENV)

@@ -59,9 +59,12 @@ nav:
           - notebooks/4_your_own_cell.md
           - notebooks/5_recall.md
           - notebooks/6_hybrid.md
+          - notebooks/7_forecasting.md
       - Examples:
+          - examples/chat.md
           - examples/finetune.md
           - examples/reverse.md
+          - examples/search.md
           - examples/sensors.md
           - examples/speech.md
   - Data:
@@ -71,13 +74,19 @@ nav:
   - Models:
       - layers.md
       - attention.md
+      - encoders.md
       - rnn.md
+      - rl.md
       - linear-attention.md
       - losses.md
       - pretrained.md
       - weights.md
       - checkpoints.md
       - export.md
+  - Inference:
+      - generation.md
+      - decoding.md
+      - scoring.md
   - Command line:
       - recipes.md
       - flags.md
