@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import seqkit as sk
+from tests.contract.pretending import ACCELERATOR, patched
 from tests.helpers import assert_close, assert_within, equations, randomised, temp_bytes
 from tests.layers import models
 from tests.layers.models import KEY, WIDTH, batch, slow
@@ -90,6 +91,17 @@ def test_mixed_precision_covers_a_float32_context():
     state, y = LAYER(X.with_values(X.values.astype(jnp.bfloat16)), context=MEMORY)
     assert state.keys.dtype == y.values.dtype == jnp.bfloat16
     assert_within(np.concatenate(sk.unpack(y)), np.concatenate(expected(LAYER)), 2**-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("patches", [None, ACCELERATOR], ids=["cpu", "accelerator"])
+def test_beams_that_share_a_state_match_plain_attention_when_exported(patches):
+    beams = batch((3, 3, 3, 3))
+    over_beams = jax.jit(jax.vmap(lambda state, x: jax.vmap(lambda x: LAYER.step(state, x)[1])(x)))
+    with patched(patches):
+        state, _ = LAYER(X, context=MEMORY)
+        y = jax.export.export(over_beams)(state, beams.values).call(state, beams.values)
+    assert_close(list(y), expected(LAYER, beams))
 
 
 def test_a_step_projects_no_key_or_value():

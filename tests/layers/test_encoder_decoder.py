@@ -1,6 +1,5 @@
 """One Transformer encoder-decoder trains, steps and searches as ``torch.nn.Transformer`` does."""
 
-import functools
 import itertools
 
 import jax
@@ -73,7 +72,7 @@ def test_samples_score_as_in_training_with_an_empty_source_too():
     assert_close(*both(MODEL, sk.pack([[1, 2, 3], [], [4]], rows=1), sk.pack([[0]] * 3)))
 
 
-def beam_bytes(length, beam_size, batch=2, width=64):
+def beam_bytes(length, batch=2, width=64):
     """The temporary memory of a search, and the size of its sources' keys and values."""
     decoder = shapes(width).decoder
     memory = sk.pack([np.zeros((length, width), np.float32)] * batch)
@@ -84,17 +83,16 @@ def beam_bytes(length, beam_size, batch=2, width=64):
         return decoder.features(prompts, initial_state=start, context=memory)[0]
 
     def search(decoder, state):
-        return sk.beam_search(decoder.step, state, 1, beam_size=beam_size, max_length=6).scores
+        return sk.beam_search(decoder.step, state, 1, beam_size=4, max_length=6).scores
 
     state = jax.eval_shape(prefill, decoder, memory)
     return np.array([temp_bytes(search, decoder, state), 2 * memory.values.nbytes])
 
 
-@pytest.mark.variants(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernels", [True, False])
 def test_a_beam_of_4_copies_no_part_of_a_source_ten_times_as_long(kernels):
     """A copy for each beam would be 4 times the keys and values. Plain JAX holds the scores."""
-    measure = functools.partial(beam_bytes, beam_size=4)
-    measure = measure if kernels else sk.without_kernels()(measure)
+    measure = beam_bytes if kernels else sk.without_kernels()(beam_bytes)
     temporary, projected = measure(1000) - measure(100)
     assert temporary < 0.25 * projected

@@ -90,7 +90,7 @@ def _check_causality(trial: Trial) -> None:
     inputs = trial.batch("padded")
     whole = trial.run(forms.whole, inputs).outputs
     for count in (1, trial.x.lengths[1] - 1):
-        early = np.broadcast_to(np.arange(trial.x.time) < count, trial.x.real.shape)
+        early = jnp.broadcast_to(np.arange(trial.x.time) < count, trial.x.real.shape)
         x = inputs.x
         x = Ragged(x.values, jnp.where(early, x.segment_ids, -1), x.segment_mask)
         want = Results(select(early, whole), None, None, None, None)

@@ -32,7 +32,9 @@ def whole(layer: Layer, inputs: Inputs) -> tuple[PyTree, PyTree]:
 def from_state(
     layer: Layer, inputs: Inputs, state: PyTree, flags: dict[str, Any] | None = None
 ) -> tuple[PyTree, PyTree]:
-    options = (flags or {}) | ({} if inputs.context is None else {"context": inputs.context})
+    options = dict(flags or {})
+    if inputs.context is not None:
+        options["context"] = inputs.context
     result = layer(inputs.x, initial_state=state, **options)
     if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Ragged):
         raise AssertionError("A layer returns (state, Ragged): but this one does not.")
