@@ -73,11 +73,18 @@ class Loop(NamedTuple):
 
 @functools.cache
 def h100(deterministic: bool = False) -> Devices:
+    return Devices(h100_cards(1), deterministic=deterministic)
+
+
+def h100_cards(count: int) -> list[Any]:
+    """The devices of one host, to compile for."""
     figures = " ".join(f"{name}: {value}" for name, value in H100.items())
     cudnn = "dnn_version_info { major: 9 minor: 10 }"
     config = f'platform_name: "CUDA" gpu_device_info {{ {figures} }} {cudnn}'
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
-    return Devices(topology.devices, deterministic=deterministic)
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=config, topology=shape
+    ).devices
 
 
 def compile_step(

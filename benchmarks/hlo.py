@@ -19,6 +19,7 @@ NO_KERNEL = {
     *("add-dependency", "opt-barrier", "async-done", "copy-done", "fusion-done"),
 }
 FUSIONS = {"fusion", "fusion-start"}
+COLLECTIVES = {"all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute"}
 PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
 IN_PLACE = {"dynamic-update-slice": 1, "scatter": -1}  # The index of the operand that is written
 
@@ -91,6 +92,40 @@ def count(text: str, iterations: int = 1, branch: int = -1) -> Counts:
 
     walk("ENTRY", 1)
     return counts
+
+
+class Collective(NamedTuple):
+    """``bytes`` is of the larger of its operands and its results, over all ``loops`` around it."""
+
+    kind: str
+    bytes: float
+    loops: int
+
+
+def collectives(text: str) -> list[Collective]:
+    """Every collective of a program. A loop whose trip count is data counts as one iteration."""
+    program = _parse(text)
+
+    def walk(name: str, times: int, loops: int) -> Iterator[Collective]:
+        for each in (scope := program[name]).values():
+            if (kind := each.opcode.removesuffix("-start")) in COLLECTIVES:
+                given = sum(scope[operand].bytes for operand in each.operands)
+                # The type of an asynchronous one may list its operands too.
+                made = each.bytes - given * (
+                    each.opcode.endswith("-start") and "reduce" not in kind
+                )
+                yield Collective(kind, times * max(given, made), loops)
+            elif each.opcode == "while":
+                trips = int(each.find(r'"known_trip_count":\{"n":"(\d+)"') or 1)
+                for part in ("body", "condition"):
+                    yield from walk(each.callee(part), times * trips, loops + 1)
+            elif each.opcode == "conditional":
+                for branch in re.findall(r"[\w.\-]+", each.find(r"computations=\{(.*?)\}")):
+                    yield from walk(branch, times, loops)
+            elif each.opcode in ("call", "async-start", *FUSIONS):
+                yield from walk(each.callee("(?:to_apply|calls)"), times, loops)
+
+    return list(walk("ENTRY", 1, 0))
 
 
 def _parse(text: str) -> dict[str, Computation]:

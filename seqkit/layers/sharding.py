@@ -106,7 +106,10 @@ def _names(name: str, given: str | Sequence[str] | None, mesh: AbstractMesh) -> 
 
 
 def _check_roles(roles: _Roles) -> None:
-    named = roles.fsdp + roles.tensor
+    if not (named := roles.fsdp + roles.tensor):
+        raise ValueError(
+            f"No mesh axis was named. Pass fsdp, tensor or both, from {roles.mesh.axis_names}."
+        )
     if len(set(named)) < len(named):
         raise ValueError(
             f"fsdp is {roles.fsdp} and tensor is {roles.tensor}. Name each mesh axis only once."
@@ -157,8 +160,8 @@ def _holds_weights(layer: Any) -> bool:
         splits = layer.division().weights
     except (AttributeError, IndexError, ZeroDivisionError):
         return False
-    return all(
-        (stored_axis(splits.get(field_of(path))) or 0) < max(len(getattr(weight, "shape", ())), 1)
+    return not any(
+        stored_axis(splits.get(field_of(path))) and len(getattr(weight, "shape", ())) < 2
         for path, weight in jax.tree.leaves_with_path(layer, is_leaf=is_weight_type)
     )
 
