@@ -28,6 +28,25 @@ def test_an_operator_works_step_by_step_from_either_side(name):
     assert not np.asarray(apply(a, 2).values)[~np.asarray(a.mask)].any()
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("eq", np.uint8), ("lt", np.int8), ("gt", np.uint32), ("le", np.int32)]
+)
+def test_integers_are_compared_by_value_whatever_their_dtypes(name, dtype):
+    compare, limits = getattr(operator, name), np.iinfo(dtype)
+    steps = [limits.min, 0, 44, limits.max - 99, limits.max]
+    numbers = [-100, 300, 44, 44.5, -0.5, 2**32 - 100, 2**40, float(limits.max), np.inf, np.nan]
+    arrays = [-100, 300, np.int8(-100), np.uint8(156), np.uint32(2**32 - 100)]
+
+    @jax.jit
+    def compared(x, traced):
+        others = [*numbers, *traced, sk.expand(np.int16([-100]), x)]
+        return [compare(x, other).values[0] for other in others]
+
+    found = compared(sk.pack([np.array(steps, dtype)]), arrays)
+    want = [[compare(step, n) for step in steps] for n in [*numbers, *map(int, arrays), -100]]
+    assert np.array(found).tolist() == want
+
+
 def test_flags_combine_and_select_steps_under_jit():
     def chosen(x):
         return sk.filter(abs(-x) ** 2, ~(x == 0) & (x < 3))
