@@ -20,6 +20,7 @@ from benchmarks import (
     classes,
     data,
     embeddings,
+    generation,
     gpu_cases,
     layers,
     limit,
@@ -71,6 +72,7 @@ LARGE = {
         pretrained.pretrained_training,
         weights.weight_formats,
         lora.lora,
+        generation.generation,
         embeddings.embeddings,
         gpu_cases.gpu_operations,
     )

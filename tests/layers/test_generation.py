@@ -195,7 +195,11 @@ def test_learned_positions_are_used_to_the_last_whatever_the_buckets():
     model = sk.CausalLM(EMBEDDING, sk.Sequential([positions, SHALLOW.body]))
     found = sk.generate(model, PROMPTS, max_length=4)
     assert lists(found.tokens) == [greedy(p, 4, model=model) for p in PROMPTS]
-    assert np.isnan(sk.generate(model, PROMPTS, max_length=5).scores).tolist() == [1, 0, 0]
+    for run in (sk.generate, lambda *given, **more: list(sk.generate_stream(*given, **more))):
+        with pytest.raises(ValueError, match=r"room for 4 new tokens after prompts\[0\]"):
+            run(model, PROMPTS, max_length=5)
+    end = lists(found.tokens)[0][-1]
+    assert sk.generate(model, PROMPTS[:1] * 3, max_length=20, end=end).finished.all()
 
 
 @pytest.mark.exhaustive

@@ -68,9 +68,8 @@ def checked(
 ) -> Request:
     if not isinstance(model := unwrapped(model), CausalLM):
         raise TypeError(f"model is a {type(model).__name__}. Pass an sk.CausalLM.")
-    prompts = prompts if isinstance(prompts, Ragged) else pack(prompts)
-    prompts, context = on_every_device(lambda *batches: batches)(prompts, context)
-    model._require_tokens("prompts", prompts)
+    batch, context = _whole(prompts if isinstance(prompts, Ragged) else pack(prompts), context)
+    model._require_tokens("prompts", batch)
     choice, search = _choice(*sampling), _beams(*beams)
     if choice is not None and search is not None:
         raise ValueError(
@@ -83,12 +82,12 @@ def checked(
     ends = tuple(sorted({checks.integer("end", token, minimum=0) for token in given}))
     if context is not None:
         require_reader(model)
-        require_same_ids("prompts", prompts, "context", context)
+        require_same_ids("prompts", batch, "context", context)
         context = narrowed(context)
     return Request(
         without_fsdp(model),
-        prompts,
-        None if state is None else _state(state, prompts.num_segments),
+        batch,
+        None if state is None else _state(state, batch.num_segments),
         context,
         max_length,
         max_prompt_length,
@@ -97,6 +96,11 @@ def checked(
         choice,
         search,
     )
+
+
+@on_every_device
+def _whole(prompts: Ragged, context: Ragged | None) -> tuple[Ragged, Ragged | None]:
+    return prompts, context
 
 
 def _choice(

@@ -19,7 +19,7 @@ from seqkit.decoding import beams, constants, sampling
 from seqkit.decoding.decoders import Decoded, decoded
 from seqkit.decoding.problem import Problem, checked
 from seqkit.decoding.sampling import Carry, Sampling
-from seqkit.layers.generation import blocks, prefill
+from seqkit.layers.generation import blocks, prefill, states
 from seqkit.layers.generation.programs import Programs, bucket
 from seqkit.layers.generation.prompts import start_of
 from seqkit.layers.generation.request import Request
@@ -41,12 +41,18 @@ class Search:
     The buffers have a bucket's size, and ``max_length`` is an argument of the programs.
     """
 
+    problem: Problem
+    carry: Carry
+    sampling: Sampling | None
+    top_k: int | None
+
     def __init__(self, request: Request) -> None:
         self.request, self.steps = request, 0
         self.programs = programs = Programs.of(request.model, request.context, request)
         self.start, self.capacity = start_of(programs, request)
         state, unread = self.start.state, self.start.unread
         self.start = self.start._replace(state=None)
+        self.positions_left: list[np.ndarray] = []
         if unread is not None:
             with contextlib.ExitStack() as meanwhile:
                 if self._is_new():  # The loop takes longest to compile, so start on it at once.
@@ -54,6 +60,7 @@ class Search:
                     meanwhile.enter_context(self._compiling())
                     state = self.carry.state
                 state = prefill.read(programs, request.model, state, unread, request.context)
+            self.positions_left = states.positions_left(request.model.body, state)
         self._pose(state)
 
     def advance(self, steps: int) -> Array:
@@ -61,6 +68,7 @@ class Search:
         first, self.steps = self.steps, self.steps + steps
         arrays = self.problem, self.sampling, self.carry, first, self.steps
         self.carry, tokens = self.programs.run(_advance, *arrays, top_k=self.top_k)
+        self._require_positions(self.carry.found.scores, self.steps)
         return tokens
 
     def result(self) -> Decoded:
@@ -71,7 +79,22 @@ class Search:
     def best(self, size: int, wanted: int, penalty: ArrayLike) -> Decoded:
         """The result of a whole beam search."""
         arrays = self.problem, self.carry.state, self.start.in_use, penalty, self.request.max_length
-        return self._completed(self.programs.run(_beam_search, *arrays, size=size, wanted=wanted))
+        found = self.programs.run(_beam_search, *arrays, size=size, wanted=wanted)
+        self._require_positions(found.scores, self.request.max_length)
+        return self._completed(found)
+
+    def _require_positions(self, scores: Array, steps: int) -> None:
+        """Refuses a sequence that passed its learned positions, and not one that ended in time."""
+        for left in self.positions_left:
+            if not (left < steps).any():
+                continue
+            bad = (left < steps) & np.isnan(np.array(scores)).reshape(len(left), -1).any(axis=1)
+            if bad.any():
+                raise ValueError(
+                    f"The model's learned positions leave room for {max(left[bad][0], 0)} new "
+                    f"tokens after prompts[{bad.argmax()}], but max_length is "
+                    f"{self.request.max_length}. Lower it, or shorten the prompt or the session."
+                )
 
     def _pose(self, state: PyTree) -> None:
         """Sets up the search from ``state``, which is consumed."""

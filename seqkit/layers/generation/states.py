@@ -1,12 +1,17 @@
 """The state that a generation starts from: a new one, or a copy of a session's."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqkit._base.arrays import PyTree, mark_invalid
+from seqkit._base.arrays import PyTree, flatten, mark_invalid
+from seqkit.layers.combinators import Residual, Sequential
+from seqkit.layers.embedding import Positions
 from seqkit.layers.generation.programs import Programs, bucket
 from seqkit.layers.language import CausalLM
+from seqkit.layers.protocol import Layer
 from seqkit.ops.attention import KVCache, capacity_of
 
 
@@ -32,6 +37,16 @@ def continued(
     return programs.run(_copied, model, state, batch=batch, capacity=1), capacity
 
 
+def positions_left(layer: Layer, state: PyTree) -> list[np.ndarray]:
+    """For each table of learned positions, how many more steps each sequence can take."""
+    if isinstance(layer, Positions):
+        return [layer.table.shape[0] - np.asarray(state, np.int64)]
+    if type(layer) not in (Sequential, Residual):
+        return []
+    parts = zip(cast(Sequential, layer).layers, state, strict=True)
+    return [left for part in parts for left in positions_left(*part)]
+
+
 def _is_cache(node: object) -> bool:
     return isinstance(node, KVCache)
 
@@ -46,7 +61,7 @@ def _copied(model: CausalLM, state: PyTree, *, batch: int, capacity: int) -> PyT
     def copy(like: PyTree, given: PyTree) -> PyTree:
         if _is_cache(like) and _is_cache(given):
             given = _grown(given, capacity_of(like))
-        if jax.tree.structure(like) != jax.tree.structure(given):
+        if flatten(like)[1] != flatten(given)[1]:
             raise ValueError(mismatch)
         return jax.tree.map(lambda a, b: jnp.array(b, a.dtype), like, given)
 
@@ -55,7 +70,7 @@ def _copied(model: CausalLM, state: PyTree, *, batch: int, capacity: int) -> PyT
         "state does not have the structure of this model's state. Pass what model.zero_state "
         "gives, or the .state of an earlier result."
     )
-    nodes, structure = jax.tree.flatten(like, _is_cache)
+    nodes, structure = flatten(like, _is_cache)
     try:
         parts = structure.flatten_up_to(state)
     except ValueError:
