@@ -2,12 +2,23 @@
 
 import itertools
 import numbers
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from seqkit.packing.containers import is_missing
+
+
+def with_exact_integers(native: Any, column: np.ndarray) -> np.ndarray:
+    """``column``, with the integers of ``native`` where a gap has made them floats.
+
+    Floats would merge large ids, such as hashes.
+    """
+    if column.dtype.kind != "f" or column.ndim != 1 or not np.isnan(column).any():
+        return column
+    pairs = zip(_python_values(native), column.tolist(), strict=True)
+    return np.array([exact if isinstance(exact, int) else value for exact, value in pairs], object)
 
 
 def categories_of(name: str, column: np.ndarray) -> list[Hashable]:
@@ -21,10 +32,9 @@ def categories_of(name: str, column: np.ndarray) -> list[Hashable]:
 def checked_categories(name: str, given: Any) -> list[Hashable]:
     """A user's categories as a list of Python values, with None for a missing one."""
     label = f"categories[{name!r}]"
-    if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
+    if isinstance(given, str | set | frozenset | Mapping) or not isinstance(given, Iterable):
         raise TypeError(f"{label} is a {type(given).__name__}. Pass a list, in the codes' order.")
-    values = given.to_pylist() if hasattr(given, "to_pylist") else given
-    known = [None if is_missing(value) else value for value in map(_plain, values)]
+    known = [None if is_missing(value) else value for value in _python_values(given)]
     if len(_distinct(label, known)) + (None in known) != len(known):
         raise ValueError(f"{label} has a value more than once. List each category once.")
     return known
@@ -49,6 +59,12 @@ def _values(name: str, column: np.ndarray) -> list[Any]:
     if column.ndim != 1 or column.dtype.kind in "mM":
         raise TypeError(f"Column {name!r} holds arrays or times. Categories are text or numbers.")
     return column.tolist()
+
+
+def _python_values(values: Any) -> Iterable[Any]:
+    if hasattr(values, "to_pylist"):
+        return values.to_pylist()
+    return map(_plain, values.astype(object) if hasattr(values, "isna") else values)
 
 
 def _plain(value: Any) -> Any:

@@ -93,6 +93,8 @@ def numeric(name: str, column: np.ndarray, orders: bool) -> np.ndarray:
         raise TypeError(f"Column {name!r} holds {kind}. Turn it into {_wanted(orders)}.")
     if orders:
         require_no_missing(name, column)
+    if column.dtype.kind == "M":  # Months and years have no fixed number of seconds.
+        return column.astype(np.promote_types(column.dtype, "datetime64[D]"), copy=False)
     return column
 
 

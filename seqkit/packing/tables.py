@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqkit.packing.categories import categories_of, checked_categories, encoded
+from seqkit.packing.categories import (
+    categories_of,
+    checked_categories,
+    encoded,
+    with_exact_integers,
+)
 from seqkit.packing.columns import (
     category_ranks,
     native_columns,
@@ -76,20 +81,24 @@ def from_table(
         >>> sk.from_table(table, by="hour", categories="sensor").categories
         {'sensor': [None, 'a', 'b']}
     """
-    by_names, order_names, static_names = _listed(by), _listed(order_by), _listed(static)
-    coded_names = list(categories) if isinstance(categories, Mapping) else _listed(categories)
+    by_names, order_names = _listed("by", by), _listed("order_by", order_by)
+    static_names = _listed("static", static)
+    coded_names = _listed(
+        "categories", [*categories] if isinstance(categories, Mapping) else categories
+    )
     given = native_columns(table)
     columns = numpy_columns(table, given, by_names + order_names + static_names + coded_names)
     static_names += [name for name in by_names if name in coded_names]
     if not by_names or not columns.keys() - by_names - set(static_names):
         raise ValueError(f"by is {by!r}. Name at least one column, and leave one for the steps.")
+    coded = {name: with_exact_integers(given[name], columns[name]) for name in coded_names}
     known = {
         name: checked_categories(name, categories[name])
         if isinstance(categories, Mapping)
-        else categories_of(name, columns[name])
-        for name in coded_names
+        else categories_of(name, coded[name])
+        for name in coded
     }
-    encodings = {name: encoded(name, columns[name], known[name]) for name in known}
+    encodings = {name: encoded(name, coded[name], known[name]) for name in known}
     ranks = {
         n: r for n in order_names if (r := category_ranks(n, given[n], columns[n])) is not None
     }
@@ -100,7 +109,7 @@ def from_table(
     times = {n: numeric(n, columns[n], True) for n in order_names if n not in by_names}
     order, starts = _grouped([codes for codes, _ in keys], [ranks.get(n, times[n]) for n in times])
     found = [values[codes[order[starts]]].tolist() for codes, values in keys]
-    found = list(zip(*found, strict=True)) if isinstance(by, list | tuple) else found[0]
+    found = list(zip(*found, strict=True)) if _is_list(by) else found[0]
 
     result, ready = Grouped(found, [{} for _ in found]), times | encodings
     result.categories, result.first_dates = known, {}
@@ -145,8 +154,14 @@ def _require_static(name: str, column: np.ndarray, starts: np.ndarray, rows: np.
         )
 
 
-def _listed(names: Names | None) -> list[str]:
-    return [] if names is None else list(names) if isinstance(names, list | tuple) else [names]  # type: ignore[list-item]
+def _is_list(names: object) -> bool:
+    return isinstance(names, list | tuple) or getattr(names, "ndim", 0) == 1
+
+
+def _listed(argument: str, names: Any) -> list[str]:
+    if not (_is_list(names) or isinstance(names, Hashable)):
+        raise TypeError(f"{argument} is a {type(names).__name__}. Pass a name or a list of names.")
+    return [] if names is None else list(names) if _is_list(names) else [names]
 
 
 def _coded(name: str, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

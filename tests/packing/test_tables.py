@@ -154,6 +154,35 @@ def test_codes_stay_the_same_between_training_and_prediction(table, a, b, c, new
         assert (found["v"].tolist(), found["v"].dtype) == (want, np.int32)
 
 
+@pytest.mark.parametrize("kind", ["list", "masked", "Int64", "category", "polars", "pyarrow"])
+def test_a_gap_does_not_merge_large_integer_categories(kind):
+    values = [2**60 + 2, None, 2**60 + 1]
+    column = {
+        "list": lambda: values,
+        "masked": lambda: np.ma.masked_equal([value or 0 for value in values], 0),
+        "Int64": lambda: pytest.importorskip("pandas").Series(values, dtype="Int64"),
+        "category": lambda: pytest.importorskip("pandas").Series(values, dtype="category"),
+        "polars": lambda: pytest.importorskip("polars").Series(values),
+        "pyarrow": lambda: pytest.importorskip("pyarrow").array(values),
+    }[kind]()
+    for categories in ("v", {"v": [None, 2**60 + 1, 2**60 + 2]}):
+        found = sk.from_table({"k": [0] * 3, "v": column}, by="k", categories=categories)
+        assert found.categories == {"v": [None, 2**60 + 1, 2**60 + 2]}
+        assert plain(found.sequences) == [{"v": [2, 0, 1]}]
+
+
+def test_names_may_be_a_frames_columns():
+    frame = pytest.importorskip("pandas").DataFrame({"k": [0, 0], "a": ["y", "x"], "b": ["z"] * 2})
+    keys, sequences = sk.from_table(frame, by=frame.columns[:1], categories=frame.columns[1:])
+    assert (keys, plain(sequences)) == ([(0,)], [{"a": [2, 1], "b": [1, 1]}])
+
+
+def test_months_count_from_their_first_days():
+    months = np.array(["2024-03", "2024-01"], "datetime64[M]")
+    _, sequences = sk.from_table({"k": [0, 0], "t": months}, by="k", order_by="t")
+    assert plain(sequences) == [{"t": [0, 60 * 86_400]}]
+
+
 @pytest.mark.parametrize("package", ["pandas", "polars", "pyarrow"])
 def test_a_categorical_dtypes_own_codes_are_ignored(package):
     library, values = pytest.importorskip(package), ["c", None, "b"]
@@ -193,6 +222,8 @@ def test_an_encoded_key_is_static_and_first_dates_give_back_the_dates(table):
         (["a", None], {"categories": {"v": ["a"]}}, "in row 1.*add None"),
         (["a", "b"], {"categories": {"v": ["a", "b", "a"]}}, "more than once"),
         (["a", "b"], {"categories": {"v": {"a", "b"}}}, "is a set. Pass a list"),
+        (["a", "b"], {"categories": {"v": {"a": 1, "b": 0}}}, "is a dict. Pass a list"),
+        (["a", "b"], {"categories": {"v"}}, "categories is a set. Pass a name or a list"),
         (["1", "2"], {"categories": {"v": [None, 1, 2]}}, "holds int and str"),
         ([[1], [1, 2]], {"categories": "v"}, "Column 'v' holds lists"),
         ([datetime.date(2024, 1, 1)] * 2, {"categories": "v"}, "text or"),
