@@ -30,9 +30,9 @@ def step_keys(key: Array, like: Ragged) -> Ragged:
         [2, 1]
     """
     require_ragged("like", like)
-    if not hasattr(key, "dtype"):
-        raise TypeError(f"key is a {type(key).__name__}. Pass jax.random.key(seed).")
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if not (hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+        if not getattr(key, "ndim", 0):
+            raise TypeError(f"key is {key!r}. Pass jax.random.key(seed).")
         key = jax.random.wrap_key_data(key)
     if key.ndim:
         raise ValueError(f"key has shape {key.shape}. Pass one key, or use jax.vmap over them.")

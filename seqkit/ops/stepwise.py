@@ -12,7 +12,6 @@ from seqkit._base import checks, compiling
 from seqkit._base.arrays import (
     PyTree,
     align,
-    common_dtype,
     flatten,
     flatten_slots,
     is_floating,
@@ -148,7 +147,7 @@ def _fill_from_batch(fill: PyTree, values: PyTree) -> PyTree:
                 f"fill has steps of shape {new.shape[2:]}. Pass scalars, or x's {leaf.shape[2:]}."
             )
         checks.castable("fill", new, leaf.dtype, exact=False)
-        if not is_floating(leaf) and common_dtype(new, leaf) != leaf.dtype:
+        if not is_floating(leaf) and not np.can_cast(new.dtype, leaf.dtype):
             raise TypeError(f"fill has dtype {new.dtype}, but x has {leaf.dtype}. Cast one.")
         return jnp.broadcast_to(align(new, leaf).astype(leaf.dtype), leaf.shape)
 

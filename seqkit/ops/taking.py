@@ -66,9 +66,11 @@ def _take(x: Ragged, ids: Array, rows: int, time: int) -> tuple[Ragged, Array, A
         slots, fits = _best_fit(sizes, rows, time)
         slots = jnp.where(fits, slots, jnp.arange(ids.shape[0], dtype=jnp.int32))
         placed = layout.starting_at(slots, jnp.where(fits, sizes, 1), rows, time)
+        # With more sequences than slots, some cannot hold a NaN. An id out of range breaks all.
+        placed = jnp.where(~fits & (slots >= placed.size).any(), ids.shape[0], placed)
         bad |= ~fits
     index = jnp.where(placed >= 0, arrays.take(first, placed) + layout.positions(placed), -1)
-    at_bad = arrays.take(bad, placed)
+    at_bad = layout.slots_of(bad, placed)
     values = arrays.take_with_repeats(arrays.flatten_slots(x.values), jnp.where(at_bad, -1, index))
     return mark_invalid_slots(assemble(values, placed, in_use | bad), at_bad), lengths, fits
 

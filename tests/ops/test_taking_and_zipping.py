@@ -50,6 +50,7 @@ def test_a_shuffle_of_a_packed_batch_fits_its_own_shape():
         ([2, 9, 3], {"rows": 1}, r"ids\[1\] is 9", [4, NAN, 11]),
         ([3, 0, 2], {"time": 2}, r"lengths\[ids\]\[1\] is 3.*Raise time", [11, NAN, 4]),
         ([0, 3, 2], {"rows": 1}, "6 steps, and did not fit rows=1", [NAN] * 3),
+        ([2, 2, 2], {"rows": 1, "time": 2}, "3 steps, and did not fit rows=1", [NAN] * 3),
     ],
 )
 def test_what_take_cannot_do_is_an_error_or_under_jit_nan(ids, sizes, message, want):
@@ -114,8 +115,9 @@ def test_step_keys_takes_one_key_of_either_kind():
     assert (old == new).all()
     with pytest.raises(ValueError, match=r"key has shape \(2,\).*vmap"):
         sk.step_keys(jax.random.split(jax.random.key(0)), batch())
-    with pytest.raises(TypeError, match=r"jax\.random\.key\(seed\)"):
-        sk.step_keys(0, batch())
+    for seed in (0, jnp.int32(0)):
+        with pytest.raises(TypeError, match=r"jax\.random\.key\(seed\)"):
+            sk.step_keys(seed, batch())
 
 
 def test_shift_takes_a_fill_for_each_sequence_in_any_layout():
@@ -125,6 +127,8 @@ def test_shift_takes_a_fill_for_each_sequence_in_any_layout():
         sk.shift(batch(), fill=jnp.arange(5))
     with pytest.raises(TypeError, match="fill has dtype float32, but x has int32"):
         sk.shift(fill, fill=batch())
+    with pytest.raises(TypeError, match="fill has dtype uint32, but x has int32"):
+        sk.shift(fill, fill=fill.with_values(fill.values.astype(np.uint32)))
     with pytest.raises(ValueError, match=r"fill has steps of shape \(2,\)"):
         sk.shift(batch(), fill=sk.expand(jnp.ones((5, 2)), fill))
     with pytest.raises(ValueError, match="fill has steps like"):
