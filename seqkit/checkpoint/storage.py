@@ -211,4 +211,4 @@ def read_together(step: Callable[[], tuple[Save, dict[str, AnyArray]]]) -> dict[
 def _require_intact(save: Save, entry: Entry, array: AnyArray, crc32s: list[int]) -> None:
     stored = str(array.dtype), list(array.shape), set(crc32s)
     if stored != (entry["dtype"], entry["shape"], {entry["crc32"]}):
-        raise manifests.damaged(save.path, f"{entry['name']} fails its checksum")
+        raise manifests.damaged(save.path, f"{entry['name'] or 'its array'} fails its checksum")

@@ -18,6 +18,7 @@ from jax.tree_util import KeyPath, keystr
 
 from seqkit._base import folders
 from seqkit._base.arrays import AnyArray, PyTree, is_concrete
+from seqkit._base.narrowing import narrowed
 from seqkit._base.summary import summary
 from seqkit.checkpoint import migrations, storage
 from seqkit.checkpoint.manifests import CheckpointError, Contents
@@ -108,7 +109,7 @@ def _restored(like: PyTree, read: Callable[[], _Found]) -> PyTree:
     leaves, structure = jax.tree.flatten(like)
     spread = any(storage.spans_processes(_sharding(leaf)) for leaf in leaves)
     arrays = storage.read_together(read) if spread else read()[1]
-    return jax.tree.unflatten(structure, map(_as_leaf, arrays.values(), leaves))
+    return jax.tree.unflatten(structure, map(_as_leaf, arrays, arrays.values(), leaves))
 
 
 def _read_like(save: storage.Save, like: PyTree, root: str, known: dict[str, AnyArray]) -> _Found:
@@ -135,10 +136,26 @@ def _read_like(save: storage.Save, like: PyTree, root: str, known: dict[str, Any
         expected = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
         if not _is_number(types[name], leaf) and summary(types[name]) != summary(expected):
             raise mismatch(f"{name} was saved as {summary(types[name])}, not {summary(expected)}")
-    shardings = {name: _sharding(leaf) for name, leaf in wanted.items() if name not in known}
-    split = {n: None if s is None or s.is_fully_replicated else s for n, s in shardings.items()}
-    arrays = known | storage.read(save, split)
+    split = {name: _read_as(name, types[name], leaf) for name, leaf in wanted.items()}
+    arrays = known | storage.read(save, {n: s for n, s in split.items() if n not in known})
     return save, {name: arrays[name] for name in wanted}
+
+
+def _read_as(name: str, saved: np.ndarray, like: object) -> NamedSharding | None:
+    """The sharding to read a leaf with, or None to read it whole.
+
+    A read that fails counts as damage, so it must not be asked for what cannot be done.
+    """
+    if (sharding := _sharding(like)) is None or sharding.is_fully_replicated:
+        return None
+    try:
+        sharding.shard_shape(saved.shape)
+    except (ValueError, IndexError, AssertionError):
+        raise ValueError(
+            f"like{name} has shape {saved.shape}, which {sharding.spec} does not divide on a mesh "
+            f"of {dict(sharding.mesh.shape)}. Replicate it, or use another mesh."
+        ) from None
+    return sharding if jax.dtypes.canonicalize_dtype(saved.dtype) == saved.dtype else None
 
 
 def _types(save: storage.Save) -> dict[str, np.ndarray]:
@@ -162,12 +179,13 @@ def _sharding(like: object) -> NamedSharding | None:
     return NamedSharding(mesh, sharding.spec)
 
 
-def _as_leaf(saved: AnyArray, like: Any) -> Any:
+def _as_leaf(name: str, saved: AnyArray, like: Any) -> Any:
     if _is_number(saved, like):
         return jnp.asarray(saved.item()) if isinstance(like, jax.Array) else saved.item()
     if isinstance(like, np.ndarray | np.generic):
         return saved
     if isinstance(saved, np.ndarray):
+        saved = narrowed(f"The saved tree{name}", saved)
         if sharding := _sharding(like):
             saved = jax.make_array_from_callback(saved.shape, sharding, saved.__getitem__)
         else:

@@ -94,6 +94,21 @@ def test_a_shard_that_differs_from_its_checksum_is_refused(tmp_path, monkeypatch
             sk.restore(tmp_path, like)
 
 
+def test_a_template_that_cannot_be_filled_is_not_called_damage(tmp_path):
+    def like(array):
+        return jax.ShapeDtypeStruct(
+            array.shape, array.dtype, sharding=NamedSharding(mesh(), P("a"))
+        )
+
+    tree = {"odd": TABLE[:3], "small": np.int64([1, 2]), "large": np.int64([1, 2**40])}
+    sk.save(tmp_path, tree)
+    with pytest.raises(ValueError, match=r"like\['odd'\] has shape \(3, 4\).*does not divide"):
+        sk.restore(tmp_path, tree | {"odd": like(tree["odd"])})
+    with pytest.raises(ValueError, match=r"\['large'\].*does not fit int32"):
+        sk.restore(tmp_path, tree | {"large": like(tree["large"])})
+    assert sk.restore(tmp_path, tree | {"small": like(tree["small"])})["small"].tolist() == [1, 2]
+
+
 def test_sharding_changes_neither_the_format_nor_a_checksum(folder):
     manifest = json.loads((folder / "save-1" / "manifest.json").read_text())
     assert manifest["format_version"] == manifests.FORMAT_VERSION
