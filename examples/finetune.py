@@ -5,9 +5,13 @@ that ``sk.interop.load_pretrained`` can load. The default takes a few minutes on
 
 With ``--lora`` it trains only LoRA adapters, in mixed precision. It saves them in PEFT's format,
 and then merges them into the model and generates at 8 bits.
+
+``--fsdp N`` and ``--tensor N`` divide the model among devices, by FSDP and by tensor parallelism.
+With no accelerator, the CPU acts as that many devices.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -24,7 +28,7 @@ from tokenizers import Tokenizer
 
 import seqkit as sk
 
-SHAPE = {"rows": 2, "time": 192, "num_segments": 24}
+TIME, SEQUENCES_PER_ROW = 192, 12
 PROMPT, ANSWERS = "Review: {}\nVerdict:", (" Skip it.\n", " See it.\n")
 
 
@@ -73,13 +77,34 @@ def logits_in_pytorch(folder: Path, tokens: list[int], lora: bool) -> np.ndarray
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
+def on_devices(fsdp: int, tensor: int) -> contextlib.AbstractContextManager:
+    """Sets a mesh, if more than one device is asked for. Call it before any other use of JAX."""
+    if min(fsdp, tensor) < 1:
+        raise SystemExit("--fsdp and --tensor count devices. Pass 1 or more.")
+    if (count := fsdp * tensor) == 1:
+        return contextlib.nullcontext()
+    jax.config.update("jax_num_cpu_devices", count)
+    if count > jax.device_count():
+        raise SystemExit(
+            f"--fsdp times --tensor is {count}, but there are {jax.device_count()} devices."
+        )
+    return jax.set_mesh(jax.make_mesh((fsdp, tensor), ("data", "model")))
+
+
 def main(
     name: str, out: Path, steps: int = 40, rate: float | None = None, lora: bool = False
 ) -> list[float]:
-    """Returns the held-out loss before and after, and with ``lora`` also at 8 bits."""
+    """Returns the held-out loss before and after, and with ``lora`` also at 8 bits.
+
+    If there is a current mesh, its axes must be "data" and "model".
+    """
     if out.exists():
         raise SystemExit(f"{out} exists. Remove it, or pass another --out.")
-    model = sk.interop.load_pretrained(name, scan=True, compute_dtype="bfloat16" if lora else None)
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = {} if mesh.empty else {"fsdp": "data", "tensor": "model"}
+    rows = max(2, mesh.shape.get("data", 1))
+    dtype = "bfloat16" if lora else None
+    model = sk.interop.load_pretrained(name, scan=True, compute_dtype=dtype, **axes)
     tokenizer = load_tokenizer(name)
 
     def batches(split: str, count: int) -> list:
@@ -87,15 +112,19 @@ def main(
             example(tokenizer, *review)
             for review in zip(*sk.recipes.film_reviews(split), strict=True)
         )
-        short = [pair for pair in pairs if len(pair[0]) <= SHAPE["time"]]
-        return list(itertools.islice(sk.batches(short, **SHAPE, seed=0), count))
+        short = [pair for pair in pairs if len(pair[0]) <= TIME]
+        packed = sk.batches(
+            short, rows=rows, time=TIME, num_segments=SEQUENCES_PER_ROW * rows, seed=0
+        )
+        chosen = [batch for batch, _ in itertools.islice(packed, count)]
+        return sk.shard(chosen, **axes) if axes else chosen
 
     held_out, evaluate = batches("dev", 4), jax.jit(loss)
     prompts = [PROMPT.format(text) for text in ("a warm , funny delight .", "a dull , lazy mess .")]
     prompt_ids = [encode(tokenizer, prompt) for prompt in prompts]
 
     def report(when: str, model: sk.CausalLM) -> float:
-        value = float(np.mean([evaluate(model, *batch) for batch, _ in held_out]))
+        value = float(np.mean([evaluate(model, *batch) for batch in held_out]))
         print(f"{when}, the held-out loss is {value:.3f} for each token of an answer.")
         found = sk.unpack(sk.generate(model, prompt_ids, max_length=4).tokens)
         for prompt, tokens in zip(prompts, found, strict=True):
@@ -118,7 +147,7 @@ def main(
     base = model if lora else None
     trained = sk.init_lora(model, jax.random.key(0), rank=8) if lora else model
     losses, opt_state = [report("Before", model)], optimizer.init(trained)
-    for step, (batch, _) in enumerate(batches("train", steps), 1):
+    for step, batch in enumerate(batches("train", steps), 1):
         trained, opt_state, value = train(trained, opt_state, base, batch)
         if step % 10 == 0:
             print(f"Step {step} of {steps}: {value:.3f}")
@@ -144,5 +173,10 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the result")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--lora", action="store_true", help="train adapters, in mixed precision")
+    parser.add_argument(
+        "--fsdp", type=int, default=1, help="devices that divide the rows and weights"
+    )
+    parser.add_argument("--tensor", type=int, default=1, help="devices that divide each layer")
     arguments = parser.parse_args()
-    main(arguments.model, arguments.out, arguments.steps, lora=arguments.lora)
+    with on_devices(arguments.fsdp, arguments.tensor):
+        main(arguments.model, arguments.out, arguments.steps, lora=arguments.lora)
