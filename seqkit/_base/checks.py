@@ -1,8 +1,9 @@
 """Argument checks. Each error names the argument, what arrived and the remedy."""
 
+import inspect
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -31,6 +32,15 @@ def integer(name: str, value: int, *, minimum: int | None = 1) -> int:
     if minimum is not None and value < minimum:
         raise ValueError(f"{name} is {value}. Pass {minimum} or more.")
     return operator.index(value)
+
+
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether a function takes so many positional arguments. True if it has no signature."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)
+    return True
 
 
 def rate(name: str, value: float) -> None:

@@ -187,7 +187,7 @@ def _is_layer(node: object) -> bool:
 
 def _checked_context(context: PyTree, step: TokenStep) -> PyTree:
     for_layers = "A layer's step needs none: start from what layer(x, context=memory) returns."
-    if context is not None and not _takes_three(step):
+    if context is not None and not checks.accepts(step, 3):
         raise TypeError(
             f"context was given, but step does not take (state, token, context). {for_layers}"
         )
@@ -198,14 +198,6 @@ def _checked_context(context: PyTree, step: TokenStep) -> PyTree:
             f"as memory.to_padded(). {for_layers}"
         )
     return jax.tree.map(jnp.asarray, checks.arrays("context", context, 1))
-
-
-def _takes_three(step: TokenStep) -> bool:
-    try:
-        inspect.signature(step, follow_wrapped=False).bind(None, None, None)
-    except (TypeError, ValueError) as error:
-        return isinstance(error, ValueError)  # It has no signature, so the call will tell.
-    return True
 
 
 def _stepped(step: TokenStep, state: PyTree, token: Array, context: PyTree) -> tuple[PyTree, Array]:

@@ -1,7 +1,6 @@
 """Checks the arguments of ``dynamic_rnn``, once, for every back end."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -168,8 +167,10 @@ def _for_function(cell: Any, x: Ragged, initial: PyTree, *context: PyTree) -> Py
             f"Pass [num_segments, ...] with num_segments={x.num_segments}."
         )
 
-    if context:
-        _require_third_argument(cell)
+    if context and not checks.accepts(cell, 3):
+        raise TypeError(
+            "context was given, but cell cannot take it. Pass a function (state, x, context)."
+        )
     one = jax.eval_shape(lambda: zeros((), initial, 1))
     result = jax.eval_shape(
         lambda: cell(zeros((), initial, 1), zeros((), x.values, 2), *zeros((), context, 1))
@@ -182,18 +183,6 @@ def _for_function(cell: Any, x: Ragged, initial: PyTree, *context: PyTree) -> Py
             "structure and shapes, and give initial_state a leading num_segments axis."
         )
     return jax.tree.map(_promoted, initial, result[0])
-
-
-def _require_third_argument(cell: Callable[..., Result]) -> None:
-    try:
-        inspect.signature(cell, follow_wrapped=False).bind(None, None, None)
-    except ValueError:  # It has no signature to read.
-        return
-    except TypeError as error:
-        raise TypeError(
-            f"context was given, but cell cannot take it: {error}. "
-            "Pass a function (state, x, context)."
-        ) from None
 
 
 def _promoted(leaf: Array, made: Array) -> Array:
