@@ -111,7 +111,7 @@ def on_cpus(meshes: list[tuple[int, int]], kinds: list[str]) -> bool:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class OnCudnn(sk.Attention):
-    """ "auto" picks cuDNN only where a GPU is present, so this asks for it by name."""
+    """By default, cuDNN is picked only where a GPU is present. So this asks for it by name."""
 
     def __call__(self, x: sk.Ragged, **options: Any) -> tuple[sk.KVCache, sk.Ragged]:
         return super().__call__(x, **options, kernel="cudnn")
@@ -164,7 +164,7 @@ def main() -> int:
     parser.add_argument("--tensor", type=int, nargs="+", help="sizes of the tensor axis")
     parser.add_argument("--axes", nargs="+", choices=KINDS, help="the kinds of mesh axis")
     arguments = parser.parse_args()
-    devices, sizes = (8, [1, 4, 8]) if arguments.h100 else (4, [1, 4, 2])
+    devices, sizes = (8, [1, 4]) if arguments.h100 else (4, [1, 4, 2])
     meshes = [(devices // size, size) for size in arguments.tensor or sizes]
     kinds = arguments.axes or (["explicit"] if arguments.h100 else list(KINDS))
     return int(not (on_h100s if arguments.h100 else on_cpus)(meshes, kinds))

@@ -43,7 +43,6 @@ from seqkit.ops.attention import (
 )
 from seqkit.ragged import Ragged, mark_broken, require_ragged
 from seqkit.ragged.flags import Flags, episodes, read_flags
-from seqkit.ragged.sharding import by_rows
 
 _LONGEST = 2**31 - 1  # The most steps that a KV cache's int32 length can count.
 _BE_CAUSAL = "Build it with causal=True."
@@ -211,12 +210,11 @@ class Attention:
         self, *batch: int, dtype: DTypeLike | None = None, max_length: int | None = None
     ) -> KVCache:
         """An empty KV cache for ``max_length`` steps, or for the sliding window if that is less."""
-        limits = [] if self._causal_window() is None else [self.window]
+        limits = [] if (window := self._causal_window()) is None else [window]
         limits += [] if max_length is None else [checks.integer("max_length", max_length)]
         capacity = functools.reduce(jax.core.min_dim, limits) if limits and self.causal else 0
         return self._empty(batch, capacity, self.key_kernel.dtype if dtype is None else dtype)
 
-    @by_rows(flags=("reset", "done"))
     def __call__(
         self,
         x: Ragged,

@@ -142,7 +142,6 @@ class Conv:
             refuse_streaming(self, "be stepped", _BE_CAUSAL)
         x = self._checked("x", x, ())
         steps = jnp.concatenate([self._state("state", state, (), x), widen(x)[None]])
-        taps = jnp.unstack(steps[:: self.dilation].astype(x.dtype))
         conv, taps = meshes.gathered(self), steps[:: self.dilation].astype(x.dtype)
         if self.groups == 1:
             return steps[1:], conv._dense(jnp.unstack(taps))

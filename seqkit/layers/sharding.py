@@ -102,7 +102,7 @@ def _names(name: str, given: str | Sequence[str] | None, mesh: AbstractMesh) -> 
                 f"{name} is {given!r}, but the mesh's axes are {mesh.axis_names}. Pass one of "
                 "those names, outside shard_map."
             )
-    return names  # type: ignore[return-value]
+    return names
 
 
 def _check_roles(roles: _Roles) -> None:

@@ -141,11 +141,13 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "role", "kind"), list(cases()))
-def test_values_states_and_gradients_are_one_devices(name, role, kind):
+def test_values_states_and_gradients_are_one_devices_with_no_collective_over_time(name, role, kind):
     layer, want = on_one_device(name)
     with mesh(role, kind):
         layer, x = divided((layer, batch()), role)
-        got = run(layer, x)
+        program = run.lower(layer, x).compile()
+    got, over_layers = program(layer, x), int(name == "scanned")
+    assert max(each.loops for each in hlo.collectives(program.as_text())) == over_layers
     assert_within(got[0], want[0], 2e-5)
     assert_within(
         *(np.concatenate(list(map(np.ravel, jax.tree.leaves(r[1])))) for r in (got, want)), 2e-5
