@@ -5,7 +5,9 @@ global or closed-over value that the function reads has changed. The decoders ap
 being asked to, so they must not let that show: they add a fingerprint to its cache key.
 """
 
+import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +16,8 @@ import numpy as np
 from jax import Array
 
 from seqkit._base.arrays import PyTree, is_concrete
+
+_NUMBERS = itertools.count()
 
 
 def fingerprint(function: Callable[..., object], model: PyTree, *arguments: PyTree) -> str | None:
@@ -61,13 +65,21 @@ def _is_library_code(code: object) -> bool:
 
 
 def _constants(program: Any) -> Iterator[Any]:
-    """The constants and the literals of a jaxpr, and of all the jaxprs nested in it."""
+    """The constants, literals and callbacks of a jaxpr, and of all the jaxprs nested in it."""
     yield from getattr(program, "consts", ())
     jaxpr = getattr(program, "jaxpr", program)
     operands = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
     yield from (operand.val for operand in operands if hasattr(operand, "val"))
     for equation in jaxpr.eqns:
+        if "callback" in equation.params:
+            yield _number_of(equation.params["callback"])
         for parameter in equation.params.values():
             for part in parameter if isinstance(parameter, tuple) else [parameter]:
                 if hasattr(part, "eqns"):
                     yield from _constants(part)
+
+
+@functools.lru_cache(256)
+def _number_of(callback: Callable[..., object]) -> int:
+    """Tells apart host callbacks, which print alike whatever values they close over."""
+    return next(_NUMBERS)

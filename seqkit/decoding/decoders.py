@@ -36,8 +36,9 @@ class Decoded(_Found):
             that sequence's tokens mean nothing, and are set to an id that no vocabulary has.
         finished: Whether each ended with an end token, as opposed to reaching ``max_length``.
         state: With ``with_state=True``, each sequence's state after every token but ``last``.
+            The state from ``generate`` has read ``last`` too: pass it to ``generate`` as it is.
         last: With ``with_state=True``, each sequence's last token, which may be an end token. To
-            continue, pass another search ``state``, ``last`` as its ``start``, and ``finished``.
+            continue a decoder's search, pass it ``state``, ``last`` as ``start``, and ``finished``.
     """
 
     state: PyTree = None

@@ -137,11 +137,11 @@ def _sample(log_probs: Array, t: Array, sampling: Sampling, top_k: int | None) -
             jnp.where(temperature > 0, jax.random.categorical(key, scores), scores.argmax())
         ]
 
-    keys = sampling.key if sampling.key.ndim else _key_for_each(sampling.key, log_probs)
+    keys = sampling.key if sampling.key.ndim else key_for_each(sampling.key, log_probs)
     return jax.vmap(sample_one)(keys, log_probs, sampling.temperature, sampling.top_p)
 
 
-def _key_for_each(key: Array, like: Array) -> Array:
+def key_for_each(key: Array, like: Array) -> Array:
     """Devices that share a key number their examples across the global batch."""
     batch = like.shape[0]
     sharing = tuple(axis for axis in varying_axes(like) if axis not in varying_axes(key))

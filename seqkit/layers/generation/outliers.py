@@ -68,7 +68,7 @@ def _for_each(choice: Choice | None, prompts: Ragged) -> Choice | None:
     if choice is None:
         return None
     key, temperature, top_p = sampling.checked(*choice, prompts.num_segments, 1)[0]
-    key = key if key.ndim else sampling._key_for_each(key, prompts.lengths)
+    key = key if key.ndim else sampling.key_for_each(key, prompts.lengths)
     return Choice(key, temperature, choice.top_k, top_p)
 
 
