@@ -160,7 +160,8 @@ class CrossAttention:
         """Runs along every sequence of ``x``, ``[rows, time, width]``, as any ``Layer`` does.
 
         ``context`` is ``[rows, time, context_width]``, with the ids of ``x``, in any layout. It
-        replaces the one in ``initial_state``. ``kernel`` chooses the back end, as for ``attend``.
+        replaces the one in ``initial_state``, except for an unused id. ``kernel`` chooses the back
+        end, as for ``attend``.
         """
         require_ragged("x", x)
         checks.choice("kernel", kernel, KERNELS)
@@ -174,7 +175,8 @@ class CrossAttention:
         context = self._checked_context(context, x)
         earlier = 0 if cache is None else _capacity(cache)
         capacity = functools.reduce(jax.core.max_dim, (_width(context), earlier, 1))
-        return mark_broken(_from_context(self, x, context, capacity, kernel), *sources, context)
+        results = _from_context(self, x, context, cache, capacity, kernel)
+        return mark_broken(results, *sources, context)
 
     def step(self, state: ContextCache, x: Array) -> tuple[ContextCache, Array]:
         """One step of one example, ``[width]``. It returns the state as it is."""
@@ -273,12 +275,22 @@ def _sizes(
 
 @functools.partial(compiling.jit, static_argnames=("capacity", "kernel"))
 def _from_context(
-    layer: CrossAttention, x: Ragged, context: Ragged, capacity: int, kernel: Kernel
+    layer: CrossAttention,
+    x: Ragged,
+    context: Ragged,
+    earlier: ContextCache | None,
+    capacity: int,
+    kernel: Kernel,
 ) -> tuple[ContextCache, Ragged]:
     steps = select(context.mask, context.values)
     projected = context.with_values(over_slots(layer._key_and_value, steps))
     keys, values = steps_at(projected, *grid(x.num_segments, capacity))
     cache = ContextCache(keys.swapaxes(1, 2), values.swapaxes(1, 2), context.lengths)
+    if earlier is not None:
+        widths = [(0, 0), (0, 0), (0, capacity - _capacity(earlier)), (0, 0)]
+        keys, values = (jnp.pad(leaf, widths) for leaf in earlier[:2])
+        in_use = x.segment_mask | context.segment_mask
+        cache = select(in_use, cache, ContextCache(keys, values, earlier.length))
     return cache, _attend(layer, x, projected, kernel)
 
 

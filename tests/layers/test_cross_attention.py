@@ -161,6 +161,15 @@ def test_looking_ahead_is_seen_through_containers(options):
 
 
 @pytest.mark.exhaustive
+def test_a_new_context_leaves_the_state_of_an_unused_id_alone():
+    before, _ = LAYER(X, context=MEMORY)
+    x, memory = (sk.pack([np.ones((n, WIDTH), "f")], num_segments=4) for n in (1, 9))
+    after, _ = LAYER(x, context=memory, initial_state=before)
+    assert after.length.tolist() == [9, 0, 2, 1]
+    assert_close(first_steps(LAYER, after)[1:], first_steps(LAYER, before)[1:])
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["plain", "scan_and_remat", "mesh"])
 def test_training_holds_nothing_of_size_num_segments_by_time(how):
     """The keys of the state would take 24 MiB. The batch's own take 48 KiB."""
