@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -221,10 +222,15 @@ def _typed_as(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
     return meshes.placed(leaf, sharding, *sharding.spec)
 
 
+def end_tokens(end: Ends) -> tuple[int, ...]:
+    """The distinct end tokens, in order."""
+    if isinstance(end, str):
+        raise TypeError(f"end is {end!r}. Pass that token's id, which the tokenizer gives.")
+    given: Any = () if end is None else end if np.iterable(end) else [end]
+    return tuple(sorted({checks.integer("end", token, minimum=0) for token in given}))
+
+
 def _ends(end: Ends, vocabulary: int) -> tuple[int, ...]:
-    given: Any = () if end is None else list(end) if isinstance(end, Set) else end
-    several = isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0
-    tokens = {checks.integer("end", token, minimum=0) for token in (given if several else [given])}
-    if max(tokens, default=-1) >= vocabulary:
+    if max(tokens := end_tokens(end), default=-1) >= vocabulary:
         raise ValueError(f"end is {end}, but step scores {vocabulary} tokens. Pass one of them.")
-    return tuple(sorted(tokens))
+    return tokens

@@ -214,8 +214,9 @@ def require_layer(name: str, layer: object) -> None:
 
 
 def reads_context(layer: Layer) -> bool:
-    """A container takes the keyword whatever it holds, so it says whether anything reads it."""
-    return takes_context(layer) and getattr(layer, "reads_context", True)
+    """A container's signature does not show what it holds, so it says whether anything reads it."""
+    declared = getattr(layer, "reads_context", None)
+    return takes_context(layer) if declared is None else bool(declared)
 
 
 def require_reader(layer: Layer) -> None:

@@ -18,6 +18,7 @@ from seqkit._base.division import Division
 from seqkit._base.summary import layer_repr
 from seqkit.layers.combinators import reads_context, require_layer, require_reader
 from seqkit.layers.containers import register_container
+from seqkit.layers.embedding import Embedding
 from seqkit.layers.protocol import Layer, looks_ahead
 from seqkit.ops.lookup import lookup, require_ids
 from seqkit.ops.losses.head import OutputHead
@@ -61,6 +62,11 @@ class CausalLM:
     __repr__ = layer_repr
 
     def __post_init__(self) -> None:
+        if isinstance(self.embedding, Embedding):
+            raise TypeError(
+                "embedding is an sk.Embedding. Pass its matrix, layer.embedding. For learned "
+                "positions, begin the body with an sk.Positions."
+            )
         if self.compute_dtype is not None:  # A name can be serialised, and compares as expected.
             object.__setattr__(self, "compute_dtype", compute_dtype_name(self.compute_dtype))
         with contextlib.suppress(TypeError):  # JAX also builds pytrees of placeholders.

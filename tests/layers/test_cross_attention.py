@@ -160,6 +160,15 @@ def test_looking_ahead_is_seen_through_containers(options):
     assert not nested(LAYER).looks_ahead
 
 
+def test_a_subclass_that_passes_on_its_options_gets_the_context():
+    class Traced(sk.Sequential):
+        def __call__(self, x, **options):
+            return super().__call__(x, **options)
+
+    _, y = sk.Sequential([Traced([LAYER])])(X, context=MEMORY)
+    assert_close(y, LAYER(X, context=MEMORY)[1])
+
+
 @pytest.mark.exhaustive
 def test_a_new_context_leaves_the_state_of_an_unused_id_alone():
     before, _ = LAYER(X, context=MEMORY)

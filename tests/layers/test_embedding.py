@@ -43,3 +43,8 @@ def test_they_keep_the_protocol():
     for max_positions in (None, 32):
         layer = sk.Embedding.init(KEY, 9, WIDTH, max_positions=max_positions)
         sk.check_layer(layer, sk.pack([[1, 8, 3, 0, 5, 2, 2]]))
+
+
+def test_a_language_model_given_the_layer_asks_for_its_matrix():
+    with pytest.raises(TypeError, match=r"Pass its matrix, layer\.embedding"):
+        sk.CausalLM(sk.Embedding(np.zeros((3, 2))), sk.Sequential([]))

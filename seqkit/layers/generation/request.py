@@ -1,7 +1,7 @@
 """Checks the arguments of ``generate`` and ``generate_stream``, and makes a ``Request`` of them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from seqkit._base import checks
 from seqkit._base.arrays import PyTree, is_concrete
 from seqkit.decoding.beams import checked_sizes
+from seqkit.decoding.problem import Ends, end_tokens
 from seqkit.layers.combinators import require_reader
 from seqkit.layers.cross_attention import narrowed
 from seqkit.layers.generation import edits
@@ -57,7 +58,7 @@ def checked(
     prompts: Ragged | Sequence[Sequence[int]],
     *,
     max_length: int,
-    end: Any,
+    end: Ends,
     sampling: tuple[Array | None, ArrayLike, int | None, ArrayLike | None],
     controls: tuple[float, int, ProcessLogits | None],
     state: PyTree,
@@ -78,8 +79,6 @@ def checked(
     max_length = checks.integer("max_length", max_length)
     if max_prompt_length is not None:
         max_prompt_length = checks.integer("max_prompt_length", max_prompt_length)
-    given = () if end is None else end if np.iterable(end) else [end]
-    ends = tuple(sorted({checks.integer("end", token, minimum=0) for token in given}))
     if context is not None:
         require_reader(model)
         require_same_ids("prompts", batch, "context", context)
@@ -92,7 +91,7 @@ def checked(
         max_length,
         max_prompt_length,
         bool(with_state),
-        edits.checked(*controls, ends, max_length),
+        edits.checked(*controls, end_tokens(end), max_length),
         choice,
         search,
     )
