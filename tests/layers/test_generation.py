@@ -161,6 +161,37 @@ def test_the_controls_follow_their_definitions():
     assert with_ends(run()) == [greedy(p, 8, end, functools.partial(edit, p)) for p in PROMPTS]
 
 
+@pytest.mark.exhaustive
+def test_each_call_runs_its_own_host_callback():
+    def only(token):
+        def mask(z):
+            return np.where(np.arange(SIZE) == token, z, -np.inf)
+
+        return lambda z, tokens, n: jax.pure_callback(mask, z, z, vmap_method="sequential")
+
+    model = sk.CausalLM(EMBEDDING, sk.Sequential([]))
+    for token in (3, 4):
+        found = sk.generate(model, [[1]], max_length=2, process_logits=only(token))
+        assert lists(found.tokens) == [[token, token]]
+
+
+@pytest.mark.exhaustive
+def test_the_results_lie_on_the_device_of_the_model():
+    device = jax.devices("cpu")[1]
+    model = jax.device_put(sk.CausalLM(EMBEDDING, sk.Sequential([])), device)
+    found = sk.generate(model, [[1]], max_length=2)
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(found))
+
+
+@pytest.mark.release
+def test_the_cache_of_a_model_that_cannot_go_through_jit_grows_too():
+    unchanged = sk.Stepwise(jax.tree_util.Partial(jnp.multiply, 1.0))  # A leaf that is no array.
+    model = sk.CausalLM(EMBEDDING, sk.Sequential([unchanged, SHALLOW.body]))
+    first = sk.generate(model, [[1, 2]], max_length=2, with_state=True)
+    second = sk.generate(model, [[3]], max_length=2, state=first.state)
+    assert lists(second.tokens) == [greedy([1, 2, *lists(first.tokens)[0], 3], 2, model=SHALLOW)]
+
+
 @pytest.mark.release
 def test_process_logits_may_read_a_traced_value():
     def total(bias):
@@ -288,7 +319,8 @@ def test_a_session_on_a_sharded_model(kind, role):
 @pytest.mark.exhaustive
 def test_a_session_keeps_its_context():
     cross = randomised(sk.CrossAttention.init(KEY, WIDTH, heads=2))
-    model = dataclasses.replace(MODEL, body=sk.Sequential([BLOCK, block(cross)] * 2))
+    body = sk.Sequential([BLOCK, block(cross)] * 2 + [sk.Stepwise(lambda x: 2 * x)])
+    model = dataclasses.replace(MODEL, body=body)
     memory = sk.pack([np.random.default_rng(n).normal(size=(n, WIDTH)).astype("f") for n in (3, 0)])
     prompts, options = [text(40), [5]], {"max_length": 3, "with_state": True}
     first = sk.generate(model, prompts, context=memory, **options)
@@ -308,6 +340,7 @@ def test_bad_input_is_named():
         ({"process_logits": 1}, "Pass a function"),
         ({"process_logits": lambda z, tokens, n: z[:2]}, r"process_logits returned \(2,\)"),
         ({"num_best": 2}, "Pass beam_size"),
+        ({"end": "</s>"}, "end is '</s>'. Pass that token's id"),
         ({"state": np.zeros(2)}, "state has shape"),
         ({"state": np.zeros(3)}, "structure of this model's state"),
         ({"state": sk.Decoded(None, None, None)}, "Pass its .state"),

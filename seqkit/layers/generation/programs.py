@@ -15,6 +15,7 @@ from jax import Array
 
 from seqkit._base.arrays import PyTree, is_concrete
 from seqkit.decoding import closures
+from seqkit.layers.generation.request import Request
 from seqkit.layers.language import CausalLM
 from seqkit.ragged import Ragged, assemble
 
@@ -40,10 +41,13 @@ class Programs:
     eager: bool
 
     @classmethod
-    def of(cls, model: CausalLM, context: Ragged | None, *others: PyTree) -> "Programs":
-        fingerprint = closures.fingerprint(_prefill_and_step, model, context)
+    def of(cls, request: Request) -> "Programs":
+        model, context = request.model, request.context
+        # Otherwise the state is left out, so that all of a session's turns share their programs.
+        state = request.state if context is None and model.reads_context else None
+        fingerprint = closures.fingerprint(_prefill_and_step, model, state, context)
         # Under jit even a constant becomes a tracer.
-        eager = is_concrete((model, context, others, jax.device_put(np.int32(0))))
+        eager = is_concrete((request, jax.device_put(np.int32(0))))
         return cls(fingerprint, eager and fingerprint is not None)
 
     def run(self, function: Callable[..., T], *arrays: PyTree, **static: Any) -> T:
@@ -86,10 +90,16 @@ def _jitted(function: Callable[..., T], programs: Programs, structure: int) -> A
     )
 
 
-def _prefill_and_step(model: CausalLM, context: Ragged | None) -> tuple[PyTree, Array]:
-    """Runs all of the model's code that generation does, on the smallest input."""
+def _prefill_and_step(
+    model: CausalLM, state: PyTree, context: Ragged | None
+) -> tuple[PyTree, Array]:
+    """Runs all of the model's code that generation does, on the smallest input.
+
+    A ``state`` is given if it holds the context of an earlier turn.
+    """
     batch, zeros = 1 if context is None else context.num_segments, jnp.zeros((1, 2), jnp.int32)
     tokens = assemble(zeros, zeros, jnp.ones(batch, bool))
-    state = model.zero_state(batch, max_length=3)
+    fresh = model.zero_state(batch, max_length=3)
+    state = fresh if state is None else jax.tree.map(lambda leaf: leaf[:1], state)
     state, _ = model.features(tokens, initial_state=state, context=context)
     return jax.vmap(model.step)(state, jnp.zeros(batch, jnp.int32))

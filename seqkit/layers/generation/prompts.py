@@ -35,15 +35,17 @@ class Start(NamedTuple):
 
 def start_of(programs: Programs, request: Request) -> tuple[Start, int]:
     """Also returns the capacity that chose the sizes of the chunks."""
-    prompts, bound = request.prompts, request.max_prompt_length
+    prompts, state, bound = request.prompts, request.state, request.max_prompt_length
     if is_concrete((prompts.segment_ids, prompts.segment_mask)):
         lengths = _checked_lengths(prompts, bound)
         bound = bound or int(lengths.max(initial=1))
         if programs.eager:
             return _in_chunks(programs, request, lengths, bound)
+        if state is not None and is_concrete(state):
+            state, _ = _continued(programs, request, lengths)
         bound = request.max_prompt_length or min(bucket(bound), prompts.segment_ids.shape[1])
     bound = prompts.segment_ids.shape[1] if bound is None else bound
-    arrays = request.model, prompts, request.state, request.context
+    arrays = request.model, prompts, state, request.context
     sizes = {"bound": bound, "capacity": bound + request.max_length}
     return programs.run(_at_once, *arrays, **sizes, wants_seen=request.edits.needs_prompt), 0
 
@@ -64,6 +66,11 @@ def _checked_lengths(prompts: Ragged, bound: int | None) -> np.ndarray:
     return lengths
 
 
+def _continued(programs: Programs, request: Request, lengths: np.ndarray) -> tuple[PyTree, int]:
+    steps = np.where(lengths > 0, lengths + request.max_length, 0)
+    return states.continued(programs, request.model, request.state, steps)
+
+
 def _in_chunks(
     programs: Programs, request: Request, lengths: np.ndarray, bound: int
 ) -> tuple[Start, int]:
@@ -74,8 +81,7 @@ def _in_chunks(
         capacity = bucket(bound + request.max_length, batch if request.beams is None else None)
         state = states.new(programs, model, batch, capacity)
     else:
-        steps = np.where(lengths > 0, lengths + request.max_length, 0)
-        state, capacity = states.continued(programs, model, request.state, steps)
+        state, capacity = _continued(programs, request, lengths)
     ids = np.asarray(prompts.segment_ids).ravel()
     order = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
     tokens, ids = np.asarray(prompts.values).ravel()[order], ids[order]

@@ -48,7 +48,7 @@ class Search:
 
     def __init__(self, request: Request) -> None:
         self.request, self.steps = request, 0
-        self.programs = programs = Programs.of(request.model, request.context, request)
+        self.programs = programs = Programs.of(request)
         self.start, self.capacity = start_of(programs, request)
         state, unread = self.start.state, self.start.unread
         self.start = self.start._replace(state=None)
@@ -137,17 +137,20 @@ class Search:
     def _completed(self, found: Decoded) -> Decoded:
         """Cuts the tokens down to ``max_length``, and has the state read the last of them."""
         model, x, state = self.request.model, found.tokens, found.state
-        arrays, eager = (x.values, x.segment_ids), self.programs.eager
+        eager, length = self.programs.eager, self.request.max_length
         if self.request.with_state and eager:  # The prefill's programs are compiled already.
             used = np.flatnonzero(np.asarray(x.segment_mask))
             last = prefill.chunks(np.asarray(found.last)[used], used, x.segment_mask, self.capacity)
             state = prefill.read(self.programs, model, state, last)
         elif self.request.with_state:
             state = self.programs.run(_read_one, model, state, found.last, x.segment_mask)
-        # On the device, each max_length would compile a slice.
-        cut = [(np.asarray(a) if eager else a)[:, : self.request.max_length] for a in arrays]
-        tokens = assemble(*(jax.device_put(cut) if eager else cut), x.segment_mask)
-        return found._replace(tokens=tokens, state=state)
+        cut = (_cut(a, length) if eager else a[:, :length] for a in (x.values, x.segment_ids))
+        return found._replace(tokens=assemble(*cut, x.segment_mask), state=state)
+
+
+def _cut(rows: Array, length: int) -> Array:
+    """Slices on the host, since on the device each length would compile a program."""
+    return jax.device_put(np.asarray(rows)[:, :length], rows.sharding if rows.committed else None)
 
 
 @functools.lru_cache(1024)
