@@ -103,6 +103,14 @@ def placed(array: jax.Array, like: NamedSharding, *parts: Hashable) -> jax.Array
     return jax.sharding.reshard(array, _on_mesh_of(array, like.mesh, PartitionSpec(*parts)))
 
 
+def placed_as(array: jax.Array, other: jax.Array) -> jax.Array:
+    """The array with the sharding of another of its shape, as a loop's carry must keep."""
+    own, wanted = sharding_of(array), sharding_of(other)
+    if wanted is None:
+        return gathered(array)
+    return array if own == wanted else placed(array, wanted, *wanted.spec)
+
+
 def after_gather(table: jax.Array, index: jax.Array) -> NamedSharding | None:
     """The sharding of ``table[index]``: that of the index, then of the table's other axes."""
     if (sharding := first_sharding((index, table))) is None:

@@ -38,7 +38,8 @@ def stand_in(tree: PyTree, exists: Array) -> PyTree:
         if not is_floating(leaf):
             return leaf
         arbitrary = 0.3 + jnp.arange(leaf.size, dtype=jnp.float32) * 0.618 % 1 / 2
-        return jnp.where(exists, leaf, arbitrary.reshape(leaf.shape).astype(leaf.dtype))
+        sharded_like_leaf = jnp.zeros_like(leaf) + arbitrary.reshape(leaf.shape).astype(leaf.dtype)
+        return jnp.where(exists, leaf, sharded_like_leaf)
 
     return jax.tree.map(copied, lax.stop_gradient(tree))
 

@@ -156,6 +156,18 @@ def test_values_states_and_gradients_are_one_devices_with_no_collective_over_tim
         assert weight.is_fully_replicated or not gradient.is_fully_replicated
 
 
+@exhaustive
+def test_dynamic_rnn_steps_a_layer_whose_state_is_divided():
+    @jax.jit
+    def stepped(layer, x):
+        return sk.dynamic_rnn(layer.step, x, initial_state=layer.zero_state(x.num_segments))
+
+    layer = randomised(jax.eval_shape(LAYERS["own"]))
+    with mesh("tensor", EXPLICIT):
+        got = stepped(*divided((layer, batch()), "tensor"))
+    assert_within(got, layer(batch()), 2e-5)
+
+
 def test_a_kv_cache_starts_divided_and_a_step_keeps_it_so():
     with mesh("tensor", EXPLICIT):
         layer = divided(jax.eval_shape(lambda: attention(key_heads=2)), "tensor")

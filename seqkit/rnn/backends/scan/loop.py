@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 
+from seqkit._base import meshes
 from seqkit._base.arrays import PyTree, select, widen, zeros
 from seqkit.rnn.backends.scan.tuning import Tuning
 from seqkit.rnn.cells.base import Cell, Product, Step, input_dtype, product_with
@@ -50,7 +51,8 @@ def scan_rows(step: Step, state: PyTree, steps: Steps, unroll: int) -> tuple[PyT
     """Like ``scan_steps``, for a step that takes all rows at once."""
 
     def body(state: PyTree, now: Steps) -> tuple[PyTree, PyTree]:
-        state, y = step(entering(state, now), now.x)
+        new, y = step(entering(state, now), now.x)
+        state = jax.tree.map(meshes.placed_as, new, state)
         return state, (state, y)
 
     return lax.scan(body, state, steps, unroll=unroll)[1]
