@@ -82,6 +82,8 @@ def drawn(loss):
 RECURRENCES = {
     **{f"{name}.__call__": given(layer, X) for name, layer in LAYERS.items()},
     "CausalLM.__call__": given(MODEL, TOKENS),
+    "CausalLM.features": given(MODEL.features, TOKENS),
+    "CrossAttention.__call__": given(made(sk.CrossAttention.init, WIDTH, heads=1), X, context=X),
     "Embedding.__call__": given(sk.Embedding(TABLE), TOKENS),
     "causal_conv": given(sk.causal_conv, X, TABLE[:2]),
     "dynamic_rnn": given(sk.dynamic_rnn, sum_cell, X, initial_state=jnp.zeros((3, WIDTH))),
