@@ -53,7 +53,10 @@ def generation(reviews: Reviews) -> Iterator[Case]:
     def streamed(model: sk.CausalLM) -> list[np.ndarray]:
         return list(sk.generate_stream(model, prompt(16), max_length=2 * NEW_TOKENS))
 
-    for name, each in {"float32": model, "8 bits": sk.quantize(model)}.items():
+    half = dataclasses.replace(
+        jax.tree.map(lambda a: a.astype("bfloat16"), model), compute_dtype=None
+    )
+    for name, each in {"float32": model, "bfloat16": half, "8 bits": sk.quantize(model)}.items():
         runs = {"seqkit, generate": whole, "seqkit, generate_stream": streamed}
         sides = [
             Side(side, functools.partial(run, each), 2 * NEW_TOKENS, np.ravel(run(each)).tolist())

@@ -11,7 +11,7 @@ import pytest
 import seqkit as sk
 from seqkit.layers.conv import kernels_as_windows
 from seqkit.ops.losses import classes
-from tests.helpers import assert_close, assert_within, equations, randomised
+from tests.helpers import assert_close, assert_within, equations, randomised, temp_bytes
 from tests.layers import models
 from tests.layers.models import KEY, WIDTH
 
@@ -251,3 +251,12 @@ MLP = models.MLP
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.core
+def test_a_decoding_loop_does_not_convert_a_bfloat16_table_to_look_up_a_token():
+    def loop(layer, tokens):
+        return jax.lax.scan(jax.vmap(layer.step), (), tokens)[1]
+
+    layer = sk.Embedding(jax.ShapeDtypeStruct((4096, 64), jnp.bfloat16))
+    assert temp_bytes(loop, layer, np.zeros((8, 1), np.int32)) < 4096 * 64

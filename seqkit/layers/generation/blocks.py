@@ -1,6 +1,7 @@
 """Takes a deep model apart into blocks, so that those which are alike are traced only once."""
 
 import dataclasses
+import functools
 from typing import Any, TypeGuard
 
 import jax
@@ -37,7 +38,7 @@ class Stepper:
     @classmethod
     def of(cls, programs: Programs, model: CausalLM) -> "Stepper":
         weights, structure = flatten(model)
-        return cls(weights, structure, hash(structure), programs)
+        return cls(weights, *_interned(structure, hash(structure)), programs)
 
     def step(self, state: PyTree, token: Array, seen: Array | None = None) -> tuple[PyTree, Array]:
         """The model's step, with a ``jit`` for each block. Only a search's edits read ``seen``."""
@@ -50,6 +51,12 @@ class Stepper:
         if is_stack(layer):
             return Sequential([self._in_blocks(inner) for inner in layer.layers])
         return _Block(self.programs, layer)
+
+
+@functools.lru_cache(64)
+def _interned(structure: Structure, classes: int) -> tuple[Structure, int]:
+    """One object for equal structures, which ``jit`` then compares without walking them."""
+    return structure, classes
 
 
 @dataclasses.dataclass(frozen=True)

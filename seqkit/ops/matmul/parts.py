@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqkit._base.arrays import PyTree, is_weight_type, take, take_with_repeats, wide
+from seqkit._base import hardware
+from seqkit._base.arrays import PyTree, is_half, is_weight_type, take, take_with_repeats, wide
 from seqkit.ops.matmul import custom
 from seqkit.ops.matmul.lora import Adapter, LoRA
 from seqkit.ops.matmul.quantized import Quantized, stored_rows
@@ -43,6 +44,13 @@ def _updated(rows: Array, a: Array, adapter: Adapter) -> Array:
 
 def take_rows(weights: Any, index: Array) -> Array:
     """``weights[index]`` as an array, with zeros where the index is negative or too large."""
+    if (
+        not index.ndim
+        and hardware.on_cpu()
+        and any(is_half(a.dtype) for a in jax.tree.leaves(weights))
+    ):
+        # Otherwise XLA converts the whole table to float32, ahead of a decoding loop.
+        weights, index = jax.lax.optimization_barrier((weights, index))
     if isinstance(weights, Quantized) and weights.axis:
         return stored_rows(take(weights, index), weights.dtype)
     if isinstance(weights, LoRA):
